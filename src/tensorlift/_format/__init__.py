@@ -1,0 +1,1 @@
+"""Pure functions on the safetensors format. No input or output happens here."""

@@ -1,0 +1,64 @@
+"""Which of a folder's files is the checkpoint, by the naming habits of the libraries."""
+
+import re
+from collections.abc import Callable, Collection
+
+from tensorlift._text import listed, printable, quoted
+from tensorlift.errors import FormatError
+
+SUFFIX = ".safetensors"
+
+_INDEX = re.compile(r"(.+)\.safetensors\.index(\.[^.]+)?\.json", re.DOTALL)
+_NUMBERED_SHARD = re.compile(r"-\d+-of-\d+(\.[^.]+)?\.safetensors\Z")
+
+
+def choose_checkpoint(
+    folder: str,
+    names: Collection[str],
+    variant: str | None,
+    files_of_index: Callable[[str], Collection[str]],
+) -> str:
+    """The name of the one file or index to open."""
+    candidates = _candidates(names, files_of_index)
+    if variant is not None:
+        chosen = [name for label, name in candidates.items() if label.endswith(f".{variant}")]
+    else:
+        # `model.fp16` is a variant of `model`, and so not the default where both exist.
+        chosen = [
+            name for label, name in candidates.items() if label.rpartition(".")[0] not in candidates
+        ]
+    if len(chosen) == 1:
+        return chosen[0]
+
+    if chosen:
+        cause = f"it holds several checkpoints: {listed(chosen)}. Pass one's path, or variant=."
+    elif candidates:
+        cause = f"it has no variant {quoted(str(variant))}, only {listed(candidates.values())}."
+    else:
+        cause = _why_none(names)
+    raise FormatError(f"No checkpoint to open: {printable(folder)}: {cause}")
+
+
+def _candidates(
+    names: Collection[str], files_of_index: Callable[[str], Collection[str]]
+) -> dict[str, str]:
+    """From a stem with its variant, such as `model.fp16`, to the file that opens it."""
+    visible = sorted(name for name in names if not name.startswith("."))
+    indexes = {m[1] + (m[2] or ""): m[0] for m in map(_INDEX.fullmatch, visible) if m}
+    singles = [n for n in visible if n.endswith(SUFFIX) and not _NUMBERED_SHARD.search(n)]
+    shards = {file for index in indexes.values() if singles for file in files_of_index(index)}
+    # A single file wins over an index of the same stem, as in transformers.
+    return indexes | {name.removesuffix(SUFFIX): name for name in singles if name not in shards}
+
+
+def _why_none(names: Collection[str]) -> str:
+    if shards := sorted(name for name in names if _NUMBERED_SHARD.search(name)):
+        return (
+            f"it has the shards {listed(shards)} but no index. If they are complete, pass a list "
+            "of their paths."
+        )
+    if "model_index.json" in names:
+        return "it is a diffusers pipeline. Pass the folder of one of its components."
+    if pickles := sorted(name for name in names if name.endswith((".bin", ".pt", ".pth", ".ckpt"))):
+        return f"it has no {SUFFIX} file, only {listed(pickles)}, and tensorlift never unpickles."
+    return f"it has no {SUFFIX} file and no shard index."

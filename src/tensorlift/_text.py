@@ -1,0 +1,22 @@
+"""Putting names from files and paths into messages, where they must stay plain text."""
+
+from collections.abc import Collection
+from itertools import islice
+
+_LONGEST_QUOTE = 200
+_LONGEST_LIST = 12
+
+
+def printable(text: str) -> str:
+    """The text with control characters and undecodable bytes escaped."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def quoted(name: str) -> str:
+    return repr(name[:_LONGEST_QUOTE]) + ("..." if len(name) > _LONGEST_QUOTE else "")
+
+
+def listed(names: Collection[str]) -> str:
+    text = ", ".join(map(quoted, islice(names, _LONGEST_LIST)))
+    rest = len(names) - _LONGEST_LIST
+    return f"{text} and {rest:,} more" if rest > 0 else text
