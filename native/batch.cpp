@@ -1,0 +1,106 @@
+#include "batch.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "failure.h"
+#include "pages.h"
+
+namespace tensorlift {
+
+Batch::Batch(std::shared_ptr<File> file, const std::vector<Copy>& table, Access access, Gpu* gpu)
+    : file_(std::move(file)), access_(access), gpu_(gpu) {
+    rows_.reserve(table.size());
+    for (const Copy& copy : table) {
+        if (copy.offset > file_->size() || copy.bytes > file_->size() - copy.offset) {
+            throw misuse("a copy reaches past the end of its file");
+        }
+        if (copy.bytes == 0) continue;
+        if (copy.bytes > copy.room || copy.address == 0 ||
+            copy.address + copy.room < copy.address) {
+            throw misuse("a copy does not fit its memory");
+        }
+        rows_.push_back({copy});
+        uncut_bytes_ += copy.bytes;
+    }
+    unfinished_bytes_ = uncut_bytes_;
+
+    if (access_ == Access::direct) {
+        std::uint64_t alignment = file_->direct_alignment();
+        if (alignment == 0 || least_chunk_bytes % alignment) access_ = Access::buffered;
+    }
+    if (gpu_) {
+        join_neighbours();
+    } else {
+        for (const Row& row : rows_) prefer_huge_pages(row.address, row.bytes);
+    }
+}
+
+// Any valid address will do for the checks. From then on the row counts from `base_`.
+Batch::Batch(std::shared_ptr<File> file, std::uint64_t offset, std::uint64_t bytes, Access access,
+             Gpu& gpu)
+    : Batch(std::move(file), {{offset, bytes, 1, bytes}}, access, &gpu) {
+    if (rows_.empty()) throw misuse("there is nothing to read ahead");
+    rows_[0].address = 0;
+}
+
+std::optional<std::uint64_t> Batch::address_in(const Batch& real) const {
+    bool same = real.file_ == file_ && real.gpu_ == gpu_ && real.rows_.size() == 1 &&
+                real.rows_[0].offset == rows_[0].offset && real.rows_[0].bytes == rows_[0].bytes;
+    return same ? std::optional(real.rows_[0].address) : std::nullopt;
+}
+
+std::uint64_t Batch::margin(std::uint64_t offset) const {
+    return access_ == Access::direct ? offset % file_->direct_alignment() : 0;
+}
+
+// Allocators lay small tensors end to end, and one large copy is much cheaper than many small
+// ones. The driver refuses a copy that crosses from one of its allocations into the next.
+void Batch::join_neighbours() {
+    if (rows_.size() < 2) return;
+    Gpu::Scope scope(*gpu_);
+    cuda::Address base = 0;
+    std::size_t length = 0;
+    for (std::size_t index = 1; index < rows_.size(); ++index) {
+        const Row& previous = rows_[index - 1];
+        Row& row = rows_[index];
+        if (previous.address + previous.bytes != row.address) continue;
+        bool known = previous.address >= base && previous.address - base < length;
+        if (!known && cuda::driver().cuMemGetAddressRange_v2(&base, &length, previous.address)) {
+            return;
+        }
+        row.joins_previous = row.address + row.bytes <= base + length;
+    }
+}
+
+Chunk Batch::cut(std::uint64_t limit) {
+    Chunk chunk{this, rows_[next_row_].offset + taken_from_row_, 0, {}};
+    limit -= margin(chunk.offset);
+    // A row is cut where its memory is aligned. That keeps DMA aligned, and on the host it keeps
+    // two workers from faulting in the same huge page.
+    std::uint64_t boundary = gpu_ ? 4096 : huge_page_bytes;
+
+    while (next_row_ < rows_.size() && chunk.bytes < limit) {
+        const Row& row = rows_[next_row_];
+        if (row.offset + taken_from_row_ != chunk.offset + chunk.bytes) break;
+        std::uint64_t address = row.address + taken_from_row_;
+        std::uint64_t left = row.bytes - taken_from_row_;
+        std::uint64_t bytes = std::min(left, limit - chunk.bytes);
+        if (bytes < left && access_ != Access::direct) {
+            std::uint64_t aligned_end = round_down(address + bytes, boundary);
+            if (aligned_end > address) bytes = aligned_end - address;
+        }
+        chunk.pieces.push_back({address, bytes, row.joins_previous && !chunk.pieces.empty()});
+        chunk.bytes += bytes;
+        if (bytes < left) {
+            taken_from_row_ += bytes;
+            break;
+        }
+        ++next_row_;
+        taken_from_row_ = 0;
+    }
+    uncut_bytes_ -= chunk.bytes;
+    return chunk;
+}
+
+}  // namespace tensorlift

@@ -1,0 +1,91 @@
+// A checked table of copies out of one file, and the chunks that workers cut from it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "file.h"
+#include "gpu.h"
+
+namespace tensorlift {
+
+// One row of the table, in the layout that Python writes.
+struct Copy {
+    std::uint64_t offset;
+    std::uint64_t bytes;
+    std::uint64_t address;
+    std::uint64_t room;  // The length of the memory at `address`.
+};
+
+enum class Access { buffered, fill_cache, direct };
+
+struct Piece {
+    std::uint64_t address;
+    std::uint64_t bytes;
+    bool joins_previous;  // One driver call can serve both.
+};
+
+class Batch;
+
+// One stretch of the file, which is one read, and the pieces of memory that it covers in order.
+struct Chunk {
+    Batch* batch;
+    std::uint64_t offset;
+    std::uint64_t bytes;
+    std::vector<Piece> pieces;
+};
+
+class Batch {
+public:
+    // `gpu` is null for host memory. Throws where a copy leaves the file or its destination.
+    Batch(std::shared_ptr<File> file, const std::vector<Copy>& table, Access access, Gpu* gpu);
+
+    // One stretch for a GPU, to be read before its memory exists.
+    Batch(std::shared_ptr<File> file, std::uint64_t offset, std::uint64_t bytes, Access access,
+          Gpu& gpu);
+    // Whether `real` is that same stretch, and if so the address that it goes to.
+    std::optional<std::uint64_t> address_in(const Batch& real) const;
+    void place(std::uint64_t address) { base_ = address; }
+    std::uint64_t base() const { return base_; }  // Added to every piece's address.
+
+    // The bytes that O_DIRECT reads before this offset.
+    std::uint64_t margin(std::uint64_t offset) const;
+
+    File& file() const { return *file_; }
+    Access access() const { return access_; }
+    Gpu* gpu() const { return gpu_; }
+    std::uint64_t uncut_bytes() const { return uncut_bytes_; }
+    bool finished() const { return unfinished_bytes_ == 0; }
+
+    // The next chunk. With the margins that O_DIRECT reads, it is at most `limit` bytes.
+    Chunk cut(std::uint64_t limit);
+    void finish(const Chunk& chunk) { unfinished_bytes_ -= chunk.bytes; }
+
+    std::size_t number = 0;  // Its place in the job, for errors.
+
+private:
+    struct Row : Copy {
+        bool joins_previous = false;
+    };
+
+    void join_neighbours();
+
+    std::shared_ptr<File> file_;
+    Access access_;
+    Gpu* gpu_;
+    std::vector<Row> rows_;
+    std::uint64_t base_ = 0;
+    std::size_t next_row_ = 0;
+    std::uint64_t taken_from_row_ = 0;
+    std::uint64_t uncut_bytes_ = 0;
+    std::uint64_t unfinished_bytes_ = 0;
+};
+
+constexpr std::uint64_t least_chunk_bytes = 64 << 10;
+// Up to this size, a job is over before another thread would have woken.
+constexpr std::uint64_t small_job_bytes = 256 << 10;
+
+}  // namespace tensorlift

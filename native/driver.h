@@ -1,0 +1,56 @@
+// The CUDA driver, bound at run time so that building and importing need no CUDA.
+#pragma once
+
+#include <cstddef>
+
+namespace tensorlift::cuda {
+
+using Result = int;
+using Address = unsigned long long;
+using Context = struct OpaqueContext*;
+using Stream = struct OpaqueStream*;
+using Event = struct OpaqueEvent*;
+
+constexpr Result success = 0;
+constexpr Result not_ready = 600;
+constexpr unsigned stream_non_blocking = 1;
+constexpr unsigned event_disable_timing = 2;
+constexpr unsigned host_register_portable = 1;
+constexpr int capture_mode_relaxed = 2;
+
+// Exported names, not cuda.h's macros: a name with its suffix has one signature for good.
+#define TENSORLIFT_DRIVER_SYMBOLS(X)                              \
+    X(cuInit, (unsigned))                                         \
+    X(cuGetErrorName, (Result, const char**))                     \
+    X(cuDeviceGet, (int*, int))                                   \
+    X(cuDevicePrimaryCtxRetain, (Context*, int))                  \
+    X(cuCtxPushCurrent_v2, (Context))                             \
+    X(cuCtxPopCurrent_v2, (Context*))                             \
+    X(cuThreadExchangeStreamCaptureMode, (int*))                  \
+    X(cuStreamCreate, (Stream*, unsigned))                        \
+    X(cuStreamQuery, (Stream))                                    \
+    X(cuStreamSynchronize, (Stream))                              \
+    X(cuStreamIsCapturing, (Stream, int*))                        \
+    X(cuEventCreate, (Event*, unsigned))                          \
+    X(cuEventRecord, (Event, Stream))                             \
+    X(cuEventQuery, (Event))                                      \
+    X(cuEventDestroy_v2, (Event))                                 \
+    X(cuMemHostRegister_v2, (void*, std::size_t, unsigned))       \
+    X(cuMemHostUnregister, (void*))                               \
+    X(cuMemGetAddressRange_v2, (Address*, std::size_t*, Address)) \
+    X(cuMemcpyHtoDAsync_v2, (Address, const void*, std::size_t, Stream))
+
+struct Driver {
+#define TENSORLIFT_DECLARE(name, parameters) Result(*name) parameters;
+    TENSORLIFT_DRIVER_SYMBOLS(TENSORLIFT_DECLARE)
+#undef TENSORLIFT_DECLARE
+};
+
+// Binds on first use. Throws a Failure where the process has no working driver.
+const Driver& driver();
+
+void check(Result result, const char* call);
+
+#define TENSORLIFT_CUDA(name, ...) cuda::check(cuda::driver().name(__VA_ARGS__), #name)
+
+}  // namespace tensorlift::cuda

@@ -1,0 +1,49 @@
+// A file's bytes, behind a descriptor or in memory.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+#include <vector>
+
+namespace tensorlift {
+
+// Jobs share ownership, so a descriptor's number is never reused while a worker still reads it.
+class File {
+public:
+    File(int descriptor, std::uint64_t size);  // Takes over the descriptor.
+    File(std::byte* memory, std::uint64_t size);
+    ~File();
+    File(const File&) = delete;
+
+    std::uint64_t size() const { return size_; }
+    int descriptor() const { return descriptor_; }
+
+    // Each fills its target whole or throws.
+    void read(std::uint64_t offset, std::byte* target, std::size_t bytes) const;
+    void read(std::uint64_t offset, std::vector<iovec> targets) const;
+
+    // What O_DIRECT needs of offsets and lengths, or 0 where this file does not support it.
+    std::uint64_t direct_alignment();
+
+    // Reads past the page cache. `offset` and `target` are aligned, and the target has room for
+    // `bytes` rounded up to the alignment.
+    void read_direct(std::uint64_t offset, std::byte* target, std::size_t bytes);
+
+private:
+    void open_direct();
+
+    int descriptor_ = -1;
+    std::byte* memory_ = nullptr;
+    std::uint64_t size_;
+
+    std::once_flag direct_opened_;
+    int direct_descriptor_ = -1;
+    std::uint64_t direct_alignment_ = 0;
+    std::atomic<bool> direct_refused_{false};
+};
+
+}  // namespace tensorlift

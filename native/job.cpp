@@ -1,0 +1,118 @@
+#include "job.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace tensorlift {
+namespace {
+
+constexpr std::chrono::microseconds gate_poll{200};
+
+}  // namespace
+
+Job::Job(Settings settings) : pump_(Pump::instance()) {
+    if (settings.threads == 0 || settings.chunk_bytes == 0) throw misuse("a setting is zero");
+    settings.chunk_bytes = round_up(settings.chunk_bytes, least_chunk_bytes);
+    begin(settings);
+}
+
+void Job::begin(Settings settings) {
+    auto state = std::make_unique<State>(settings);
+    pump_.enter(state->work);
+    state_ = std::move(state);
+}
+
+Job::State& Job::state() {
+    if (&pump_ != &Pump::instance()) throw misuse("the work belongs to the parent of this process");
+    if (!state_) throw misuse("the job was closed");
+    return *state_;
+}
+
+void Job::add(std::shared_ptr<File> file, const std::vector<Copy>& table, Access access,
+              int ordinal, cuda::Stream stream) {
+    std::size_t number = state().batches;
+    try {
+        Gpu* gpu = ordinal < 0 ? nullptr : &Gpu::get(ordinal);
+        Held held;
+        if (gpu) {
+            Gpu::Scope scope(*gpu);
+            held.gate = Event::behind(stream);
+        }
+        held.batch = std::make_unique<Batch>(std::move(file), table, access, gpu);
+        held.batch->number = number;
+        bool confirmed = state_->guessing && confirm_guess(held);
+        ++state_->batches;
+        if (!confirmed) state_->held.push_back(std::move(held));
+        // Host batches start with the wait. Page faults and the caller's next allocations would
+        // otherwise queue on the lock of the address space.
+        if (gpu) admit_ready();
+    } catch (Failure& failure) {
+        failure.batch = number;
+        throw;
+    }
+}
+
+void Job::guess(std::shared_ptr<File> file, std::uint64_t offset, std::uint64_t bytes,
+                Access access, int ordinal) {
+    if (state().batches || state_->guessing) throw misuse("only a new job can guess");
+    auto batch = std::make_unique<Batch>(std::move(file), offset, bytes, access, Gpu::get(ordinal));
+    pump_.admit(state_->work, std::move(batch), true);
+    state_->guessing = true;
+}
+
+// Where the guess is of no use, the job starts afresh.
+bool Job::confirm_guess(const Held& real) {
+    state_->guessing = false;
+    bool ready = true;
+    if (real.gate) {
+        // Callers often leave a short copy or cast queued. Slots must not wait for anything longer.
+        Gpu::Scope scope(*real.batch->gpu());
+        for (int polls = 0; !(ready = real.gate->reached()) && polls < 5; ++polls) {
+            std::this_thread::sleep_for(gate_poll);
+        }
+    }
+    if (ready && pump_.confirm(state_->work, *real.batch)) return true;
+    Settings settings = state_->work.settings;
+    close();
+    begin(settings);
+    return false;
+}
+
+void Job::admit_ready() {
+    while (!state_->held.empty()) {
+        Held& next = state_->held.front();
+        if (next.gate) {
+            Gpu::Scope scope(*next.batch->gpu());
+            if (!next.gate->reached()) return;
+        }
+        std::unique_ptr<Batch> batch = std::move(next.batch);
+        state_->held.pop_front();
+        pump_.admit(state_->work, std::move(batch));
+    }
+}
+
+bool Job::wait(std::size_t batches, std::chrono::microseconds timeout) {
+    if (batches > state().batches) throw misuse("the job has fewer batches");
+    auto deadline = std::chrono::steady_clock::now() + timeout;
+    do {
+        admit_ready();
+        if (state_->held.empty()) return pump_.wait(state_->work, batches, timeout);
+        if (pump_.wait(state_->work, batches, std::min(timeout, gate_poll))) return true;
+    } while (std::chrono::steady_clock::now() < deadline);
+    return false;
+}
+
+std::uint64_t Job::finished_bytes() { return pump_.finished_bytes(state().work); }
+
+void Job::close() {
+    if (!state_) return;
+    if (&pump_ != &Pump::instance()) {
+        // In a forked child the state refers to threads, slots and events that are not there.
+        static_cast<void>(state_.release());
+        return;
+    }
+    pump_.leave(state_->work);
+    state_.reset();
+}
+
+}  // namespace tensorlift

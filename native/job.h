@@ -1,0 +1,62 @@
+// A caller's handle on the pump. One thread at a time may use it.
+#pragma once
+
+#include <chrono>
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "pump.h"
+
+namespace tensorlift {
+
+class Job {
+public:
+    explicit Job(Settings settings);
+    ~Job() { close(); }
+    Job(const Job&) = delete;
+
+    // Queues a table without blocking. `ordinal` is -1 for host memory. On a GPU the copies start
+    // after the work now queued on `stream`, which may still use the memory's previous content.
+    void add(std::shared_ptr<File> file, const std::vector<Copy>& table, Access access, int ordinal,
+             cuda::Stream stream);
+
+    // Starts a new job by reading what its first table will probably ask for, into idle slots.
+    // A wrong guess costs time only.
+    void guess(std::shared_ptr<File> file, std::uint64_t offset, std::uint64_t bytes, Access access,
+               int ordinal);
+
+    // Whether the first `batches` tables are complete. After it throws, close the job.
+    bool wait(std::size_t batches, std::chrono::microseconds timeout);
+
+    std::uint64_t finished_bytes();
+
+    // When this returns, nothing touches the job's memory or files any more.
+    void close();
+
+private:
+    // A batch that waits for its caller's stream. Waiting here, and not on the GPU, keeps one
+    // caller's queue from holding up the shared copy streams, and lets Ctrl-C end the wait.
+    struct Held {
+        std::unique_ptr<Batch> batch;
+        std::unique_ptr<Event> gate;
+    };
+
+    struct State {
+        explicit State(Settings settings) : work(settings) {}
+        Work work;
+        std::deque<Held> held;
+        std::size_t batches = 0;
+        bool guessing = false;
+    };
+
+    State& state();
+    void begin(Settings settings);
+    bool confirm_guess(const Held& real);
+    void admit_ready();
+
+    Pump& pump_;
+    std::unique_ptr<State> state_;
+};
+
+}  // namespace tensorlift

@@ -1,0 +1,209 @@
+// The Python binding. Its signatures are in src/tensorlift/_pump/_native.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <exception>
+
+#include "job.h"
+#include "page_cache.h"
+
+namespace nb = nanobind;
+using namespace tensorlift;
+
+namespace {
+
+// nanobind's own guard aborts the process when a daemon thread returns during shutdown: Python
+// ends such a thread by unwinding its stack, through frames that may not throw. We park it.
+template <class Action>
+void without_gil(Action action) {
+    std::exception_ptr thrown;
+    PyThreadState* thread = PyEval_SaveThread();
+    try {
+        action();
+    } catch (...) {
+        thrown = std::current_exception();
+    }
+    try {
+        PyEval_RestoreThread(thread);
+    } catch (...) {
+        while (true) pause();
+    }
+    if (thrown) std::rethrow_exception(thrown);
+}
+
+// Holds an object's buffer, so that it can be neither freed nor resized.
+class Borrowed {
+public:
+    Borrowed(nb::handle object, int flags) {
+        if (PyObject_GetBuffer(object.ptr(), &view_, flags) != 0) throw nb::python_error();
+    }
+    ~Borrowed() { PyBuffer_Release(&view_); }
+    Borrowed(const Borrowed&) = delete;
+
+    std::byte* data() const { return static_cast<std::byte*>(view_.buf); }
+    std::size_t size() const { return static_cast<std::size_t>(view_.len); }
+
+private:
+    Py_buffer view_;
+};
+
+struct FileHandle {
+    std::shared_ptr<File> get() const {
+        if (!file) throw nb::value_error("the file is closed");
+        return file;
+    }
+
+    std::shared_ptr<Borrowed> memory;
+    std::shared_ptr<File> file;
+};
+
+// The job is the last member, so it drains before the memory that it touches is let go, however
+// Python comes to drop the handle.
+struct JobHandle {
+    explicit JobHandle(Settings settings) : job(settings) {}
+
+    std::vector<nb::object> owners;
+    std::vector<std::shared_ptr<Borrowed>> memories;
+    Job job;
+};
+
+const char* kind_name(Failure::Kind kind) {
+    switch (kind) {
+        case Failure::Kind::system: return "system";
+        case Failure::Kind::end_of_file: return "end_of_file";
+        case Failure::Kind::driver: return "driver";
+        case Failure::Kind::misuse: return "misuse";
+        case Failure::Kind::exiting: return "exiting";
+    }
+    return "";
+}
+
+void bind_failure(nb::module_& module) {
+    PyObject* type = PyErr_NewException("tensorlift._pump._native.Failure", nullptr, nullptr);
+    module.attr("Failure") = nb::handle(type);
+    nb::register_exception_translator(
+        [](const std::exception_ptr& thrown, void* payload) {
+            try {
+                std::rethrow_exception(thrown);
+            } catch (const Failure& failure) {
+                nb::tuple facts =
+                    nb::make_tuple(kind_name(failure.kind), failure.detail.c_str(),
+                                   failure.error_number, failure.batch, failure.offset);
+                PyErr_SetObject(static_cast<PyObject*>(payload), facts.ptr());
+            }
+        },
+        type);
+}
+
+void read_into(const FileHandle& self, std::uint64_t offset, nb::handle target) {
+    FileHandle held{self.memory, self.get()};
+    Borrowed memory(target, PyBUF_WRITABLE);
+    if (offset > held.file->size() || memory.size() > held.file->size() - offset) {
+        throw misuse("a read reaches past the end of its file");
+    }
+    without_gil([&] { held.file->read(offset, memory.data(), memory.size()); });
+}
+
+auto map_privately(const FileHandle& self) {
+    auto file = self.get();
+    // Without NORESERVE the kernel refuses a writable mapping that is larger than memory.
+    auto mapping = std::make_unique<Mapping>(file->size(), PROT_READ | PROT_WRITE,
+                                             MAP_PRIVATE | MAP_NORESERVE, file->descriptor(), 0);
+    if (!*mapping) throw system_failure("mmap", errno);
+    void* data = mapping->data();
+    nb::capsule owner(mapping.release(),
+                      [](void* held) noexcept { delete static_cast<Mapping*>(held); });
+    return nb::ndarray<nb::numpy, std::uint8_t, nb::ndim<1>>(data, {file->size()}, owner);
+}
+
+void bind_file(nb::module_& module) {
+    nb::class_<FileHandle>(module, "File")
+        .def_static("adopt",
+                    [](int descriptor, std::uint64_t size) {
+                        return FileHandle{nullptr, std::make_shared<File>(descriptor, size)};
+                    })
+        .def_static("in_memory",
+                    [](nb::handle content) {
+                        auto memory = std::make_shared<Borrowed>(content, PyBUF_SIMPLE);
+                        return FileHandle{memory,
+                                          std::make_shared<File>(memory->data(), memory->size())};
+                    })
+        .def("share", [](const FileHandle& self) { return FileHandle{self.memory, self.get()}; })
+        .def("fileno", [](const FileHandle& self) { return self.get()->descriptor(); })
+        .def("read_into", read_into)
+        .def("map_privately", map_privately)
+        .def("cached_share", [](const FileHandle& self) { return cached_share(*self.get()); })
+        .def("supports_direct",
+             [](const FileHandle& self) { return self.get()->direct_alignment() != 0; })
+        .def("close", [](FileHandle& self) { self = {}; });
+}
+
+void add(JobHandle& self, const FileHandle& file, nb::handle rows, Access access, int ordinal,
+         std::uintptr_t stream, nb::object owner) {
+    Borrowed memory(rows, PyBUF_SIMPLE);
+    if (memory.size() % sizeof(Copy)) throw misuse("the table ends inside a row");
+    std::vector<Copy> table(memory.size() / sizeof(Copy));
+    if (!table.empty()) std::memcpy(table.data(), memory.data(), memory.size());
+
+    std::shared_ptr<File> shared = file.get();
+    self.owners.push_back(std::move(owner));
+    self.memories.push_back(file.memory);
+    without_gil([&] {
+        self.job.add(shared, table, access, ordinal, reinterpret_cast<cuda::Stream>(stream));
+    });
+}
+
+void bind_job(nb::module_& module) {
+    nb::enum_<Access>(module, "Access")
+        .value("BUFFERED", Access::buffered)
+        .value("FILL_CACHE", Access::fill_cache)
+        .value("DIRECT", Access::direct);
+
+    nb::class_<JobHandle>(module, "Job")
+        .def("__init__",
+             [](JobHandle* self, std::size_t threads, std::size_t chunk_bytes, std::size_t slots) {
+                 new (self) JobHandle({threads, chunk_bytes, slots});
+             })
+        .def("add", add)
+        .def("guess",
+             [](JobHandle& self, const FileHandle& file, std::uint64_t offset, std::uint64_t bytes,
+                Access access, int ordinal) {
+                 self.memories.push_back(file.memory);
+                 self.job.guess(file.get(), offset, bytes, access, ordinal);
+             })
+        .def("wait",
+             [](JobHandle& self, std::size_t batches, long microseconds) {
+                 bool done = false;
+                 without_gil([&] {
+                     done = self.job.wait(batches, std::chrono::microseconds(microseconds));
+                 });
+                 return done;
+             })
+        .def("finished_bytes", [](JobHandle& self) { return self.job.finished_bytes(); })
+        .def("close", [](JobHandle& self) {
+            without_gil([&] { self.job.close(); });
+            self.owners.clear();
+            self.memories.clear();
+        });
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+    // Daemon threads and unclosed checkpoints rightly hold handles at exit.
+    nb::set_leak_warnings(false);
+    bind_failure(module);
+    bind_file(module);
+    bind_job(module);
+    module.def("address_of", [](nb::handle memory) {
+        return reinterpret_cast<std::uintptr_t>(Borrowed(memory, PyBUF_SIMPLE).data());
+    });
+    module.def("bind_gpu", [](int ordinal) { without_gil([&] { Gpu::get(ordinal); }); });
+    module.def("release", [] { without_gil([] { Pump::instance().release(); }); });
+    module.def("stop_for_exit", [] { without_gil([] { Pump::instance().stop_for_exit(); }); });
+}

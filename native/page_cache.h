@@ -1,0 +1,17 @@
+// Looking into the kernel's page cache, and filling it. Both affect speed only.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "file.h"
+
+namespace tensorlift {
+
+// The share of the file that is cached, from a sample. Nothing where the kernel does not say.
+std::optional<double> cached_share(const File& file);
+
+// Caches a range in huge pages, from which every later read is about twice as fast.
+void fill_cache(const File& file, std::uint64_t offset, std::uint64_t bytes);
+
+}  // namespace tensorlift

@@ -1,0 +1,363 @@
+#include "pump.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <sys/prctl.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <new>
+#include <system_error>
+#include <utility>
+
+namespace tensorlift {
+namespace {
+
+std::atomic<Pump*> current_pump{nullptr};
+
+// The parent's pump is abandoned, not destroyed: its lock may be held, and its ring is unmapped.
+[[maybe_unused]] const int fork_handler =
+    pthread_atfork(nullptr, nullptr, [] { current_pump = nullptr; });
+
+const Failure::Kind exiting = Failure::Kind::exiting;
+
+constexpr std::uint64_t bytes_worth_a_thread = 1 << 20;
+// Below this, the fixed cost of each copy loses more than an early start gains.
+constexpr std::uint64_t least_efficient_chunk_bytes = 2 << 20;
+// The link is about this many times as fast as one reader.
+constexpr std::uint64_t link_to_reader_ratio = 8;
+// The longest that a caller watches for the end of a nearly finished job, and does not sleep.
+constexpr std::chrono::microseconds most_watching{2500};
+
+template <class Item>
+Item pop_front(std::deque<Item>& items) {
+    Item item = std::move(items.front());
+    items.pop_front();
+    return item;
+}
+
+}  // namespace
+
+Pump& Pump::instance() {
+    Pump* pump = current_pump;
+    if (pump) return *pump;
+    auto fresh = std::make_unique<Pump>();
+    return current_pump.compare_exchange_strong(pump, fresh.get()) ? *fresh.release() : *pump;
+}
+
+void Pump::enter(Work& work) {
+    Slots outgrown;
+    Lock lock(mutex_);
+    if (exiting_thread_ && *exiting_thread_ != std::this_thread::get_id())
+        throw Failure{exiting, ""};
+    // While other jobs use the ring its slots stay as they are, and chunks are cut to fit them.
+    if (work.settings.slots && ring_.slot_bytes() != work.settings.chunk_bytes &&
+        std::none_of(jobs_.begin(), jobs_.end(), [](Work* job) { return job->settings.slots; })) {
+        outgrown = ring_.reset(work.settings.chunk_bytes);
+    }
+    jobs_.push_back(&work);
+}
+
+void Pump::admit(Work& work, std::unique_ptr<Batch> batch, bool guess) {
+    Lock lock(mutex_);
+    if (work.stopped) return;
+    if (batch->gpu() && work.settings.slots == 0) throw misuse("a GPU job needs slots");
+    std::uint64_t bytes = batch->uncut_bytes();
+    std::uint64_t useful = 1 + (work.admitted_bytes + bytes) / bytes_worth_a_thread;
+    start_workers(std::min<std::uint64_t>(work.settings.threads, useful));
+    bool small = !guess && work.admitted_bytes + bytes <= small_job_bytes;
+    if (batch->gpu() && !small) drop_guesses();
+
+    work.guess = work.was_guess = guess;
+    work.admitted_bytes += bytes;
+    if (bytes) work.uncut.push_back(batch.get());
+    work.unfinished.push_back(std::move(batch));
+    finish(work, {work.unfinished.back().get(), 0, 0, {}});
+    lock.unlock();
+    if (small) return;  // Its caller runs it, in `wait`.
+    bytes > bytes_worth_a_thread ? work_ready_.notify_all() : work_ready_.notify_one();
+}
+
+bool Pump::confirm(Work& work, const Batch& real) {
+    Lock lock(mutex_);
+    if (work.stopped || !work.guess) return false;
+    Batch& guessed = *work.unfinished.front();
+    std::optional<std::uint64_t> address = guessed.address_in(real);
+    if (!address) return false;
+    guessed.place(*address);
+    work.guess = false;
+    // Every worker may be in the middle of a read, so the caller starts the link itself.
+    Scratch unused;
+    while (next_step(work) == Step::send_staged) take_step(work, lock, unused);
+    work_ready_.notify_one();
+    return true;
+}
+
+void Pump::stop(Work& work, std::optional<Failure> failure) {
+    if (!work.stopped) work.failure = std::move(failure);
+    work.stopped = true;
+    for (Work::Flight& staged : work.staged) ring_.give_back(std::move(staged.slot));
+    if (!work.staged.empty()) work_ready_.notify_one();
+    work.staged.clear();
+    work.changed.notify_all();
+}
+
+void Pump::drop_guesses() {
+    for (Work* work : jobs_) {
+        if (work->guess) stop(*work);
+    }
+}
+
+bool Pump::wait(Work& work, std::size_t batches, std::chrono::microseconds timeout) {
+    Lock lock(mutex_);
+    if (work.admitted_bytes <= small_job_bytes) {
+        Scratch scratch;
+        while (next_step(work) != Step::none) take_step(work, lock, scratch);
+        if (next_work()) work_ready_.notify_one();
+    }
+    auto over = [&] { return work.stopped ? work.drained() : work.finished_batches >= batches; };
+    if (work.was_guess) {
+        // The link idles from this job's end until the caller's next, and waking takes a while.
+        auto until = std::chrono::steady_clock::now() + std::min(timeout, most_watching);
+        std::size_t seen = work.finished_batches;
+        lock.unlock();
+        while (seen < batches && work.finished_batches == seen &&
+               std::chrono::steady_clock::now() < until) {
+            std::this_thread::yield();
+        }
+        lock.lock();
+    }
+    if (!work.changed.wait_for(lock, timeout, over)) return false;
+    if (work.stopped) throw work.failure.value_or(misuse("the job was closed"));
+    return true;
+}
+
+std::uint64_t Pump::finished_bytes(const Work& work) {
+    Lock lock(mutex_);
+    return work.finished_bytes;
+}
+
+void Pump::leave(Work& work) {
+    Lock lock(mutex_);
+    stop(work);
+    work.changed.wait(lock, [&] { return work.drained(); });
+    jobs_.remove(&work);
+    release_if_due(lock);
+}
+
+void Pump::release() {
+    Lock lock(mutex_);
+    release_due_ = true;
+    release_if_due(lock);
+}
+
+void Pump::release_if_due(Lock& lock) {
+    auto real = [](Work* work) { return !work->guess; };
+    while (true) {
+        if (!release_due_ || std::any_of(jobs_.begin(), jobs_.end(), real)) return;
+        // A guess lasts as long as its handle, so it must not keep the ring alive.
+        drop_guesses();
+        jobs_.remove_if([](Work* work) { return work->drained(); });
+        if (jobs_.empty()) break;
+        lock.unlock();
+        std::this_thread::sleep_for(std::chrono::microseconds(100));
+        lock.lock();
+    }
+    release_due_ = false;
+    Slots slots = ring_.reset(0);
+    stop_workers(lock);
+}
+
+void Pump::stop_for_exit() {
+    Lock lock(mutex_);
+    exiting_thread_ = std::this_thread::get_id();
+    for (Work* work : jobs_) stop(*work, Failure{exiting, ""});
+    // Workers await every copy in flight before they look at the generation.
+    stop_workers(lock);
+}
+
+void Pump::start_workers(std::size_t count) {
+    if (workers_.size() >= count) return;
+    // Workers inherit this mask, so signals go to threads that can act on them.
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    int error = 0;
+    try {
+        while (workers_.size() < count) workers_.emplace_back(&Pump::run_worker, this, generation_);
+    } catch (const std::system_error& refusal) {
+        error = refusal.code().value();
+    }
+    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+    if (workers_.empty()) throw system_failure("pthread_create", error);
+}
+
+void Pump::stop_workers(Lock& lock) {
+    std::vector<std::thread> leaving = std::exchange(workers_, {});
+    ++generation_;
+    lock.unlock();
+    work_ready_.notify_all();
+    for (std::thread& worker : leaving) worker.join();
+}
+
+void Pump::run_worker(std::uint64_t generation) {
+    pthread_setname_np(pthread_self(), "tensorlift");
+    prctl(PR_SET_TIMERSLACK,
+          1000);  // Nanoseconds. The default would triple each nap between polls.
+    Scratch scratch;
+    Lock lock(mutex_);
+    while (true) {
+        if (Work* work = next_work()) {
+            jobs_.splice(jobs_.end(), jobs_, std::find(jobs_.begin(), jobs_.end(), work));
+            take_step(*work, lock, scratch);
+        } else if (generation != generation_) {
+            return;
+        } else {
+            work_ready_.wait(lock);
+        }
+    }
+}
+
+Pump::Step Pump::next_step(const Work& work) const {
+    if (!work.staged.empty() && !work.guess) return Step::send_staged;
+    if (!work.stopped && !work.uncut.empty() && work.readers < work.settings.threads) {
+        if (!work.uncut.front()->gpu()) return Step::read_to_host;
+        // A guess leaves one slot for the small jobs that do not end it.
+        if (ring_.free_slots() > (work.guess ? 1 : 0)) return Step::read_to_slot;
+        if (ring_.shortfall(work.settings.slots)) return Step::grow_ring;
+    }
+    return work.flights.empty() ? Step::none : Step::await_gpu;
+}
+
+// The job that has waited longest, so that a small load does not queue behind a large one.
+Work* Pump::next_work() const {
+    Work* guess = nullptr;
+    bool slots_wanted = false;
+    for (Work* work : jobs_) {
+        bool has_step = next_step(*work) != Step::none;
+        if (work->guess && has_step) guess = work;
+        if (work->guess) continue;
+        if (has_step) return work;
+        slots_wanted |= !work->stopped && !work->uncut.empty();
+    }
+    return slots_wanted ? nullptr : guess;
+}
+
+// Runs the slow part of a step. A failure stops the job; returns whether there was none.
+template <class Action>
+bool Pump::unlocked(Work& work, const Batch& batch, std::uint64_t offset, Lock& lock,
+                    Action action) {
+    std::size_t number = batch.number;
+    bool more_to_do = next_work() != nullptr;
+    lock.unlock();
+    if (more_to_do) work_ready_.notify_one();
+
+    std::optional<Failure> failure;
+    try {
+        action();
+    } catch (Failure& thrown) {
+        failure = std::move(thrown);
+    } catch (const std::bad_alloc&) {
+        failure = system_failure("malloc", ENOMEM);
+    }
+    lock.lock();
+    if (!failure) return true;
+    failure->batch = number;
+    failure->offset = std::max(failure->offset, offset);
+    stop(work, std::move(*failure));
+    return false;
+}
+
+void Pump::take_step(Work& work, Lock& lock, Scratch& scratch) {
+    ++work.workers;
+    switch (next_step(work)) {
+        case Step::read_to_host: read(work, nullptr, lock, scratch); break;
+        case Step::read_to_slot: read(work, ring_.take(), lock, scratch); break;
+        case Step::send_staged: send(work, pop_front(work.staged), lock); break;
+        case Step::await_gpu: await(work, pop_front(work.flights), lock); break;
+        case Step::grow_ring: grow_ring(work, lock); break;
+        case Step::none: break;
+    }
+    --work.workers;
+    if (work.stopped && work.drained()) work.changed.notify_all();
+}
+
+void Pump::grow_ring(Work& work, Lock& lock) {
+    Gpu& gpu = *work.uncut.front()->gpu();
+    std::size_t count = ring_.shortfall(work.settings.slots);
+    std::size_t bytes = ring_.slot_bytes();
+    Slots made;
+    ring_.begin_growth(count);
+    unlocked(work, *work.uncut.front(), 0, lock,
+             [&] { made = make_slots(count, bytes, gpu, work.settings.threads); });
+    ring_.end_growth(count, std::move(made));
+    work_ready_.notify_all();
+}
+
+void Pump::read(Work& work, std::unique_ptr<Slot> slot, Lock& lock, Scratch& scratch) {
+    Chunk chunk = cut(work);
+    ++work.readers;
+    bool done = unlocked(work, *chunk.batch, chunk.offset, lock,
+                         [&] { slot ? read_to_slot(chunk, *slot) : read_to_host(chunk, scratch); });
+    --work.readers;
+    if (!slot) {
+        if (done) finish(work, chunk);
+    } else if (work.stopped) {
+        ring_.give_back(std::move(slot));
+    } else if (work.guess) {
+        work.staged.push_back({std::move(chunk), std::move(slot)});
+    } else {
+        send(work, {std::move(chunk), std::move(slot)}, lock);
+    }
+}
+
+void Pump::await(Work& work, Work::Flight flight, Lock& lock) {
+    const Chunk& chunk = flight.chunk;
+    if (unlocked(work, *chunk.batch, chunk.offset, lock, [&] { await_gpu(chunk, *flight.slot); })) {
+        finish(work, chunk);
+    }
+    ring_.give_back(std::move(flight.slot));
+}
+
+void Pump::send(Work& work, Work::Flight flight, Lock& lock) {
+    const Chunk& chunk = flight.chunk;
+    if (unlocked(work, *chunk.batch, chunk.offset, lock,
+                 [&] { send_to_gpu(chunk, *flight.slot); })) {
+        work.flights.push_back(std::move(flight));
+    } else {
+        ring_.give_back(std::move(flight.slot));
+    }
+}
+
+Chunk Pump::cut(Work& work) {
+    Batch& batch = *work.uncut.front();
+    std::uint64_t limit = work.settings.chunk_bytes;
+    if (batch.gpu()) limit = std::min<std::uint64_t>(limit, ring_.slot_bytes());
+    if (batch.gpu() && batch.access() == Access::buffered) {
+        // The link waits for the first read, and at the end the readers wait for the link, unless
+        // they have a next guess to read. Smaller chunks near those ends shorten both waits.
+        std::uint64_t margin = work.cut_bytes;
+        if (!work.was_guess) margin = std::min(margin, work.admitted_bytes - work.cut_bytes);
+        std::uint64_t prompt = round_down(margin / link_to_reader_ratio, least_chunk_bytes);
+        std::uint64_t shared =
+            round_up(work.admitted_bytes / work.settings.threads + 1, small_job_bytes);
+        limit = std::min(limit, std::max(prompt, std::min(shared, least_efficient_chunk_bytes)));
+    }
+    Chunk chunk = batch.cut(limit);
+    work.cut_bytes += chunk.bytes;
+    if (batch.uncut_bytes() == 0) work.uncut.pop_front();
+    return chunk;
+}
+
+void Pump::finish(Work& work, const Chunk& chunk) {
+    chunk.batch->finish(chunk);
+    work.finished_bytes += chunk.bytes;
+    while (!work.unfinished.empty() && work.unfinished.front()->finished()) {
+        work.unfinished.pop_front();
+        ++work.finished_batches;
+        work.changed.notify_all();
+    }
+}
+
+}  // namespace tensorlift

@@ -1,0 +1,113 @@
+// The process's worker threads, and the jobs that they take turns on.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "batch.h"
+#include "failure.h"
+#include "ring.h"
+#include "transfer.h"
+
+namespace tensorlift {
+
+struct Settings {
+    std::size_t threads;
+    std::size_t chunk_bytes;
+    std::size_t slots;  // How far this job may grow the ring.
+};
+
+// What the pump knows of one job. All of it is under the pump's lock.
+struct Work {
+    struct Flight {
+        Chunk chunk;
+        std::unique_ptr<Slot> slot;
+    };
+
+    explicit Work(Settings chosen) : settings(chosen) {}
+
+    bool drained() const { return workers == 0 && flights.empty(); }
+
+    Settings settings;
+    std::deque<std::unique_ptr<Batch>> unfinished;
+    std::deque<Batch*> uncut;
+    std::deque<Flight> staged;   // Read ahead, and waiting for an address.
+    std::deque<Flight> flights;  // Copies that the GPU has been given, oldest first.
+    std::size_t workers = 0;     // Inside any step of this job.
+    std::size_t readers = 0;     // Those of them that are reading.
+    std::atomic<std::size_t> finished_batches{0};  // Also watched without the lock.
+    std::uint64_t admitted_bytes = 0;
+    std::uint64_t cut_bytes = 0;
+    std::uint64_t finished_bytes = 0;
+    bool guess = false;  // Reads ahead, with slots that nobody else wants.
+    bool was_guess = false;
+    bool stopped = false;
+    std::optional<Failure> failure;
+    std::condition_variable changed;
+};
+
+class Pump {
+public:
+    // A forked child gets a new one: it has neither the parent's threads nor its ring.
+    static Pump& instance();
+
+    void enter(Work& work);
+    void admit(Work& work, std::unique_ptr<Batch> batch, bool guess = false);
+    // Turns a guess into the real thing. False if it was for other bytes, or had to make way.
+    bool confirm(Work& work, const Batch& real);
+    // Whether the first `batches` are complete. Throws the job's failure once nothing of it runs.
+    bool wait(Work& work, std::size_t batches, std::chrono::microseconds timeout);
+    std::uint64_t finished_bytes(const Work& work);
+    // Abandons what has not started, and returns when nothing of the job runs.
+    void leave(Work& work);
+
+    // Frees the threads and the ring: now, or when the last running job leaves.
+    void release();
+    // Stops every job. From then on only the calling thread, which runs the exit handlers, may
+    // start one. The ring is left to the operating system.
+    void stop_for_exit();
+
+private:
+    using Lock = std::unique_lock<std::mutex>;
+    enum class Step { none, read_to_host, read_to_slot, send_staged, grow_ring, await_gpu };
+
+    void stop(Work& work, std::optional<Failure> failure = std::nullopt);
+    void drop_guesses();
+    void start_workers(std::size_t count);
+    void stop_workers(Lock& lock);
+    void release_if_due(Lock& lock);
+
+    void run_worker(std::uint64_t generation);
+    Step next_step(const Work& work) const;
+    Work* next_work() const;
+    void take_step(Work& work, Lock& lock, Scratch& scratch);
+    void grow_ring(Work& work, Lock& lock);
+    void read(Work& work, std::unique_ptr<Slot> slot, Lock& lock, Scratch& scratch);
+    void await(Work& work, Work::Flight flight, Lock& lock);
+    void send(Work& work, Work::Flight flight, Lock& lock);
+    Chunk cut(Work& work);
+    void finish(Work& work, const Chunk& chunk);
+    template <class Action>
+    bool unlocked(Work& work, const Batch& batch, std::uint64_t offset, Lock& lock, Action action);
+
+    std::mutex mutex_;
+    std::condition_variable work_ready_;
+    std::list<Work*> jobs_;
+    std::vector<std::thread> workers_;
+    std::uint64_t generation_ = 0;  // Workers of an earlier one exit.
+    Ring ring_;
+    bool release_due_ = false;
+    std::optional<std::thread::id> exiting_thread_;
+};
+
+}  // namespace tensorlift

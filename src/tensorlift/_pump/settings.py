@@ -1,0 +1,75 @@
+"""Tuning, and the choices made where there is none."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from tensorlift._pump.machine import usable_cpus
+
+_LIMITS = {"threads": (1, 256), "chunk_bytes": (64 << 10, 256 << 20)}
+
+# docs/architecture.md gives the measurements behind these.
+_CHUNK_BYTES = 4 << 20
+_GPU_THREADS = 12
+_HOST_THREADS = 16
+_RING_BYTES = 96 << 20
+# A slot costs about as much to pin as this many slots' worth of bytes cost to copy.
+_LOADS_TO_REPAY_A_SLOT = 8
+_DISK_THREADS_PER_CPU = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class IO:
+    """Tuning that nobody should need: None means choose, and the choices are the fast ones.
+
+    Attributes:
+        threads: How many threads read at once, 1 to 256.
+        chunk_bytes: The size of one read and of one pinned buffer, 64 KiB to 256 MiB.
+        cache: "keep" leaves the file in the page cache and "bypass" reads past it. "auto" keeps
+            it where it fits in free memory.
+        pump: False reads on the calling thread and lets the framework do every device copy.
+    """
+
+    threads: int | None = None
+    chunk_bytes: int | None = None
+    cache: Literal["auto", "keep", "bypass"] | None = "auto"
+    pump: bool | None = None
+
+    def __post_init__(self) -> None:
+        for field, (least, most) in _LIMITS.items():
+            value = getattr(self, field)
+            if value is not None and (type(value) is not int or not least <= value <= most):
+                raise ValueError(f"{field} must be from {least:,} to {most:,}, not {value!r}")
+        if self.cache not in (None, "auto", "keep", "bypass"):
+            raise ValueError(f"cache must be 'auto', 'keep' or 'bypass', not {self.cache!r}")
+        if not isinstance(self.pump, bool | None):
+            raise ValueError(f"pump must be True, False or None, not {self.pump!r}")
+
+
+class Settings(NamedTuple):
+    threads: int
+    chunk_bytes: int
+    slots: int
+
+
+def pump_enabled(io: IO) -> bool:
+    return io.pump is not False and os.environ.get("TENSORLIFT_PUMP") != "0"
+
+
+def choose_settings(io: IO, total_bytes: int, *, gpu: bool, from_disk: bool) -> Settings:
+    if from_disk:
+        # These threads mostly sleep, and a disk needs many requests at once.
+        threads = min(_HOST_THREADS, _DISK_THREADS_PER_CPU * usable_cpus())
+    else:
+        threads = min(_GPU_THREADS if gpu else _HOST_THREADS, usable_cpus())
+    threads = io.threads or threads
+    chunk_bytes = io.chunk_bytes or _CHUNK_BYTES
+    if not gpu:
+        return Settings(threads, chunk_bytes, 0)
+    # Two slots let a thread read one while the GPU copies the other.
+    slots = min(
+        2 * threads,
+        max(2, _RING_BYTES // chunk_bytes),
+        1 + total_bytes // (_LOADS_TO_REPAY_A_SLOT * chunk_bytes),
+    )
+    return Settings(threads, chunk_bytes, slots)
