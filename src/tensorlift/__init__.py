@@ -1,0 +1,41 @@
+"""Load safetensors checkpoints onto a GPU as fast as the hardware allows."""
+
+from tensorlift._api.checkpoint import Checkpoint, load
+from tensorlift._api.checkpoint import open as open  # noqa: A004
+from tensorlift._api.records import Report, TensorInfo
+from tensorlift._compat.safe_open import safe_open
+from tensorlift._pump import IO
+from tensorlift._pump import release as _release
+from tensorlift.errors import (
+    ChecksumError,
+    FormatError,
+    MismatchError,
+    SafetensorError,
+    TransferError,
+)
+
+__version__ = "0.8.0"
+
+# `open` is left out, so that `import *` does not hide the built-in.
+__all__ = [
+    "IO",
+    "Checkpoint",
+    "ChecksumError",
+    "FormatError",
+    "MismatchError",
+    "Report",
+    "SafetensorError",
+    "TensorInfo",
+    "TransferError",
+    "load",
+    "release",
+    "safe_open",
+]
+
+
+def release() -> None:
+    """Frees the pinned ring and the threads, once no call is using them.
+
+    The next call makes them again.
+    """
+    _release()

@@ -1,0 +1,1 @@
+"""The native API: joins storage, plan, framework and pump."""

@@ -1,0 +1,1 @@
+"""The safetensors API, as thin calls into the native one."""

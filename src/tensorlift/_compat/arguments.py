@@ -1,0 +1,74 @@
+"""The reference's arguments, and its words for refusing them."""
+
+import os
+import re
+import sys
+
+from tensorlift.errors import SafetensorError
+
+_FRAMEWORKS = {
+    "pt": "torch",
+    "torch": "torch",
+    "pytorch": "torch",
+    "np": "numpy",
+    "numpy": "numpy",
+}
+_DEVICE = re.compile(r"(cpu|cuda|mps|xpu|npu|xla|mlu|musa|hpu|meta)(?::(.*))?", re.DOTALL)
+
+
+class MissingFileError(FileNotFoundError):
+    """Has an errno and a file name, yet reads as the reference's error does."""
+
+    def __str__(self) -> str:
+        return f"No such file or directory: {self.filename}"
+
+
+def parse_filename(filename: str | os.PathLike[str]) -> str:
+    path = os.fspath(filename)
+    if not isinstance(path, str):
+        raise TypeError(f"filename must be a str or a path, not {type(path).__name__}")
+    return path
+
+
+def parse_framework(framework: str) -> str:
+    if framework not in _FRAMEWORKS:
+        raise SafetensorError(f"framework {framework} is invalid")
+    return _FRAMEWORKS[framework]
+
+
+def check_backend(backend: str) -> None:
+    if backend not in ("mmap", "pread"):
+        raise SafetensorError(f'backend "{backend}" is invalid (expected one of: "mmap", "pread")')
+
+
+def parse_device(device: object, framework: str) -> str | int:
+    """Spells the CPU as "cpu", and bare "cuda" as "cuda:0", which is what the reference means."""
+    parsed = "cpu" if device is None else _parse_device(device)
+    if parsed != "cpu" and framework != "torch":
+        raise SafetensorError(f"Device {parsed} is not supported for framework {framework}")
+    return parsed
+
+
+def _parse_device(device: object) -> str | int:
+    if type(device) is int and device >= 0:
+        return device
+    torch = sys.modules.get("torch")
+    if torch and isinstance(device, torch.device):
+        device = str(device)
+    if isinstance(device, str):
+        if match := _DEVICE.fullmatch(device):
+            kind, index = match.groups()
+            if index is not None and not (index.isascii() and index.isdigit()):
+                raise ValueError("invalid digit found in string")
+            return "cpu" if kind == "cpu" else "cuda:0" if device == "cuda" else device
+        if torch and _torch_accepts(device):
+            return device
+    raise SafetensorError(f"device {device} is invalid")
+
+
+def _torch_accepts(device: str) -> bool:
+    try:
+        sys.modules["torch"].device(device)
+    except RuntimeError:
+        return False
+    return True

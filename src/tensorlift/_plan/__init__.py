@@ -1,0 +1,1 @@
+"""Pure functions that turn a request into tables of copies."""

@@ -1,0 +1,118 @@
+"""From a location to its open files and their headers."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from typing import NamedTuple, TypeAlias, cast
+
+from tensorlift._format.folder import choose_checkpoint
+from tensorlift._format.header import Header
+from tensorlift._format.index import MAX_INDEX_BYTES, Index
+from tensorlift._storage.source import Source
+from tensorlift._text import printable, quoted
+from tensorlift.errors import FormatError
+
+Path: TypeAlias = str | os.PathLike[str]
+Content: TypeAlias = bytes | bytearray | memoryview
+Location: TypeAlias = Path | Content | Sequence[Path | Content]
+
+
+class Shard(NamedTuple):
+    source: Source
+    header: Header
+
+
+def open_shards(location: Location, variant: str | None = None) -> tuple[str, list[Shard]]:
+    """A name for messages, and the shards. Reads headers only, and if it raises closes all."""
+    with ExitStack() as opened:
+        shards = _open_location(location, variant, opened)
+        opened.pop_all()
+    if len(shards) != 1 and isinstance(location, str | os.PathLike):
+        return local_path(location), shards
+    others = f" and {len(shards) - 1} more" if len(shards) > 1 else ""
+    return shards[0].source.name + others, shards
+
+
+def open_shard(file: Path | Content) -> Shard:
+    """Exactly one safetensors file, whatever its name."""
+    if isinstance(file, bytes | bytearray | memoryview):
+        source = Source.from_bytes(file)
+    else:
+        source = Source.from_path(local_path(file))
+    try:
+        return Shard(source, Header(source.name, source.size, source.read))
+    except BaseException:
+        source.close()
+        raise
+
+
+def local_path(path: Path) -> str:
+    text = os.fsdecode(path)
+    # A folder that really is called "~" keeps its meaning.
+    if text.startswith("~") and not os.path.lexists(text.partition("/")[0]):
+        return os.path.expanduser(text)
+    return text
+
+
+def _open_location(location: Location, variant: str | None, opened: ExitStack) -> list[Shard]:
+    if isinstance(location, str | os.PathLike):
+        path = local_path(location)
+        if os.path.isdir(path):
+            path, variant = _checkpoint_in(path, variant), None
+        if variant is None and path.endswith(".json"):
+            return _open_indexed(path, opened)
+        files: Sequence[Path | Content] = [path]
+    elif isinstance(location, bytes | bytearray | memoryview):
+        files = [location]
+    elif isinstance(location, Sequence):
+        files = cast(Sequence[Path | Content], location)
+    else:
+        kind = type(location).__name__
+        raise TypeError(f"a location is a path, a file's bytes or a list of files, not {kind}")
+    if variant is not None:
+        raise ValueError(f"variant={variant!r} chooses within a folder, and this is not a folder")
+    if not files:
+        raise ValueError("the list of files is empty")
+    return [_open_into(opened, file) for file in files]
+
+
+def _open_into(opened: ExitStack, file: Path | Content) -> Shard:
+    shard = open_shard(file)
+    opened.callback(shard.source.close)
+    return shard
+
+
+def _checkpoint_in(folder: str, variant: str | None) -> str:
+    def files_of_index(name: str) -> list[str]:
+        try:
+            with closing(Source.from_path(os.path.join(folder, name))) as source:
+                return _read_index(source).files
+        except (OSError, FormatError):
+            return []  # If this index is the one chosen, opening it reports the fault.
+
+    name = choose_checkpoint(folder, os.listdir(folder), variant, files_of_index)
+    return os.path.join(folder, name)
+
+
+def _read_index(source: Source) -> Index:
+    if source.size > MAX_INDEX_BYTES:
+        raise FormatError(
+            f"Invalid shard index: {printable(source.name)}: it has {source.size:,} bytes, and "
+            f"the limit is {MAX_INDEX_BYTES:,}."
+        )
+    return Index(source.name, source.read(0, source.size))
+
+
+def _open_indexed(path: str, opened: ExitStack) -> list[Shard]:
+    with closing(Source.from_path(path)) as source:
+        index = _read_index(source)
+    shards = {}
+    for file in index.files:
+        try:
+            # Beside the path as given: in the Hub's cache the index is a symlink to a blob.
+            shards[file] = _open_into(opened, os.path.join(os.path.dirname(path), file))
+        except FileNotFoundError as error:
+            cause = f"The index {quoted(path)} names a shard that is missing"
+            raise FileNotFoundError(error.errno, cause, error.filename) from None
+    index.check({file: shard.header.entries for file, shard in shards.items()})
+    return list(shards.values())

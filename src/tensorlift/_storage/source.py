@@ -1,0 +1,95 @@
+"""One open file, on a filesystem or in memory."""
+
+import errno
+import os
+import stat
+from dataclasses import dataclass, replace
+from typing import Self
+
+from tensorlift._format.header import IN_MEMORY
+from tensorlift._pump import Failure, File, Stop
+from tensorlift._text import printable
+from tensorlift.errors import FormatError, TransferError, _system_error
+
+
+@dataclass(frozen=True)
+class Source:
+    """Everything is read through one descriptor, so replacing the path cannot mix two files."""
+
+    name: str
+    size: int
+    file: File
+    modified_ns: int | None = None  # None in memory.
+
+    @classmethod
+    def from_path(cls, path: str) -> Self:
+        # Without O_NONBLOCK, opening a FIFO would wait for a writer.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            status = os.fstat(descriptor)
+            if stat.S_ISDIR(status.st_mode):
+                raise IsADirectoryError(errno.EISDIR, "Is a folder, not a safetensors file", path)
+            if not stat.S_ISREG(status.st_mode):
+                raise FormatError(
+                    f"{printable(path)}: this is a pipe or a device, not a regular file. "
+                    "Read it, and pass its bytes."
+                )
+            os.set_blocking(descriptor, True)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return cls(path, status.st_size, File.adopt(descriptor, status.st_size), status.st_mtime_ns)
+
+    @classmethod
+    def from_bytes(cls, content: bytes | bytearray | memoryview) -> Self:
+        view = memoryview(content)
+        return cls(
+            IN_MEMORY, view.nbytes, File.in_memory(view if view.c_contiguous else bytes(view))
+        )
+
+    def share(self) -> Self:
+        """A second handle, which stays open when this one is closed."""
+        return replace(self, file=self.file.share())
+
+    def close(self) -> None:
+        self.file.close()
+
+    def read(self, offset: int, length: int) -> bytearray:
+        content = bytearray(length)
+        try:
+            self.file.read_into(offset, content)
+        except Failure as failure:
+            raise self.explain(Stop(*failure.args), "its header") from None
+        return content
+
+    def check_unchanged(self) -> None:
+        """Bytes read from a file that was written to meanwhile may be of two versions."""
+        if self.modified_ns is None:
+            return
+        status = os.fstat(self.file.fileno())
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
+            raise TransferError(
+                f"{printable(self.name)}: the file changed after it was opened (it had "
+                f"{self.size:,} bytes and has {status.st_size:,}), so what was read cannot be "
+                "trusted. Open it again when its writer has finished."
+            )
+
+    def explain(self, stop: Stop, part: str) -> BaseException:
+        """The error for a failure that came while reading `part` of this file."""
+        if stop.kind == "exiting":
+            return SystemExit()  # Ends a daemon thread without a traceback.
+        if stop.kind == "system":
+            return _system_error(stop.errno, f"loading {part} ({stop.detail})", self.name)
+        if stop.kind == "end_of_file":
+            cause = (
+                f"the file had {self.size:,} bytes when it was opened, and ends before byte "
+                f"{stop.offset + 1:,} now. It was cut short or is being overwritten."
+            )
+        elif stop.kind == "driver":
+            cause = (
+                f"the CUDA call {stop.detail}. CUDA reports faults late, so the cause may be "
+                "earlier work of this process."
+            )
+        else:
+            cause = f"{stop.detail}."
+        return TransferError(f"{printable(self.name)}: cannot load {part}: {cause}")
