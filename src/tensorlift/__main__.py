@@ -1,0 +1,3 @@
+from tensorlift._cli import main
+
+main()

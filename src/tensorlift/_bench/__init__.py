@@ -1,0 +1,1 @@
+"""The benchmark behind `tensorlift bench`. docs/performance.md describes its method."""

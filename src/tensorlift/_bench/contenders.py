@@ -1,0 +1,106 @@
+"""What gets timed: tensorlift's calls, and the bare hardware."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+import tensorlift
+import tensorlift.torch
+from tensorlift._bench import disk
+from tensorlift._frameworks.torch import torch_dtype, torch_shape
+from tensorlift._storage.shards import open_shard
+
+Tensors = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Task:
+    location: str
+    files: list[str]
+    device: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One loader at one setting.
+
+    Attributes:
+        run: Returns the tensors. A probe of the hardware returns None, or its own timing.
+        module: Is imported before the clock starts.
+        checked: Whether the tensors must hold the file's bytes.
+    """
+
+    loader: str
+    setting: str
+    run: Callable[[Task], Tensors | float | None]
+    module: str = "tensorlift"
+    environment: Mapping[str, str] = field(default_factory=dict)
+    checked: bool = True
+
+    @property
+    def name(self) -> str:
+        return f"{self.loader}, {self.setting}" if self.setting else self.loader
+
+
+def by_load_file(module: Any, task: Task) -> Tensors:
+    """`module` is `safetensors.torch` or ours."""
+    tensors: Tensors = {}
+    for file in task.files:
+        tensors |= module.load_file(file, device=task.device)
+    return tensors
+
+
+def _by_get_tensor(task: Task) -> Tensors:
+    tensors = {}
+    for path in task.files:
+        with tensorlift.safe_open(path, "pt", device=task.device) as file:
+            for name in file.keys():  # noqa: SIM118
+                tensors[name] = file.get_tensor(name)
+    return tensors
+
+
+def _link_seconds(task: Task) -> float:
+    """What the checkpoint's bytes would take at the best rate of one large pinned copy."""
+    size = min(1 << 30, torch.cuda.mem_get_info(task.device)[0] // 4)
+    source = torch.ones(size, dtype=torch.uint8, pin_memory=True)
+    target = torch.empty_like(source, device=task.device)
+    timings = []
+    for _ in range(6):
+        started = time.perf_counter()
+        target.copy_(source)
+        torch.cuda.synchronize()
+        timings.append(time.perf_counter() - started)
+    return min(timings) * task.nbytes / size
+
+
+def _allocate_only(task: Task) -> Tensors:
+    return {
+        name: torch.empty(torch_shape(entry), dtype=torch_dtype(entry.dtype), device=task.device)
+        for file in task.files
+        for name, entry in open_shard(file).header.entries.items()
+    }
+
+
+def _read_disk(task: Task, threads: int, direct: bool) -> None:
+    disk.read_files(task.files, threads, direct=direct)
+
+
+def _load(task: Task) -> Tensors:
+    return tensorlift.load(task.location, device=task.device)
+
+
+LINK = Contender("link", "pinned copy", _link_seconds, checked=False)
+ALLOCATION = Contender("torch.empty", "no copy", _allocate_only, checked=False)
+DISK = [
+    Contender("disk", "O_DIRECT", partial(_read_disk, threads=32, direct=True), checked=False),
+    Contender("disk", "buffered", partial(_read_disk, threads=16, direct=False), checked=False),
+]
+LOAD = Contender("tensorlift.load", "", _load)
+LOAD_AGAIN = Contender("tensorlift.load in the next process", "", _load)
+LOAD_FILE = Contender("tensorlift load_file", "", partial(by_load_file, tensorlift.torch))
+GET_TENSOR = Contender("tensorlift get_tensor", "", _by_get_tensor)

@@ -1,0 +1,77 @@
+"""The parent's side of a trial."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import select
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+from tensorlift._bench.contenders import Contender, Task
+
+_START_SECONDS = 300
+_SLOWEST_BYTES_PER_SECOND = 20e6
+
+
+class TrialError(Exception):
+    """The contender crashed, hung or raised."""
+
+
+class TrialProcess:
+    """Starts at once and imports in the background. Its clock runs only inside `run`."""
+
+    def __init__(
+        self, job: str, contender: Contender, task: Task, watch_gpu: bool, import_from: str | None
+    ) -> None:
+        environment = {**os.environ, **contender.environment}
+        if import_from:
+            paths = [import_from, environment.get("PYTHONPATH")]
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        self._patience = _START_SECONDS + task.nbytes / _SLOWEST_BYTES_PER_SECOND
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        # -P keeps the working folder, which may be a downloaded model, out of the import path.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "tensorlift._bench.trial"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=environment,
+            text=True,
+        )
+        orders = {"job": job, "contender": contender.name, "watch_gpu": watch_gpu}
+        self._say(json.dumps(orders | {"task": dataclasses.asdict(task)}))
+        self._ready = False
+
+    def wait_until_ready(self) -> None:
+        self._ready = bool(self._hear(_START_SECONDS))
+
+    def run(self) -> dict[str, Any]:
+        """Returns once the process is gone, so that its memory is free for the next."""
+        self._say("go")
+        answer = self._hear(self._patience) if self._ready else ""
+        self._process.kill()
+        self._process.wait()
+        if not answer:
+            self._log.seek(0)
+            lines = self._log.read().decode(errors="replace").strip().splitlines()
+            raise TrialError(lines[-1] if lines else f"ended with {self._process.returncode}")
+        figures: dict[str, Any] = json.loads(answer)
+        return figures
+
+    def close(self) -> None:
+        self._process.kill()
+        with contextlib.suppress(BrokenPipeError), self._process, self._log:
+            pass
+
+    def _say(self, line: str) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            print(line, file=self._process.stdin, flush=True)
+
+    def _hear(self, seconds: float) -> str:
+        assert self._process.stdout
+        readable, _, _ = select.select([self._process.stdout], [], [], seconds)
+        return str(self._process.stdout.readline()) if readable else ""

@@ -1,0 +1,127 @@
+"""Running a job: a warm-up round, then timed rounds in which the contenders take turns."""
+
+import random
+import statistics
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorlift._bench import disk
+from tensorlift._bench.contenders import LOAD, LOAD_AGAIN, Contender, Task
+from tensorlift._bench.jobs import Job
+from tensorlift._bench.peers import PREFETCH
+from tensorlift._bench.process import TrialError, TrialProcess
+from tensorlift._text import listed
+
+# A setting that lost to another of its own loader by this much in the warm-up is not run again.
+_HOPELESS_SECONDS = 0.25
+_MEMORY_FIGURES = ("host_bytes", "gpu_bytes", "gpu_allocated_bytes", "gpu_reserved_bytes")
+
+
+@dataclass
+class Row:
+    contender: Contender
+    warm_up: float | None = None
+    timings: list[float] = field(default_factory=list)
+    peaks: dict[str, int] = field(default_factory=dict)
+    error: str | None = None
+    wrong_bytes: bool = False
+
+    def summary(self) -> dict[str, Any]:
+        timings = self.timings or ([] if self.warm_up is None else [self.warm_up])
+        checked = self.contender.checked and (self.wrong_bytes or bool(timings))
+        return {
+            "name": self.contender.name,
+            "loader": self.contender.loader,
+            "median_seconds": statistics.median(timings) if timings and not self.error else None,
+            "seconds": self.timings,
+            "warm_up_seconds": self.warm_up,
+            **{name: self.peaks.get(name) for name in _MEMORY_FIGURES},
+            "bytes_correct": not self.wrong_bytes if checked else None,
+            "error": self.error,
+        }
+
+
+@dataclass
+class Rounds:
+    job: Job
+    task: Task
+    digests: Mapping[str, str]
+    at_once: int  # How many processes may wait their turn together.
+    prefetch_from: str | None
+    announce: Callable[[str], None]
+
+    def run(self, contenders: list[Contender], repeats: int) -> list[Row]:
+        rows = [Row(contender) for contender in contenders]
+        if self.job.cache == "small-pages":
+            disk.evict(self.task.files)
+        self._round(rows, "warm-up")
+        for number in range(1, repeats + 1):
+            self._round(_shuffled(_worth_repeating(rows), number), f"round {number} of {repeats}")
+        return rows
+
+    def _round(self, rows: list[Row], label: str) -> None:
+        for start in range(0, len(rows), self.at_once):
+            group = rows[start : start + self.at_once]
+            self.announce(f"{self.job.title}: {label}: starting processes")
+            with ExitStack() as stack:
+                processes = [stack.enter_context(closing(self._start(row))) for row in group]
+                for process in processes:
+                    process.wait_until_ready()
+                for row, process in zip(group, processes, strict=True):
+                    self.announce(f"{self.job.title}: {label}: {row.contender.name}")
+                    try:
+                        self._prepare_cache(row.contender)
+                        self._record(row, process.run())
+                    except TrialError as error:
+                        row.error = str(error)
+
+    def _start(self, row: Row) -> TrialProcess:
+        import_from = self.prefetch_from if row.contender.loader == PREFETCH else None
+        warming_up = row.warm_up is None
+        return TrialProcess(self.job.name, row.contender, self.task, warming_up, import_from)
+
+    def _prepare_cache(self, contender: Contender) -> None:
+        files = self.task.files
+        if self.job.cache != "cold":
+            disk.ensure_cached(files, small_pages=self.job.cache == "small-pages")
+            if (share := disk.cached_share(files)) is not None and share < 0.9:
+                raise TrialError("the checkpoint does not fit in the page cache")
+        elif contender is not LOAD_AGAIN:
+            disk.evict(files)
+            if (disk.cached_share(files) or 0) > 0.1:
+                raise TrialError("the files stay cached: they are on tmpfs, or mapped elsewhere")
+
+    def _record(self, row: Row, figures: dict[str, Any]) -> None:
+        if row.contender.checked and (found := figures.get("digests", {})) != self.digests:
+            wrong = sorted({name for name, _ in found.items() ^ self.digests.items()})
+            row.wrong_bytes = True
+            raise TrialError(f"wrong or missing tensors: {listed(wrong)}")
+        if row.warm_up is None:
+            row.warm_up = figures["seconds"]
+        else:
+            row.timings.append(figures["seconds"])
+        for name in figures.keys() & _MEMORY_FIGURES:
+            row.peaks[name] = max(row.peaks.get(name, 0), figures[name])
+
+
+def _worth_repeating(rows: list[Row]) -> list[Row]:
+    warmed = [(row, row.warm_up) for row in rows if row.warm_up is not None and not row.error]
+
+    def best(loader: str) -> float:
+        return min(seconds for row, seconds in warmed if row.contender.loader == loader)
+
+    return [
+        row for row, seconds in warmed if seconds <= best(row.contender.loader) + _HOPELESS_SECONDS
+    ]
+
+
+def _shuffled(rows: list[Row], seed: int) -> list[Row]:
+    """A new order each round, so that no contender always follows the same one."""
+    order = [row for row in rows if row.contender is not LOAD_AGAIN]
+    random.Random(seed).shuffle(order)
+    for again in (row for row in rows if row.contender is LOAD_AGAIN):
+        after = [place + 1 for place, row in enumerate(order) if row.contender is LOAD]
+        order.insert(after[0] if after else len(order), again)
+    return order

@@ -1,0 +1,127 @@
+"""A whole benchmark, from its options to its results."""
+
+import errno
+import fnmatch
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import tensorlift
+from tensorlift._bench import checkpoints
+from tensorlift._bench.contenders import DISK, LINK, LOAD, LOAD_AGAIN, Contender, Task
+from tensorlift._bench.digest import digests_of_files
+from tensorlift._bench.jobs import Job, make_job
+from tensorlift._bench.peers import installed_versions
+from tensorlift._bench.rounds import Rounds
+from tensorlift._pump.machine import available_memory, usable_cpus
+
+_LARGEST_WITHOUT_GPU = 2 * 10**9
+_PROCESS_BYTES = 1 << 30  # About what a waiting process takes, on the host and on the GPU.
+
+
+def run_benchmark(
+    *,
+    path: Path | None,
+    shape: str | None,
+    jobs: Sequence[str],
+    loaders: Sequence[str],
+    repeats: int,
+    scratch: Path,
+    prefetch_from: Path | None,
+    announce: Callable[[str], None],
+) -> dict[str, Any]:
+    gpu = torch.cuda.is_available()
+    import_from = str(prefetch_from.resolve()) if prefetch_from else None
+    versions = installed_versions(import_from)
+    names = dict.fromkeys(jobs or (["cached", "host", "cold"] if gpu else ["cached", "cold"]))
+    fields = [(job := make_job(name, gpu), _field(job, loaders, versions)) for name in names]
+    if not any(contender.checked for _, field in fields for contender in field):
+        raise ValueError(f"no installed loader matches {', '.join(map(repr, loaders))}")
+
+    results = []
+    with _checkpoint(path, shape, scratch, gpu, announce) as location:
+        with tensorlift.open(location) as checkpoint:
+            files = list(checkpoint.files)
+            nbytes = sum(info.nbytes for info in checkpoint.values())
+        announce("reading the bytes that every loader must produce")
+        digests = digests_of_files(files, "cuda" if gpu else "cpu")
+        torch.cuda.empty_cache()
+        for job, field in fields:
+            task = Task(str(location), files, job.device, nbytes)
+            rounds = Rounds(job, task, digests, _at_once(nbytes, gpu), import_from, announce)
+            rows = [row.summary() for row in rounds.run(field, repeats)]
+            results.append(
+                {"job": job.name, "title": job.title, "device": job.device, "rows": rows}
+            )
+
+    return {
+        "machine": _machine(gpu),
+        "versions": {"tensorlift": tensorlift.__version__, "torch": torch.__version__, **versions},
+        "checkpoint": {
+            "name": str(path) if path else shape or "dense, sized for this machine",
+            "bytes": nbytes,
+            "tensors": len(checkpoint),
+            "files": len(files),
+        },
+        "jobs": results,
+    }
+
+
+def _field(job: Job, patterns: Sequence[str], versions: dict[str, str | None]) -> list[Contender]:
+    def wanted(contender: Contender) -> bool:
+        if not patterns or contender is LINK or contender in DISK:
+            return True
+        name = (LOAD if contender is LOAD_AGAIN else contender).name.lower()
+        return any(fnmatch.fnmatchcase(name, f"{pattern.lower()}*") for pattern in patterns)
+
+    return [c for c in job.contenders if versions.get(c.loader, "ours") and wanted(c)]
+
+
+@contextmanager
+def _checkpoint(
+    path: Path | None, shape: str | None, scratch: Path, gpu: bool, announce: Callable[[str], None]
+) -> Iterator[Path]:
+    if path:
+        yield path
+        return
+    free_disk = shutil.disk_usage(scratch).free
+    if shape:
+        shapes = checkpoints.SHAPES[shape]()
+    else:
+        # Some peers hold the checkpoint twice, and the page cache holds it once more.
+        room = torch.cuda.mem_get_info()[0] // 3 if gpu else _LARGEST_WITHOUT_GPU
+        shapes = checkpoints.dense_within(min(room, available_memory() // 4, free_disk // 2))
+    size = checkpoints.total_bytes(shapes)
+    if size > free_disk:
+        cause = f"The checkpoint needs {size:,} bytes; choose another folder with --scratch"
+        raise OSError(errno.ENOSPC, cause, str(scratch))
+    with tempfile.TemporaryDirectory(prefix="tensorlift-bench-", dir=scratch) as folder:
+        announce(f"writing a checkpoint of {size / 1e9:.2f} GB")
+        checkpoints.write_checkpoint(shapes, Path(folder))
+        yield Path(folder)
+
+
+def _at_once(nbytes: int, gpu: bool) -> int:
+    spare = available_memory() - 3 * nbytes
+    if gpu:
+        spare = min(spare, torch.cuda.mem_get_info()[0] - 3 * nbytes)
+    return max(1, min(2 * usable_cpus(), spare // _PROCESS_BYTES))
+
+
+def _machine(gpu: bool) -> dict[str, Any]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return {
+        "gpu": torch.cuda.get_device_name(0) if gpu else None,
+        "cpu": next(models, platform.machine()),
+        "cpus": usable_cpus(),
+        "memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        "kernel": platform.release(),
+    }

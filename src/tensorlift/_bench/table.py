@@ -1,0 +1,67 @@
+"""The benchmark's results as tables."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from tensorlift._text import printable
+
+
+def render(results: dict[str, Any]) -> Iterator[RenderableType]:
+    machine, checkpoint, versions = results["machine"], results["checkpoint"], results["versions"]
+    gpu = machine["gpu"] or "No GPU was found, so these are loads into host memory"
+    yield _text(f"{gpu}. {machine['cpus']} CPUs ({machine['cpu']}), Linux {machine['kernel']}.")
+    yield _text(", ".join(f"{name} {version}" for name, version in versions.items() if version))
+    if absent := [name for name, version in versions.items() if not version]:
+        yield _text(f"Not installed: {', '.join(absent)}")
+    yield _text(
+        f"Checkpoint: {checkpoint['name']}, {checkpoint['bytes'] / 1e9:.2f} GB, "
+        f"{checkpoint['tensors']:,} tensors in {checkpoint['files']} file(s)"
+    )
+    for job in results["jobs"]:
+        yield Text(f"\n{job['title'].capitalize().replace('gpu', 'GPU')}", style="bold")
+        yield _table(job, checkpoint["bytes"])
+        yield from (_text(f"{r['name']} failed: {r['error']}") for r in job["rows"] if r["error"])
+    yield _text(
+        "\nSeconds are medians, and 'once' marks a setting that ran in the warm-up only. "
+        "+Host and +GPU are peak MiB beyond the tensors."
+    )
+
+
+def _text(words: str) -> Text:
+    return Text("\n".join(map(printable, words.split("\n"))))
+
+
+def _table(job: dict[str, Any], nbytes: int) -> Table:
+    rows = [row for row in job["rows"] if not row["error"]]
+    on_gpu = job["device"] != "cpu"
+    limit = "disk" if job["job"] == "cold" else "link"
+    floor = min((row["median_seconds"] for row in rows if row["loader"] == limit), default=None)
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("Loader", overflow="fold")
+    columns = ["Seconds", "Spread", "GB/s", *([f"Of {limit}"] if floor else []), "+Host"]
+    columns += ["+GPU", "Bytes"] if on_gpu else ["Bytes"]
+    for column in columns:
+        table.add_column(column, justify="right", no_wrap=True)
+    for row in rows:
+        seconds, timings = row["median_seconds"], row["seconds"]
+        cells = {
+            "Seconds": f"{seconds:.3f}",
+            "Spread": f"{min(timings):.3f}-{max(timings):.3f}" if timings else "once",
+            "GB/s": f"{nbytes / seconds / 1e9:.1f}" if seconds else "",
+            f"Of {limit}": f"{floor / seconds:.0%}" if floor else "",
+            "+Host": _mebibytes(row["host_bytes"], 0),
+            "+GPU": _mebibytes(row["gpu_bytes"], nbytes),
+            "Bytes": "right" if row["bytes_correct"] else "",
+        }
+        table.add_row(Text(row["name"]), *(cells[column] for column in columns))
+    return table
+
+
+def _mebibytes(peak: int | None, beyond: int) -> str:
+    return "" if peak is None else f"{max(0, peak - beyond) / 2**20:,.0f}"
