@@ -1,0 +1,100 @@
+import gc
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from support.fake_gpu import FakeGpu, build_driver
+from support.files import model_like, write_file
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+REAL_GPU = torch.cuda.is_available()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not REAL_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="session")
+def fake_driver(tmp_path_factory):
+    if REAL_GPU:
+        pytest.skip("a process has one CUDA driver, and this one has the real driver")
+    return FakeGpu(build_driver(tmp_path_factory.mktemp("driver")))
+
+
+@pytest.fixture
+def fake_gpu(fake_driver, monkeypatch):
+    fake_driver.reset()
+    yield fake_driver.install(monkeypatch.setattr)
+    assert fake_driver.driver.fake_violation() is None
+    assert fake_driver.count("pending_copies") == 0
+    gc.collect(1)
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=[pytest.mark.gpu] if REAL_GPU else [])])
+def cuda(request):
+    """The real GPU where there is one, and the fake driver elsewhere."""
+    if not REAL_GPU:
+        request.getfixturevalue("fake_gpu")
+    return "cuda"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu] if REAL_GPU else [])])
+def device(request):
+    if request.param == "cuda" and not REAL_GPU:
+        request.getfixturevalue("fake_gpu")
+    return request.param
+
+
+@pytest.fixture
+def route(device):
+    return "gpu" if device == "cuda" else "host"
+
+
+@pytest.fixture(scope="session")
+def tensors():
+    return model_like()
+
+
+@pytest.fixture
+def model_file(tmp_path, tensors):
+    """Misaligned, as many published files are."""
+    return write_file(tmp_path / "model.safetensors", tensors, shift=3, metadata={"format": "pt"})
+
+
+@pytest.fixture
+def run_python(request):
+    """Runs a script in a new process. With `cuda=True`, "cuda" works there as it does here."""
+
+    def run(script, *arguments, cuda=False, environment=None, check=True):
+        preamble = "import sys\n"
+        if cuda and not REAL_GPU:
+            library = request.getfixturevalue("fake_driver").path
+            preamble += "from support.fake_gpu import FakeGpu\n"
+            preamble += f"gpu = FakeGpu({library!r}).install()\n"
+        paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        result = subprocess.run(
+            [sys.executable, "-c", preamble + textwrap.dedent(script), *map(str, arguments)],
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), **(environment or {})},
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        assert not check or result.returncode == 0, result.stderr
+        return result
+
+    return run

@@ -1,0 +1,387 @@
+// A stand-in for libcuda.so.1 with two devices. Copies run late, on a thread of their stream, so a
+// buffer that is reused or freed too early gives wrong bytes or a violation.
+#include "fake_cuda.h"
+
+#include <sys/mman.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace {
+
+using Lock = std::unique_lock<std::mutex>;
+using Address = std::uintptr_t;
+using Ranges = std::map<Address, std::size_t>;
+
+constexpr int invalid_value = 1, invalid_device = 101, invalid_context = 201, not_ready = 600;
+constexpr std::size_t segment_bytes = 2 << 20, arena_bytes = std::size_t{32} << 30;
+
+struct Stream {
+    int device;
+    std::deque<std::function<void()>> queue{};
+    long queued = 0, finished = 0;
+    bool capturing = false;
+};
+
+struct Event {
+    int device;
+    Stream* stream = nullptr;
+    long position = 0;
+};
+
+struct Fault {
+    int skip, times, code;
+};
+
+struct Device {
+    Ranges segments;
+    Address next = 0, end = 0;
+    Stream* default_stream = nullptr;
+};
+
+struct State {
+    std::mutex mutex;
+    std::condition_variable changed;
+    Device devices[2];
+    Ranges blocks, pinned;
+    std::multiset<Address> in_use;  // Both ends of every pending copy.
+    std::map<std::string, long> counts;
+    std::map<std::string, Fault> faults;
+    std::string violation;
+    int copy_delay = 50;
+    Address arena = 0;
+};
+
+State& state = *new State;
+thread_local std::vector<Device*> contexts;
+thread_local int capture_mode = 0;
+
+int violate(const std::string& rule, int code = invalid_value) {
+    if (state.violation.empty()) state.violation = rule;
+    return code;
+}
+
+int current_device() { return static_cast<int>(contexts.back() - state.devices); }
+
+int enter(const char* symbol, bool needs_context) {
+    ++state.counts[symbol];
+    if (needs_context && contexts.empty()) {
+        return violate(std::string(symbol) + " without a context", invalid_context);
+    }
+    if (needs_context && capture_mode != 2) violate(std::string(symbol) + " could break a capture");
+    auto fault = state.faults.find(symbol);
+    if (fault == state.faults.end() || fault->second.skip-- > 0) return 0;
+    return fault->second.times-- > 0 ? fault->second.code : 0;
+}
+
+#define ENTER(needs_context) \
+    Lock lock(state.mutex);  \
+    if (int code = enter(__func__, needs_context)) return code
+
+Ranges::const_iterator holder(const Ranges& ranges, Address address, std::size_t bytes) {
+    auto after = ranges.upper_bound(address);
+    if (after == ranges.begin()) return ranges.end();
+    --after;
+    return address + bytes <= after->first + after->second ? after : ranges.end();
+}
+
+bool holds(const Ranges& ranges, Address address, std::size_t bytes) {
+    return holder(ranges, address, bytes) != ranges.end();
+}
+
+void check_idle(Address address, std::size_t bytes, const char* rule) {
+    auto use = state.in_use.lower_bound(address);
+    if (use != state.in_use.end() && *use < address + bytes) violate(rule);
+}
+
+Stream* start_stream(int device) {
+    auto* stream = new Stream{device};
+    std::thread([stream] {
+        Lock lock(state.mutex);
+        while (true) {
+            state.changed.wait(lock, [&] { return !stream->queue.empty(); });
+            auto operation = std::move(stream->queue.front());
+            stream->queue.pop_front();
+            lock.unlock();
+            operation();
+            lock.lock();
+            ++stream->finished;
+            state.changed.notify_all();
+        }
+    }).detach();
+    return stream;
+}
+
+Stream* resolve(Stream* stream) {
+    if (stream) return stream;
+    Stream*& fallback = contexts.back()->default_stream;
+    return fallback ? fallback : fallback = start_stream(current_device());
+}
+
+void enqueue(Stream* stream, std::function<void()> operation) {
+    stream->queue.push_back(std::move(operation));
+    ++stream->queued;
+    state.changed.notify_all();
+}
+
+int copy(Address device, Address host, std::size_t bytes, Stream* stream, bool to_device,
+         Lock& lock) {
+    if (!stream) return violate("a copy on the legacy stream");
+    if (stream->device != current_device()) return violate("a stream of another context");
+    if (!holds(contexts.back()->segments, device, bytes)) {
+        return violate("a copy that is not inside one allocation of the current device");
+    }
+    if (!holds(state.blocks, device, 1) || !holds(state.blocks, device + bytes - 1, 1)) {
+        return violate("a copy outside live tensors");
+    }
+    state.counts["copied_bytes"] += static_cast<long>(bytes);
+    ++state.counts["pending_copies"];
+    auto uses = std::pair(state.in_use.insert(device), state.in_use.insert(host));
+    enqueue(stream, [=, delay = state.copy_delay] {
+        std::this_thread::sleep_for(std::chrono::microseconds(delay));
+        std::memcpy(reinterpret_cast<void*>(to_device ? device : host),
+                    reinterpret_cast<void*>(to_device ? host : device), bytes);
+        Lock done(state.mutex);
+        state.in_use.erase(uses.first);
+        state.in_use.erase(uses.second);
+        --state.counts["pending_copies"];
+    });
+    if (!holds(state.pinned, host, bytes)) {
+        state.counts["unpinned_bytes"] += static_cast<long>(bytes);
+        long position = stream->queued;
+        state.changed.wait(lock, [&] { return stream->finished >= position; });
+    }
+    return 0;
+}
+
+bool reached(const Event& event) {
+    return !event.stream || event.stream->finished >= event.position;
+}
+
+}  // namespace
+
+extern "C" {
+
+int cuInit(unsigned) {
+    ENTER(false);
+    return 0;
+}
+
+int cuGetErrorName(int code, const char** name) {
+    *name = code == 2     ? "CUDA_ERROR_OUT_OF_MEMORY"
+            : code == 34  ? "CUDA_ERROR_STUB_LIBRARY"
+            : code == 700 ? "CUDA_ERROR_ILLEGAL_ADDRESS"
+                          : nullptr;
+    return *name ? 0 : invalid_value;
+}
+
+int cuDeviceGet(int* device, int ordinal) {
+    ENTER(false);
+    *device = ordinal;
+    return ordinal < 2 ? 0 : invalid_device;
+}
+
+int cuDevicePrimaryCtxRetain(Device** context, int device) {
+    ENTER(false);
+    *context = &state.devices[device];
+    return 0;
+}
+
+int cuCtxPushCurrent_v2(Device* context) {
+    ENTER(false);
+    contexts.push_back(context);
+    return 0;
+}
+
+int cuCtxPopCurrent_v2(Device** context) {
+    Lock lock(state.mutex);
+    if (contexts.empty()) return violate("a pop without a push", invalid_context);
+    *context = contexts.back();
+    contexts.pop_back();
+    return 0;
+}
+
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+    std::swap(*mode, capture_mode);
+    return 0;
+}
+
+int cuStreamCreate(Stream** stream, unsigned flags) {
+    ENTER(true);
+    if (flags != 1) violate("a stream that synchronises with the legacy stream");
+    *stream = start_stream(current_device());
+    return 0;
+}
+
+int cuStreamQuery(Stream* stream) {
+    ENTER(true);
+    stream = resolve(stream);
+    if (stream->capturing) return violate("a query of a capturing stream");
+    return stream->finished == stream->queued ? 0 : not_ready;
+}
+
+int cuStreamSynchronize(Stream* stream) {
+    ENTER(true);
+    stream = resolve(stream);
+    long position = stream->queued;
+    state.changed.wait(lock, [&] { return stream->finished >= position; });
+    return 0;
+}
+
+int cuStreamIsCapturing(Stream* stream, int* status) {
+    ENTER(true);
+    *status = resolve(stream)->capturing;
+    return 0;
+}
+
+int cuEventCreate(Event** event, unsigned) {
+    ENTER(true);
+    *event = new Event{current_device()};
+    ++state.counts["live_events"];
+    return 0;
+}
+
+int cuEventRecord(Event* event, Stream* stream) {
+    ENTER(true);
+    stream = resolve(stream);
+    if (event->device != stream->device) return violate("an event on another context's stream");
+    *event = {event->device, stream, stream->queued};
+    return 0;
+}
+
+int cuEventQuery(Event* event) {
+    ENTER(true);
+    return reached(*event) ? 0 : not_ready;
+}
+
+int cuEventDestroy_v2(Event* event) {
+    ENTER(false);
+    delete event;
+    --state.counts["live_events"];
+    return 0;
+}
+
+int cuMemHostRegister_v2(void* address, std::size_t bytes, unsigned flags) {
+    ENTER(true);
+    if (!(flags & 1)) violate("memory pinned for one context only");
+    if (holds(state.pinned, reinterpret_cast<Address>(address), 1)) return violate("pinned twice");
+    state.pinned[reinterpret_cast<Address>(address)] = bytes;
+    state.counts["pinned_bytes"] += static_cast<long>(bytes);
+    return 0;
+}
+
+int cuMemHostUnregister(void* address) {
+    ENTER(true);
+    auto range = state.pinned.find(reinterpret_cast<Address>(address));
+    if (range == state.pinned.end()) return violate("unpinning memory that is not pinned");
+    check_idle(range->first, range->second, "unpinning under a pending copy");
+    state.counts["pinned_bytes"] -= static_cast<long>(range->second);
+    state.pinned.erase(range);
+    return 0;
+}
+
+int cuMemGetAddressRange_v2(Address* base, std::size_t* bytes, Address address) {
+    ENTER(true);
+    auto segment = holder(contexts.back()->segments, address, 1);
+    if (segment == contexts.back()->segments.end()) return invalid_value;
+    *base = segment->first;
+    *bytes = segment->second;
+    return 0;
+}
+
+int cuMemcpyHtoDAsync_v2(Address target, const void* source, std::size_t bytes, Stream* stream) {
+    ENTER(true);
+    return copy(target, reinterpret_cast<Address>(source), bytes, stream, true, lock);
+}
+
+void* fake_allocate(int ordinal, std::size_t bytes) {
+    Lock lock(state.mutex);
+    if (!state.arena) {
+        state.arena =
+            reinterpret_cast<Address>(mmap(nullptr, arena_bytes, PROT_READ | PROT_WRITE,
+                                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+    }
+    Device& device = state.devices[ordinal];
+    std::size_t rounded = (bytes + 511) / 512 * 512;
+    if (device.next + rounded > device.end) {
+        std::size_t length = (rounded + segment_bytes - 1) / segment_bytes * segment_bytes;
+        device.segments[state.arena] = length;
+        device.next = state.arena;
+        device.end = state.arena += length;
+    }
+    Address address = device.next;
+    device.next += rounded;
+    state.blocks[address] = bytes;
+    state.counts["live_bytes"] += static_cast<long>(bytes);
+    lock.unlock();
+    return std::memset(reinterpret_cast<void*>(address), 0xA5, bytes);
+}
+
+void fake_free(void* address) {
+    Lock lock(state.mutex);
+    auto block = state.blocks.find(reinterpret_cast<Address>(address));
+    check_idle(block->first, block->second, "a tensor freed under a pending copy");
+    state.counts["live_bytes"] -= static_cast<long>(block->second);
+    Address begin = (block->first + 65535) / 65536 * 65536;
+    Address end = (block->first + block->second) / 65536 * 65536;
+    if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_DONTNEED);
+    state.blocks.erase(block);
+}
+
+void* fake_new_stream(int device) { return start_stream(device); }
+
+void fake_fill_later(void* stream, void* address, std::size_t bytes, int milliseconds) {
+    Lock lock(state.mutex);
+    enqueue(static_cast<Stream*>(stream), [=] {
+        std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
+        if (bytes) std::memset(address, 0x5A, bytes);
+    });
+}
+
+void fake_set_capturing(void* stream, int capturing) {
+    Lock lock(state.mutex);
+    static_cast<Stream*>(stream)->capturing = capturing;
+}
+
+void fake_fail(const char* symbol, int skip, int times, int code) {
+    Lock lock(state.mutex);
+    state.faults[symbol] = {skip, times, code};
+}
+
+void fake_set_copy_delay(int microseconds) {
+    Lock lock(state.mutex);
+    state.copy_delay = microseconds;
+}
+
+void fake_reset() {
+    Lock lock(state.mutex);
+    state.faults.clear();
+    state.violation.clear();
+    state.copy_delay = 50;
+    for (auto& [name, count] : state.counts) {
+        if (name.rfind("cu", 0) == 0 || name == "copied_bytes" || name == "unpinned_bytes")
+            count = 0;
+    }
+}
+
+long fake_count(const char* name) {
+    Lock lock(state.mutex);
+    return state.counts[name];
+}
+
+const char* fake_violation() {
+    Lock lock(state.mutex);
+    return state.violation.empty() ? nullptr : state.violation.c_str();
+}
+
+}  // extern "C"

@@ -1,0 +1,26 @@
+// Controls of the fake driver, beside the driver's own symbols.
+#pragma once
+
+#include <cstddef>
+
+extern "C" {
+// Device memory, poisoned. As in torch, small blocks lie end to end inside larger allocations.
+void* fake_allocate(int device, std::size_t bytes);
+void fake_free(void* address);
+
+void* fake_new_stream(int device);
+// Queues work that overwrites memory after a delay, as a slow kernel would.
+void fake_fill_later(void* stream, void* address, std::size_t bytes, int milliseconds);
+void fake_set_capturing(void* stream, int capturing);
+
+// After `skip` more calls of the symbol, the next `times` calls give `code`.
+void fake_fail(const char* symbol, int skip, int times, int code);
+void fake_set_copy_delay(int microseconds);
+void fake_reset();
+
+// A symbol's calls, or one of: copied_bytes, unpinned_bytes, pinned_bytes, live_bytes,
+// live_events, pending_copies.
+long fake_count(const char* name);
+// The first rule of the real driver that was broken, or null.
+const char* fake_violation();
+}

@@ -1,0 +1,161 @@
+// Random jobs from several threads, with cancellations and driver faults, for the sanitizers.
+// Usage: stress SCRATCH_FILE ROUNDS
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <random>
+#include <thread>
+
+#include "fake_cuda.h"
+#include "job.h"
+
+using namespace tensorlift;
+using Random = std::mt19937_64;
+
+namespace {
+
+constexpr std::size_t file_bytes = (3 << 20) + 123;
+std::vector<std::byte> content(file_bytes);
+std::atomic<int> completed{0}, failed{0}, cancelled{0}, refused{0};
+
+void require(bool holds, const char* claim) {
+    if (holds) return;
+    std::fprintf(stderr, "not true: %s\n", claim);
+    std::abort();
+}
+
+// Host tensors come from malloc, so that AddressSanitizer sees one byte too many.
+struct Tensor {
+    Tensor(int ordinal, std::uint64_t from, std::size_t size)
+        : on_gpu(ordinal >= 0),
+          offset(from),
+          bytes(size),
+          data(on_gpu ? fake_allocate(ordinal, size) : std::malloc(size)) {}
+    ~Tensor() { on_gpu ? fake_free(data) : std::free(data); }
+    Tensor(const Tensor&) = delete;
+
+    Copy copy() const { return {offset, bytes, reinterpret_cast<std::uint64_t>(data), bytes}; }
+
+    bool on_gpu;
+    std::uint64_t offset;
+    std::size_t bytes;
+    void* data;
+};
+
+std::vector<Copy> random_table(Random& random, int ordinal, std::deque<Tensor>& tensors) {
+    std::vector<Copy> table;
+    std::uint64_t offset = random() % file_bytes;
+    for (auto rows = random() % 12; rows > 0 && offset < file_bytes; --rows) {
+        std::uint64_t sizes[] = {1 + random() % 100, 512 * (1 + random() % 64),
+                                 1 + random() % 900'000};
+        std::uint64_t bytes = std::min(sizes[random() % 3], file_bytes - offset);
+        table.push_back(tensors.emplace_back(ordinal, offset, bytes).copy());
+        offset += bytes + (random() % 4 ? 0 : random() % 5000);
+    }
+    return table;
+}
+
+void load_once(Random& random, const char* path, void* stream) {
+    auto file = random() % 4 ? std::make_shared<File>(open(path, O_RDONLY), file_bytes)
+                             : std::make_shared<File>(content.data(), file_bytes);
+    std::deque<Tensor> tensors;
+    Job job({1 + random() % 6, least_chunk_bytes * (1 + random() % 8), 1 + random() % 6});
+    std::size_t batches = 1 + random() % 4;
+    try {
+        if (random() % 3 == 0) {
+            Copy first = tensors.emplace_back(0, random() % 1000, 1 + random() % 2'000'000).copy();
+            bool wrong = random() % 4 == 0;
+            job.guess(file, first.offset + wrong, first.bytes, static_cast<Access>(random() % 3),
+                      0);
+            std::this_thread::sleep_for(std::chrono::microseconds(random() % 2000));
+            job.add(file, {first}, Access::buffered, 0, static_cast<cuda::Stream>(stream));
+            ++batches;
+        }
+        for (std::size_t batch = tensors.size(); batch < batches; ++batch) {
+            int ordinal = static_cast<int>(random() % 3) - 1;
+            auto table = random_table(random, ordinal, tensors);
+            bool busy = ordinal == 0 && random() % 3 == 0;
+            if (busy) fake_fill_later(stream, nullptr, 0, 1);
+            job.add(file, table, static_cast<Access>(random() % 3), ordinal,
+                    busy ? static_cast<cuda::Stream>(stream) : nullptr);
+        }
+        file.reset();
+        if (random() % 5 == 0) {
+            job.wait(batches, std::chrono::microseconds(random() % 500));
+            ++cancelled;
+            return;
+        }
+        while (!job.wait(batches, std::chrono::milliseconds(5))) job.finished_bytes();
+    } catch (const Failure& failure) {
+        require(failure.kind == Failure::Kind::driver, "only injected faults fail a job");
+        ++failed;
+        return;
+    }
+    for (const Tensor& tensor : tensors) {
+        require(std::memcmp(tensor.data, &content[tensor.offset], tensor.bytes) == 0,
+                "bytes match");
+    }
+    ++completed;
+}
+
+void run_caller(unsigned seed, const char* path, int rounds) {
+    const char* fallible[] = {"cuMemcpyHtoDAsync_v2", "cuEventRecord",
+                              "cuStreamIsCapturing",  "cuEventCreate",
+                              "cuEventQuery",         "cuMemHostRegister_v2",
+                              "cuStreamQuery",        "cuMemGetAddressRange_v2"};
+    Random random(seed);
+    void* stream = fake_new_stream(0);
+    for (int round = 0; round < rounds; ++round) {
+        if (random() % 8 == 0)
+            fake_fail(fallible[random() % std::size(fallible)], random() % 5, 1, 700);
+        if (random() % 10 == 0) Pump::instance().release();
+        load_once(random, path, stream);
+    }
+}
+
+void check_bounds() {
+    auto file = std::make_shared<File>(content.data(), file_bytes);
+    Tensor tensor(-1, 0, 16);
+    std::uint64_t address = tensor.copy().address;
+    std::vector<Copy> outside = {
+        {file_bytes - 15, 16, address, 16}, {~0ull, 16, address, 16}, {0, 17, address, 16},
+        {1, ~0ull, address, ~0ull},         {0, 16, 0, 16},           {0, 16, ~0ull - 4, 16}};
+    for (const Copy& copy : outside) {
+        try {
+            Job({1, least_chunk_bytes, 0}).add(file, {copy}, Access::buffered, -1, nullptr);
+        } catch (const Failure& failure) {
+            refused += failure.kind == Failure::Kind::misuse;
+        }
+    }
+    require(refused == static_cast<int>(outside.size()), "copies out of bounds are refused");
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+    Random random(0);
+    for (std::byte& byte : content) byte = static_cast<std::byte>(random());
+    int descriptor = open(arguments[1], O_WRONLY | O_CREAT, 0600);
+    require(write(descriptor, content.data(), file_bytes) == file_bytes, "the file is written");
+    close(descriptor);
+
+    check_bounds();
+    std::vector<std::thread> callers;
+    for (unsigned seed = 1; seed <= 6; ++seed) {
+        callers.emplace_back(run_caller, seed, arguments[1], std::atoi(arguments[2]));
+    }
+    for (std::thread& caller : callers) caller.join();
+    Pump::instance().release();
+
+    const char* violation = fake_violation();
+    require(!violation, violation ? violation : "");
+    for (const char* left : {"pinned_bytes", "live_events", "live_bytes", "pending_copies"}) {
+        require(fake_count(left) == 0, left);
+    }
+    std::printf("{\"completed\": %d, \"failed\": %d, \"cancelled\": %d}\n", completed.load(),
+                failed.load(), cancelled.load());
+}

@@ -1,0 +1,96 @@
+"""Makes "cuda" mean the fake driver, so that the real pump runs where there is no GPU.
+
+Its tensors look like CPU tensors to torch, and like device memory to the pump.
+"""
+
+import ctypes
+import math
+import os
+import subprocess
+import weakref
+from pathlib import Path
+
+import torch
+
+from tensorlift._frameworks import torch as adapter
+
+NATIVE_TESTS = Path(__file__).parent.parent / "native"
+ILLEGAL_ADDRESS = 700
+OUT_OF_MEMORY = 2
+
+
+def compile_cpp(*arguments):
+    compiler = os.environ.get("CXX", "c++")
+    subprocess.run([compiler, "-std=c++17", "-O1", "-pthread", *map(str, arguments)], check=True)
+
+
+def build_driver(folder, *flags):
+    library = Path(folder) / "libcuda.so.1"
+    source = NATIVE_TESTS / "fake_cuda.cpp"
+    compile_cpp("-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *flags, source, "-o", library)
+    return library
+
+
+class FakeGpu:
+    def __init__(self, library):
+        self.path = str(library)
+        self.driver = driver = ctypes.CDLL(self.path)
+        pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+        driver.fake_allocate.argtypes, driver.fake_allocate.restype = [integer, size], pointer
+        driver.fake_free.argtypes = [pointer]
+        driver.fake_new_stream.restype = pointer
+        driver.fake_fill_later.argtypes = [pointer, pointer, size, integer]
+        driver.fake_set_capturing.argtypes = [pointer, integer]
+        driver.fake_count.restype = ctypes.c_long
+        driver.fake_violation.restype = ctypes.c_char_p
+        self.reset()
+
+    def reset(self):
+        self.driver.fake_reset()
+        self.stream = 0
+        self.capacity = math.inf
+        self.on_allocate = lambda address, size: None
+
+    def count(self, name):
+        return self.driver.fake_count(name.encode())
+
+    def fail(self, symbol, *, after=0, times=1, code=ILLEGAL_ADDRESS):
+        self.driver.fake_fail(symbol.encode(), after, times, code)
+
+    def slow_down(self, microseconds):
+        self.driver.fake_set_copy_delay(microseconds)
+
+    def use_new_stream(self):
+        self.stream = self.driver.fake_new_stream(0)
+
+    def empty(self, shape, dtype, ordinal=0):
+        size = math.prod(shape) * dtype.itemsize
+        if size == 0:
+            return torch.empty(shape, dtype=dtype)
+        if self.count("live_bytes") + size > self.capacity:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        address = self.driver.fake_allocate(ordinal, size)
+        memory = (ctypes.c_char * size).from_address(address)
+        weakref.finalize(memory, self.driver.fake_free, address).atexit = False
+        self.on_allocate(address, size)
+        return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+    def install(self, set_attribute=setattr):
+        gpu = self
+
+        class FakeCudaDevice(adapter.TorchDevice):
+            def __init__(self, device):
+                super().__init__(torch.device("cpu"))
+                self.kind, self.ordinal = "cuda", device.index or 0
+                self.name = f"cuda:{self.ordinal}"
+
+            def allocate(self, entry):
+                dtype = adapter.torch_dtype(entry.dtype)
+                tensor = gpu.empty(adapter.torch_shape(entry), dtype, self.ordinal)
+                return tensor, tensor.data_ptr(), tensor.nbytes
+
+            def stream(self):
+                return gpu.stream
+
+        set_attribute(adapter, "CudaDevice", FakeCudaDevice)
+        return self

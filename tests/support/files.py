@@ -1,0 +1,98 @@
+"""Making safetensors files, and comparing what loads from them."""
+
+import json
+import math
+import os
+from pathlib import Path
+
+import torch
+from safetensors.torch import save, save_file
+
+DTYPE_NAMES = """uint64 int64 float64 complex64 float32 uint32 int32 bfloat16 float16 uint16 int16
+    float8_e5m2fnuz float8_e4m3fnuz float8_e8m0fnu float8_e4m3fn float8_e5m2 int8 uint8
+    float4_e2m1fn_x2 bool"""
+DTYPES = [getattr(torch, name) for name in DTYPE_NAMES.split()]
+
+
+def random_tensor(shape, dtype=torch.float32, seed=0):
+    """Random bits, NaNs included."""
+    size = math.prod(shape) * dtype.itemsize
+    if size == 0:
+        return torch.empty(shape, dtype=dtype)
+    generator = torch.Generator().manual_seed(seed)
+    high = 2 if dtype == torch.bool else 256
+    bits = torch.randint(high, (size,), dtype=torch.uint8, generator=generator)
+    return bits.view(dtype).view(shape)
+
+
+def model_like(megabytes=12, seed=0):
+    """Large tensors that span many chunks, among small ones that share a chunk."""
+    tensors = {
+        "embedding": random_tensor((megabytes << 7, 1021), torch.float32, seed),
+        "head": random_tensor((megabytes << 8, 1024), torch.bfloat16, seed + 1),
+        "step": random_tensor((), torch.int64, seed + 2),
+        "nothing": random_tensor((0, 3)),
+        "mask": random_tensor((7,), torch.bool, seed + 3),
+    }
+    for layer in range(150):
+        tensors[f"layer.{layer}"] = random_tensor((layer % 5 + 1, 256), torch.half, seed + layer)
+    return tensors
+
+
+def file_bytes(header, data=b""):
+    if isinstance(header, dict):
+        header = json.dumps(header, separators=(",", ":"))
+    text = header.encode() if isinstance(header, str) else header
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def split_file(content):
+    length = int.from_bytes(content[:8], "little")
+    return content[8 : 8 + length], content[8 + length :]
+
+
+def write_file(path, tensors, *, shift=0, metadata=None):
+    """As the reference writes it, with the data moved `shift` bytes off its alignment."""
+    header, data = split_file(save(tensors, metadata))
+    Path(path).write_bytes(file_bytes(header + b" " * shift, data))
+    return path
+
+
+def write_sharded(folder, tensors, shards=3, stem="model", variant=""):
+    folder.mkdir(exist_ok=True)
+    weight_map = {}
+    for shard in range(shards):
+        file = f"{stem}{variant}-{shard + 1:05}-of-{shards:05}.safetensors"
+        names = list(tensors)[shard::shards]
+        save_file({n: tensors[n] for n in names}, folder / file, {"format": "pt", "n": str(shard)})
+        weight_map |= dict.fromkeys(names, file)
+    index = folder / f"{stem}.safetensors.index{variant}.json"
+    index.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    return index
+
+
+def raw(tensor):
+    if not isinstance(tensor, torch.Tensor):
+        return tensor.tobytes()
+    if tensor.numel() == 0:
+        return b""
+    packed = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+    return packed.view(-1).view(torch.uint8).numpy().tobytes()
+
+
+def assert_same(found, expected):
+    """Names, dtypes, shapes and every bit."""
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (found[name].dtype, found[name].shape) == (tensor.dtype, tensor.shape), name
+        identical = raw(found[name]) == raw(tensor)
+        assert identical, name
+
+
+def open_descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def pump_threads():
+    names = (task / "comm" for task in Path("/proc/self/task").iterdir())
+    return sum(name.read_text() == "tensorlift\n" for name in names)

@@ -1,0 +1,79 @@
+"""The benchmark measures real loads, and notices wrong bytes."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+from support.files import random_tensor, write_file
+
+import tensorlift
+from tensorlift._bench import checkpoints, digest
+from tensorlift._bench.contenders import LOAD, Task
+from tensorlift._bench.jobs import make_job
+from tensorlift._bench.rounds import Rounds
+from tensorlift._bench.table import render
+
+
+def bench(*arguments):
+    command = [sys.executable, "-m", "tensorlift", "bench", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_json_and_table_of_a_real_run(model_file):
+    loaders = ["--loader", "tensorlift.load", "--loader", "safetensors, load_file"]
+    result = bench(model_file, "--job", "host", "--repeats", 2, "--json", *loaders)
+    assert result.returncode == 0, result.stderr
+    results = json.loads(result.stdout)
+    (job,) = results["jobs"]
+    assert [row["loader"] for row in job["rows"]] == ["tensorlift.load", "safetensors"]
+    for row in job["rows"]:
+        assert (row["bytes_correct"], len(row["seconds"])) == (True, 2)
+        assert min(row["seconds"]) <= row["median_seconds"] <= max(row["seconds"])
+    assert ("No GPU" in str(next(render(results)))) == (not torch.cuda.is_available())
+
+
+def test_wrong_bytes_fail_the_row(model_file):
+    files = [str(model_file)]
+    expected = digest.digests_of_files(files, "cpu") | {"head": "something else"}
+    task = Task(files[0], files, "cpu", 1)
+    (row,) = Rounds(make_job("host", False), task, expected, 1, None, print).run([LOAD], 1)
+    assert row.summary()["bytes_correct"] is False
+    assert row.summary()["median_seconds"] is None
+    assert "'head'" in row.error
+
+
+@pytest.mark.parametrize("position", [0, 7, 16 << 20, (16 << 20) + 2])
+def test_digest_sees_one_flipped_bit(tmp_path, position):
+    tensors = {"w": random_tensor(((16 << 20) + 3,), torch.uint8)}
+    expected = digest.digests_of_files([write_file(tmp_path / "w", tensors)], "cpu")
+    assert digest.digests_of_tensors(tensors) == expected
+    tensors["w"][position] ^= 0x80
+    assert digest.digests_of_tensors(tensors) != expected
+
+
+@pytest.mark.parametrize(
+    ("shape", "gigabytes", "count"),
+    [("dense", 16.06, 291), ("moe", 9.97, 3120), ("adapter", 0.26, 2000)],
+)
+def test_shapes_have_their_documented_sizes(shape, gigabytes, count):
+    shapes = checkpoints.SHAPES[shape]()
+    assert (round(checkpoints.total_bytes(shapes) / 1e9, 2), len(shapes)) == (gigabytes, count)
+
+
+def test_written_checkpoint_is_valid_and_fits_its_budget(tmp_path):
+    shapes = checkpoints.dense_within(50_000_000)
+    assert 0 < checkpoints.total_bytes(shapes) <= 50_000_000
+    checkpoints.write_checkpoint(shapes, tmp_path)
+    tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert {name: tuple(tensor.shape) for name, tensor in tensors.items()} == shapes
+    assert all(tensor.isfinite().all() and tensor.any() for tensor in tensors.values())
+    assert len(tensorlift.open(tmp_path)) == len(shapes)
+
+
+def test_bad_path_gets_one_line(tmp_path):
+    result = bench(tmp_path / "absent")
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "absent" in result.stderr

@@ -1,0 +1,121 @@
+"""What only a real GPU can show."""
+
+import gc
+import threading
+
+import pytest
+import torch
+from support.files import assert_same, random_tensor, write_file
+
+import tensorlift
+import tensorlift.torch
+
+pytestmark = pytest.mark.gpu
+
+LONG_KERNEL_CYCLES = 400_000_000
+
+
+def start_afresh():
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+
+
+@pytest.mark.parametrize("device", ["cuda", "cuda:0", 0, torch.device("cuda")], ids=repr)
+def test_every_spelling_of_the_gpu(model_file, tensors, device):
+    for load in (tensorlift.load, tensorlift.torch.load_file):
+        loaded = load(model_file, device=device)
+        assert {tensor.device for tensor in loaded.values()} == {torch.device("cuda:0")}
+        assert_same(loaded, tensors)
+
+
+@pytest.mark.parametrize("default_stream", [True, False])
+def test_queued_work_on_a_reused_block_neither_sees_nor_spoils_the_load(tmp_path, default_stream):
+    weights = random_tensor((8 << 20,), torch.uint8)
+    path = write_file(tmp_path / "w.safetensors", {"w": weights})
+    start_afresh()
+    with torch.cuda.stream(torch.cuda.default_stream() if default_stream else torch.cuda.Stream()):
+        seen = torch.empty_like(weights, device="cuda")
+        earlier = torch.ones_like(seen)
+        address = earlier.data_ptr()
+        torch.cuda._sleep(LONG_KERNEL_CYCLES)
+        seen.copy_(earlier)
+        earlier.fill_(2)
+        del earlier
+        assert not torch.cuda.current_stream().query()
+        loaded = tensorlift.load(path, device="cuda")
+    torch.cuda.synchronize()
+    if torch.cuda.get_allocator_backend() == "native":
+        assert loaded["w"].data_ptr() == address
+    assert bool((seen == 1).all())
+    assert_same(loaded, {"w": weights})
+
+
+def test_deterministic_mode_does_not_overwrite_the_load(model_file, tensors):
+    torch.use_deterministic_algorithms(True)
+    try:
+        torch.cuda._sleep(LONG_KERNEL_CYCLES)
+        loaded = tensorlift.load(model_file, device="cuda")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_same(loaded, tensors)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [[3 << 20] * 101, [32 << 20, 8192, 8 << 20, 112 << 20] * 3, [128 << 10] * 500],
+    ids=["moe", "dense", "adapter"],
+)
+def test_gpu_memory_is_that_of_plain_allocation(tmp_path, sizes):
+    tensors = {f"t{n:04}": torch.empty(size, dtype=torch.uint8) for n, size in enumerate(sizes)}
+    path = write_file(tmp_path / "model.safetensors", tensors)
+
+    def peaks(make):
+        start_afresh()
+        make()
+        return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+
+    plain = peaks(lambda: [torch.empty_like(t, device="cuda") for t in tensors.values()])
+    ours = peaks(lambda: tensorlift.load(path, device="cuda"))
+    assert ours[0] <= plain[0]
+    assert ours[1] <= plain[1] + (64 << 20)
+
+
+def test_full_gpu_names_the_file_and_frees_everything(model_file, tensors):
+    start_afresh()
+    allocated = torch.cuda.memory_allocated()
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (5 << 20)) / total)
+    try:
+        with pytest.raises(torch.OutOfMemoryError, match=r"model\.safetensors") as held:
+            tensorlift.load(model_file, device="cuda")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.cuda.memory_allocated() == allocated, held
+    assert_same(tensorlift.load(model_file, device="cuda"), tensors)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_load_inside_a_graph_capture_is_refused(model_file):
+    with (
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+        pytest.raises(tensorlift.TransferError, match="capturing"),
+    ):
+        tensorlift.load(model_file, device="cuda")
+
+
+def test_load_does_not_break_another_threads_capture(model_file, tensors):
+    tensorlift.load(model_file, device="cuda")
+    loaded = {}
+    thread = threading.Thread(target=lambda: loaded.update(tensorlift.load(model_file, device=0)))
+    counter = torch.zeros(1, device="cuda")
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        counter += 1
+        thread.start()
+        thread.join()
+        graph.capture_end()
+    graph.replay()
+    assert counter.item() == 1
+    assert_same(loaded, tensors)
