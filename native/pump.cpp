@@ -225,7 +225,7 @@ Pump::Step Pump::next_step(const Work& work) const {
         if (!work.uncut.front()->gpu()) return Step::read_to_host;
         // A guess leaves one slot for the small jobs that do not end it.
         if (ring_.free_slots() > (work.guess ? 1 : 0)) return Step::read_to_slot;
-        if (ring_.shortfall(work.settings.slots)) return Step::grow_ring;
+        if (ring_.shortfall(work.settings.slots, work.settings.chunk_bytes)) return Step::grow_ring;
     }
     return work.flights.empty() ? Step::none : Step::await_gpu;
 }
@@ -285,7 +285,7 @@ void Pump::take_step(Work& work, Lock& lock, Scratch& scratch) {
 
 void Pump::grow_ring(Work& work, Lock& lock) {
     Gpu& gpu = *work.uncut.front()->gpu();
-    std::size_t count = ring_.shortfall(work.settings.slots);
+    std::size_t count = ring_.shortfall(work.settings.slots, work.settings.chunk_bytes);
     std::size_t bytes = ring_.slot_bytes();
     Slots made;
     ring_.begin_growth(count);

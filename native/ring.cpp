@@ -71,7 +71,8 @@ std::unique_ptr<Slot> Ring::take() {
     return slot;
 }
 
-std::size_t Ring::shortfall(std::size_t wanted) const {
+std::size_t Ring::shortfall(std::size_t slots, std::size_t bytes_each) const {
+    std::size_t wanted = std::clamp<std::size_t>(slots * bytes_each / slot_bytes_, 1, slots);
     if (pinning_exhausted_ || slots_ + growing_ >= wanted) return 0;
     return wanted - slots_ - growing_;
 }

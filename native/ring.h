@@ -48,8 +48,8 @@ public:
     std::unique_ptr<Slot> take();
     void give_back(std::unique_ptr<Slot> slot) { free_.push_back(std::move(slot)); }
 
-    // How many slots to make next, on the way to `wanted`.
-    std::size_t shortfall(std::size_t wanted) const;
+    // How many slots to add for a job that wants so many, of a size that may not be the ring's.
+    std::size_t shortfall(std::size_t slots, std::size_t bytes_each) const;
     void begin_growth(std::size_t count) { growing_ += count; }
     void end_growth(std::size_t count, Slots made);
 

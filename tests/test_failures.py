@@ -74,6 +74,11 @@ def test_absent_gpu_names_the_file(model_file):
     assert (type(copy), str(copy)) == (type(caught.value), str(caught.value))
 
 
+def test_absent_device_of_another_kind_names_the_file(model_file):
+    with pytest.raises(tensorlift.TransferError, match=r"model\.safetensors.*hpu"):
+        tensorlift.load(model_file, device="hpu")
+
+
 def test_no_permission(model_file, run_python):
     script = """
         import os, tensorlift

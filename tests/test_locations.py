@@ -78,6 +78,7 @@ def test_index_cannot_leave_its_folder(tmp_path, name):
         ('{"architectures": ["GPT2"]}', "no `weight_map`"),
         ("version https://git-lfs.github.com/spec/v1", "git-lfs"),
         ("", "empty"),
+        ('{"weight_map": {}}', "`weight_map` is empty"),
     ],
     ids=lambda value: value[:20],
 )

@@ -121,7 +121,8 @@ def test_threads_follow_the_cpus_that_the_process_may_use(model_file, tmp_path, 
         os.sched_setaffinity(0, cpus[: 1 if sys.argv[3] == "affinity" else 2])
         import numpy, ml_dtypes
         before = len(os.listdir("/proc/self/task"))
-        tensorlift.load(sys.argv[1], framework="numpy")
+        # From memory, since a file that the kernel has partly evicted would get more threads.
+        tensorlift.load(pathlib.Path(sys.argv[1]).read_bytes(), framework="numpy")
         print(len(os.listdir("/proc/self/task")) - before)
     """
     threads = int(run_python(script, model_file, tmp_path, limit).stdout)

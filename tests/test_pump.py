@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -173,3 +174,27 @@ def test_closing_during_a_load_lets_it_finish(model_file, tensors, fake_gpu):
     checkpoint = tensorlift.open(model_file)
     fake_gpu.on_allocate = lambda address, size: checkpoint.close()
     assert_same(checkpoint.load(device="cuda"), tensors)
+
+
+def test_ring_keeps_its_budget_beside_a_job_with_other_chunks(tmp_path, fake_gpu):
+    tensors = {name: torch.zeros(32 << 20, dtype=torch.uint8) for name in "ab"}
+    path = write_file(tmp_path / "model.safetensors", tensors)
+    tensorlift.release()
+    with tensorlift.safe_open(path, "pt", device="cuda") as file:
+        file.get_tensor("a")
+        tensorlift.load(path, device="cuda", io=IO(chunk_bytes=64 << 10, threads=64))
+    assert fake_gpu.count("pinned_bytes") <= 16 << 20
+
+
+def test_threads_share_one_handle_that_reads_ahead(tmp_path, cuda):
+    tensors = {f"t{n}": random_tensor((1 << 20,), torch.uint8, n) for n in range(10)}
+    path = write_file(tmp_path / "model.safetensors", tensors)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with tensorlift.safe_open(path, "pt", device=cuda) as file, ThreadPoolExecutor(4) as pool:
+            names = list(tensors) * 50
+            for name, tensor in zip(names, pool.map(file.get_tensor, names), strict=True):
+                assert torch.equal(tensor.cpu(), tensors[name])
+    finally:
+        sys.setswitchinterval(interval)

@@ -12,6 +12,7 @@ from tensorlift.errors import MismatchError, TransferError, _both
 # What frameworks raise for an absent or full device, and for a shape that they cannot hold.
 PLACING_ERRORS = (
     UnsupportedError,
+    ImportError,
     RuntimeError,
     AssertionError,
     MemoryError,

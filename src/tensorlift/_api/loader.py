@@ -95,9 +95,10 @@ class Loader:
                 job.add(shard.source.file, table, access, held, self._gpu, self._device.stream())
                 if then and self._gpu is not None and then not in self._guesses:
                     # Into the ring only, so that a wrong guess takes no memory on the GPU.
-                    self._guesses = {then: (guess := Job(self._settings))}
+                    guess = Job(self._settings)
                     offset = shard.header.data_start + then.data_offsets[0]
                     guess.guess(shard.source.file, offset, then.nbytes, access, self._gpu)
+                    self._guesses = {then: guess}  # Last: another thread may take it at once.
                 job.wait()
             finally:
                 job.close()

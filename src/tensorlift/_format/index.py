@@ -21,6 +21,8 @@ class Index:
             if not isinstance(file, str):
                 self._refuse(f"the file of tensor {quoted(tensor)} is not a string.")
             self._tensors.setdefault(file, set()).add(tensor)
+        if not self._tensors:
+            self._refuse("its `weight_map` is empty.")
         for file in self._tensors:
             if not _stays_inside(file):
                 self._refuse(f"it names {quoted(file)}, which is not a file inside its folder.")

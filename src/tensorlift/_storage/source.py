@@ -68,10 +68,12 @@ class Source:
             return
         status = os.fstat(self.file.fileno())
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
+            change = f"it had {self.size:,} bytes and has {status.st_size:,}"
+            if status.st_size == self.size:
+                change = "it has a new modification time"
             raise TransferError(
-                f"{printable(self.name)}: the file changed after it was opened (it had "
-                f"{self.size:,} bytes and has {status.st_size:,}), so what was read cannot be "
-                "trusted. Open it again when its writer has finished."
+                f"{printable(self.name)}: the file changed after it was opened ({change}), so "
+                "what was read cannot be trusted. Open it again when its writer has finished."
             )
 
     def explain(self, stop: Stop, part: str) -> BaseException:
