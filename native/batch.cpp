@@ -20,7 +20,7 @@ Batch::Batch(std::shared_ptr<File> file, const std::vector<Copy>& table, Access 
             copy.address + copy.room < copy.address) {
             throw misuse("a copy does not fit its memory");
         }
-        rows_.push_back({copy});
+        rows_.push_back({copy, static_cast<std::size_t>(&copy - table.data())});
         uncut_bytes_ += copy.bytes;
     }
     unfinished_bytes_ = uncut_bytes_;
@@ -31,7 +31,7 @@ Batch::Batch(std::shared_ptr<File> file, const std::vector<Copy>& table, Access 
     }
     if (gpu_) {
         join_neighbours();
-    } else {
+    } else if (!writes()) {
         for (const Row& row : rows_) prefer_huge_pages(row.address, row.bytes);
     }
 }
@@ -76,6 +76,8 @@ void Batch::join_neighbours() {
 Chunk Batch::cut(std::uint64_t limit) {
     Chunk chunk{this, rows_[next_row_].offset + taken_from_row_, 0, {}};
     limit -= margin(chunk.offset);
+    // A write ends where a huge page of the file does, so that the kernel caches whole ones.
+    if (writes() && limit >= huge_page_bytes) limit -= (chunk.offset + limit) % huge_page_bytes;
     // A row is cut where its memory is aligned. That keeps DMA aligned, and on the host it keeps
     // two workers from faulting in the same huge page.
     std::uint64_t boundary = gpu_ ? 4096 : huge_page_bytes;
@@ -86,11 +88,16 @@ Chunk Batch::cut(std::uint64_t limit) {
         std::uint64_t address = row.address + taken_from_row_;
         std::uint64_t left = row.bytes - taken_from_row_;
         std::uint64_t bytes = std::min(left, limit - chunk.bytes);
-        if (bytes < left && access_ != Access::direct) {
+        if (bytes < left && access_ != Access::direct && !writes()) {
             std::uint64_t aligned_end = round_down(address + bytes, boundary);
             if (aligned_end > address) bytes = aligned_end - address;
         }
-        chunk.pieces.push_back({address, bytes, row.joins_previous && !chunk.pieces.empty()});
+        std::uint64_t step = checksummed() ? checksum_step_bytes : bytes;
+        for (std::uint64_t at = 0; at < bytes; at += step) {
+            std::uint64_t length = std::min(step, bytes - at);
+            bool joins = at > 0 || (row.joins_previous && !chunk.pieces.empty());
+            chunk.pieces.push_back({address + at, length, joins, row.number, left - at - length});
+        }
         chunk.bytes += bytes;
         if (bytes < left) {
             taken_from_row_ += bytes;
@@ -101,6 +108,12 @@ Chunk Batch::cut(std::uint64_t limit) {
     }
     uncut_bytes_ -= chunk.bytes;
     return chunk;
+}
+
+void Batch::finish(const Chunk& chunk) {
+    unfinished_bytes_ -= chunk.bytes;
+    if (!checksums_) return;
+    for (const Piece& piece : chunk.pieces) checksums_[piece.row] ^= piece.checksum_share;
 }
 
 }  // namespace tensorlift

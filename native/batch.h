@@ -1,4 +1,4 @@
-// A checked table of copies out of one file, and the chunks that workers cut from it.
+// A checked table of copies between one file and memory, and the chunks that workers cut from it.
 #pragma once
 
 #include <cstddef>
@@ -20,17 +20,22 @@ struct Copy {
     std::uint64_t room;  // The length of the memory at `address`.
 };
 
-enum class Access { buffered, fill_cache, direct };
+// How the file is read or written. `write_through` starts the disk on each chunk at once.
+enum class Access { buffered, fill_cache, direct, write, write_through };
 
 struct Piece {
     std::uint64_t address;
     std::uint64_t bytes;
-    bool joins_previous;  // One driver call can serve both.
+    bool joins_previous;        // One driver call can serve both.
+    std::size_t row;            // In the table.
+    std::uint64_t bytes_after;  // In that row.
+    std::uint32_t checksum_share = 0;
 };
 
 class Batch;
 
-// One stretch of the file, which is one read, and the pieces of memory that it covers in order.
+// One stretch of the file, which is one read or write, and the pieces of memory that it covers in
+// order.
 struct Chunk {
     Batch* batch;
     std::uint64_t offset;
@@ -56,18 +61,24 @@ public:
 
     File& file() const { return *file_; }
     Access access() const { return access_; }
+    bool writes() const { return access_ == Access::write || access_ == Access::write_through; }
+    bool checksummed() const { return checksums_ != nullptr; }
     Gpu* gpu() const { return gpu_; }
     std::uint64_t uncut_bytes() const { return uncut_bytes_; }
     bool finished() const { return unfinished_bytes_ == 0; }
 
     // The next chunk. With the margins that O_DIRECT reads, it is at most `limit` bytes.
     Chunk cut(std::uint64_t limit);
-    void finish(const Chunk& chunk) { unfinished_bytes_ -= chunk.bytes; }
+    void finish(const Chunk& chunk);
+
+    // Gives each row's CRC32C a place, which starts at 0 and is right once the batch is finished.
+    void sum_into(std::uint32_t* checksums) { checksums_ = checksums; }
 
     std::size_t number = 0;  // Its place in the job, for errors.
 
 private:
     struct Row : Copy {
+        std::size_t number;
         bool joins_previous = false;
     };
 
@@ -77,6 +88,7 @@ private:
     Access access_;
     Gpu* gpu_;
     std::vector<Row> rows_;
+    std::uint32_t* checksums_ = nullptr;
     std::uint64_t base_ = 0;
     std::size_t next_row_ = 0;
     std::uint64_t taken_from_row_ = 0;
@@ -85,6 +97,8 @@ private:
 };
 
 constexpr std::uint64_t least_chunk_bytes = 64 << 10;
+// Small enough to stay in a core's cache between being read and being summed.
+constexpr std::uint64_t checksum_step_bytes = 256 << 10;
 // Up to this size, a job is over before another thread would have woken.
 constexpr std::uint64_t small_job_bytes = 256 << 10;
 

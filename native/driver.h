@@ -19,25 +19,26 @@ constexpr unsigned host_register_portable = 1;
 constexpr int capture_mode_relaxed = 2;
 
 // Exported names, not cuda.h's macros: a name with its suffix has one signature for good.
-#define TENSORLIFT_DRIVER_SYMBOLS(X)                              \
-    X(cuInit, (unsigned))                                         \
-    X(cuGetErrorName, (Result, const char**))                     \
-    X(cuDeviceGet, (int*, int))                                   \
-    X(cuDevicePrimaryCtxRetain, (Context*, int))                  \
-    X(cuCtxPushCurrent_v2, (Context))                             \
-    X(cuCtxPopCurrent_v2, (Context*))                             \
-    X(cuThreadExchangeStreamCaptureMode, (int*))                  \
-    X(cuStreamCreate, (Stream*, unsigned))                        \
-    X(cuStreamQuery, (Stream))                                    \
-    X(cuStreamSynchronize, (Stream))                              \
-    X(cuStreamIsCapturing, (Stream, int*))                        \
-    X(cuEventCreate, (Event*, unsigned))                          \
-    X(cuEventRecord, (Event, Stream))                             \
-    X(cuEventQuery, (Event))                                      \
-    X(cuEventDestroy_v2, (Event))                                 \
-    X(cuMemHostRegister_v2, (void*, std::size_t, unsigned))       \
-    X(cuMemHostUnregister, (void*))                               \
-    X(cuMemGetAddressRange_v2, (Address*, std::size_t*, Address)) \
+#define TENSORLIFT_DRIVER_SYMBOLS(X)                               \
+    X(cuInit, (unsigned))                                          \
+    X(cuGetErrorName, (Result, const char**))                      \
+    X(cuDeviceGet, (int*, int))                                    \
+    X(cuDevicePrimaryCtxRetain, (Context*, int))                   \
+    X(cuCtxPushCurrent_v2, (Context))                              \
+    X(cuCtxPopCurrent_v2, (Context*))                              \
+    X(cuThreadExchangeStreamCaptureMode, (int*))                   \
+    X(cuStreamCreate, (Stream*, unsigned))                         \
+    X(cuStreamQuery, (Stream))                                     \
+    X(cuStreamSynchronize, (Stream))                               \
+    X(cuStreamIsCapturing, (Stream, int*))                         \
+    X(cuEventCreate, (Event*, unsigned))                           \
+    X(cuEventRecord, (Event, Stream))                              \
+    X(cuEventQuery, (Event))                                       \
+    X(cuEventDestroy_v2, (Event))                                  \
+    X(cuMemHostRegister_v2, (void*, std::size_t, unsigned))        \
+    X(cuMemHostUnregister, (void*))                                \
+    X(cuMemGetAddressRange_v2, (Address*, std::size_t*, Address))  \
+    X(cuMemcpyDtoHAsync_v2, (void*, Address, std::size_t, Stream)) \
     X(cuMemcpyHtoDAsync_v2, (Address, const void*, std::size_t, Stream))
 
 struct Driver {

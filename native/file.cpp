@@ -9,6 +9,7 @@
 #include <climits>
 #include <cstring>
 #include <string>
+#include <utility>
 
 #include "failure.h"
 #include "pages.h"
@@ -29,30 +30,59 @@ void File::read(std::uint64_t offset, std::byte* target, std::size_t bytes) cons
 }
 
 void File::read(std::uint64_t offset, std::vector<iovec> targets) const {
+    move(offset, std::move(targets), false);
+}
+
+void File::write(std::uint64_t offset, std::vector<iovec> sources) const {
+    move(offset, std::move(sources), true);
+}
+
+void File::move(std::uint64_t offset, std::vector<iovec> places, bool writing) const {
     if (descriptor_ < 0) {
-        for (const iovec& target : targets) {
-            std::memcpy(target.iov_base, memory_ + offset, target.iov_len);
-            offset += target.iov_len;
+        for (const iovec& place : places) {
+            void* inside = memory_ + offset;
+            std::memcpy(writing ? inside : place.iov_base, writing ? place.iov_base : inside,
+                        place.iov_len);
+            offset += place.iov_len;
         }
         return;
     }
-    for (std::size_t next = 0; next < targets.size();) {
-        int count = static_cast<int>(std::min<std::size_t>(targets.size() - next, IOV_MAX));
-        ssize_t result = preadv(descriptor_, &targets[next], count, static_cast<off_t>(offset));
+    for (std::size_t next = 0; next < places.size();) {
+        int count = static_cast<int>(std::min<std::size_t>(places.size() - next, IOV_MAX));
+        ssize_t result = (writing ? pwritev : preadv)(descriptor_, &places[next], count,
+                                                      static_cast<off_t>(offset));
         if (result < 0 && errno == EINTR) continue;
-        if (result < 0) throw system_failure("read", errno, offset);
+        if (result < 0) throw system_failure(writing ? "write" : "read", errno, offset);
+        if (result == 0 && writing) throw system_failure("write", EIO, offset);
         if (result == 0) throw Failure{Failure::Kind::end_of_file, "", 0, 0, offset};
 
         auto moved = static_cast<std::size_t>(result);
         offset += moved;
-        while (next < targets.size() && moved >= targets[next].iov_len) {
-            moved -= targets[next++].iov_len;
+        while (next < places.size() && moved >= places[next].iov_len) {
+            moved -= places[next++].iov_len;
         }
         if (moved) {
-            targets[next].iov_base = static_cast<std::byte*>(targets[next].iov_base) + moved;
-            targets[next].iov_len -= moved;
+            places[next].iov_base = static_cast<std::byte*>(places[next].iov_base) + moved;
+            places[next].iov_len -= moved;
         }
     }
+}
+
+void File::reserve() const {
+    // Not posix_fallocate, which would write the whole file where the filesystem cannot reserve.
+    if (fallocate(descriptor_, 0, 0, static_cast<off_t>(size_)) == 0) return;
+    if (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)
+        throw system_failure("fallocate", errno);
+}
+
+void File::start_writeback(std::uint64_t offset, std::uint64_t bytes) const {
+    // Whole huge pages only: writing to a page that is under writeback may have to wait for it.
+    std::uint64_t begin = round_up(offset, huge_page_bytes);
+    std::uint64_t end = round_down(offset + bytes, huge_page_bytes);
+    if (descriptor_ < 0 || begin >= end) return;
+    // A failure here is reported by the sync that follows.
+    sync_file_range(descriptor_, static_cast<off_t>(begin), static_cast<off_t>(end - begin),
+                    SYNC_FILE_RANGE_WRITE);
 }
 
 std::uint64_t File::direct_alignment() {

@@ -26,6 +26,13 @@ public:
     void read(std::uint64_t offset, std::byte* target, std::size_t bytes) const;
     void read(std::uint64_t offset, std::vector<iovec> targets) const;
 
+    void write(std::uint64_t offset, std::vector<iovec> sources) const;
+
+    // Takes the file's space on the disk now, where the filesystem can, so a full disk shows early.
+    void reserve() const;
+    // Sets the disk to work on a range, so that little is left for the final sync.
+    void start_writeback(std::uint64_t offset, std::uint64_t bytes) const;
+
     // What O_DIRECT needs of offsets and lengths, or 0 where this file does not support it.
     std::uint64_t direct_alignment();
 
@@ -34,6 +41,7 @@ public:
     void read_direct(std::uint64_t offset, std::byte* target, std::size_t bytes);
 
 private:
+    void move(std::uint64_t offset, std::vector<iovec> places, bool writing) const;
     void open_direct();
 
     int descriptor_ = -1;

@@ -40,6 +40,9 @@ void Job::add(std::shared_ptr<File> file, const std::vector<Copy>& table, Access
         }
         held.batch = std::make_unique<Batch>(std::move(file), table, access, gpu);
         held.batch->number = number;
+        if (state_->work.settings.checksums) {
+            held.batch->sum_into(state_->checksums.emplace_back(table.size()).data());
+        }
         bool confirmed = state_->guessing && confirm_guess(held);
         ++state_->batches;
         if (!confirmed) state_->held.push_back(std::move(held));
@@ -54,7 +57,9 @@ void Job::add(std::shared_ptr<File> file, const std::vector<Copy>& table, Access
 
 void Job::guess(std::shared_ptr<File> file, std::uint64_t offset, std::uint64_t bytes,
                 Access access, int ordinal) {
-    if (state().batches || state_->guessing) throw misuse("only a new job can guess");
+    if (state().batches || state_->guessing || state_->work.settings.checksums) {
+        throw misuse("only a new job without checksums can guess");
+    }
     auto batch = std::make_unique<Batch>(std::move(file), offset, bytes, access, Gpu::get(ordinal));
     pump_.admit(state_->work, std::move(batch), true);
     state_->guessing = true;
@@ -103,6 +108,13 @@ bool Job::wait(std::size_t batches, std::chrono::microseconds timeout) {
 }
 
 std::uint64_t Job::finished_bytes() { return pump_.finished_bytes(state().work); }
+
+std::vector<std::uint32_t> Job::checksums() {
+    if (!wait(state().batches, {})) throw misuse("the job is still running");
+    std::vector<std::uint32_t> all;
+    for (const auto& batch : state_->checksums) all.insert(all.end(), batch.begin(), batch.end());
+    return all;
+}
 
 void Job::close() {
     if (!state_) return;

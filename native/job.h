@@ -31,6 +31,9 @@ public:
 
     std::uint64_t finished_bytes();
 
+    // Every row's CRC32C in order, for a job with that setting whose tables are all complete.
+    std::vector<std::uint32_t> checksums();
+
     // When this returns, nothing touches the job's memory or files any more.
     void close();
 
@@ -46,6 +49,7 @@ private:
         explicit State(Settings settings) : work(settings) {}
         Work work;
         std::deque<Held> held;
+        std::deque<std::vector<std::uint32_t>> checksums;
         std::size_t batches = 0;
         bool guessing = false;
     };

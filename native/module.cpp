@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -9,6 +10,7 @@
 #include <cstring>
 #include <exception>
 
+#include "crc32c.h"
 #include "job.h"
 #include "page_cache.h"
 
@@ -46,6 +48,7 @@ public:
     Borrowed(const Borrowed&) = delete;
 
     std::byte* data() const { return static_cast<std::byte*>(view_.buf); }
+    bool writable() const { return !view_.readonly; }
     std::size_t size() const { return static_cast<std::size_t>(view_.len); }
 
 private:
@@ -135,6 +138,8 @@ void bind_file(nb::module_& module) {
                     })
         .def("share", [](const FileHandle& self) { return FileHandle{self.memory, self.get()}; })
         .def("fileno", [](const FileHandle& self) { return self.get()->descriptor(); })
+        .def("reserve",
+             [](const FileHandle& self) { without_gil([file = self.get()] { file->reserve(); }); })
         .def("read_into", read_into)
         .def("map_privately", map_privately)
         .def("cached_share", [](const FileHandle& self) { return cached_share(*self.get()); })
@@ -151,6 +156,8 @@ void add(JobHandle& self, const FileHandle& file, nb::handle rows, Access access
     if (!table.empty()) std::memcpy(table.data(), memory.data(), memory.size());
 
     std::shared_ptr<File> shared = file.get();
+    bool writing = access == Access::write || access == Access::write_through;
+    if (writing && file.memory && !file.memory->writable()) throw misuse("the file is read-only");
     self.owners.push_back(std::move(owner));
     self.memories.push_back(file.memory);
     without_gil([&] {
@@ -162,13 +169,14 @@ void bind_job(nb::module_& module) {
     nb::enum_<Access>(module, "Access")
         .value("BUFFERED", Access::buffered)
         .value("FILL_CACHE", Access::fill_cache)
-        .value("DIRECT", Access::direct);
+        .value("DIRECT", Access::direct)
+        .value("WRITE", Access::write)
+        .value("WRITE_THROUGH", Access::write_through);
 
     nb::class_<JobHandle>(module, "Job")
         .def("__init__",
-             [](JobHandle* self, std::size_t threads, std::size_t chunk_bytes, std::size_t slots) {
-                 new (self) JobHandle({threads, chunk_bytes, slots});
-             })
+             [](JobHandle* self, std::size_t threads, std::size_t chunk_bytes, std::size_t slots,
+                bool checksums) { new (self) JobHandle({threads, chunk_bytes, slots, checksums}); })
         .def("add", add)
         .def("guess",
              [](JobHandle& self, const FileHandle& file, std::uint64_t offset, std::uint64_t bytes,
@@ -184,6 +192,7 @@ void bind_job(nb::module_& module) {
                  });
                  return done;
              })
+        .def("checksums", [](JobHandle& self) { return self.job.checksums(); })
         .def("finished_bytes", [](JobHandle& self) { return self.job.finished_bytes(); })
         .def("close", [](JobHandle& self) {
             without_gil([&] { self.job.close(); });
@@ -202,6 +211,11 @@ NB_MODULE(_native, module) {
     bind_job(module);
     module.def("address_of", [](nb::handle memory) {
         return reinterpret_cast<std::uintptr_t>(Borrowed(memory, PyBUF_SIMPLE).data());
+    });
+    module.def("crc32c_share", crc32c_share);
+    module.def("crc32c", [](nb::handle content) {
+        Borrowed memory(content, PyBUF_SIMPLE);
+        return crc32c(memory.data(), memory.size());
     });
     module.def("bind_gpu", [](int ordinal) { without_gil([&] { Gpu::get(ordinal); }); });
     module.def("release", [] { without_gil([] { Pump::instance().release(); }); });

@@ -27,8 +27,8 @@ constexpr std::uint64_t bytes_worth_a_thread = 1 << 20;
 constexpr std::uint64_t least_efficient_chunk_bytes = 2 << 20;
 // The link is about this many times as fast as one reader.
 constexpr std::uint64_t link_to_reader_ratio = 8;
-// The longest that a caller watches for the end of a nearly finished job, and does not sleep.
-constexpr std::chrono::microseconds most_watching{2500};
+// So many threads always read on, since their few slots fit in the cache anyway.
+constexpr std::size_t least_busy_readers = 8;
 
 template <class Item>
 Item pop_front(std::deque<Item>& items) {
@@ -117,17 +117,6 @@ bool Pump::wait(Work& work, std::size_t batches, std::chrono::microseconds timeo
         if (next_work()) work_ready_.notify_one();
     }
     auto over = [&] { return work.stopped ? work.drained() : work.finished_batches >= batches; };
-    if (work.was_guess) {
-        // The link idles from this job's end until the caller's next, and waking takes a while.
-        auto until = std::chrono::steady_clock::now() + std::min(timeout, most_watching);
-        std::size_t seen = work.finished_batches;
-        lock.unlock();
-        while (seen < batches && work.finished_batches == seen &&
-               std::chrono::steady_clock::now() < until) {
-            std::this_thread::yield();
-        }
-        lock.lock();
-    }
     if (!work.changed.wait_for(lock, timeout, over)) return false;
     if (work.stopped) throw work.failure.value_or(misuse("the job was closed"));
     return true;
@@ -203,8 +192,8 @@ void Pump::stop_workers(Lock& lock) {
 
 void Pump::run_worker(std::uint64_t generation) {
     pthread_setname_np(pthread_self(), "tensorlift");
-    prctl(PR_SET_TIMERSLACK,
-          1000);  // Nanoseconds. The default would triple each nap between polls.
+    // In nanoseconds. The default would triple each nap between polls.
+    prctl(PR_SET_TIMERSLACK, 1000);
     Scratch scratch;
     Lock lock(mutex_);
     while (true) {
@@ -222,9 +211,9 @@ void Pump::run_worker(std::uint64_t generation) {
 Pump::Step Pump::next_step(const Work& work) const {
     if (!work.staged.empty() && !work.guess) return Step::send_staged;
     if (!work.stopped && !work.uncut.empty() && work.readers < work.settings.threads) {
-        if (!work.uncut.front()->gpu()) return Step::read_to_host;
+        if (!work.uncut.front()->gpu()) return Step::move_on_host;
         // A guess leaves one slot for the small jobs that do not end it.
-        if (ring_.free_slots() > (work.guess ? 1 : 0)) return Step::read_to_slot;
+        if (ring_.free_slots() > (work.guess ? 1 : 0)) return Step::use_slot;
         if (ring_.shortfall(work.settings.slots, work.settings.chunk_bytes)) return Step::grow_ring;
     }
     return work.flights.empty() ? Step::none : Step::await_gpu;
@@ -272,8 +261,8 @@ bool Pump::unlocked(Work& work, const Batch& batch, std::uint64_t offset, Lock& 
 void Pump::take_step(Work& work, Lock& lock, Scratch& scratch) {
     ++work.workers;
     switch (next_step(work)) {
-        case Step::read_to_host: read(work, nullptr, lock, scratch); break;
-        case Step::read_to_slot: read(work, ring_.take(), lock, scratch); break;
+        case Step::move_on_host: move(work, nullptr, lock, scratch); break;
+        case Step::use_slot: move(work, ring_.take(), lock, scratch); break;
         case Step::send_staged: send(work, pop_front(work.staged), lock); break;
         case Step::await_gpu: await(work, pop_front(work.flights), lock); break;
         case Step::grow_ring: grow_ring(work, lock); break;
@@ -295,39 +284,49 @@ void Pump::grow_ring(Work& work, Lock& lock) {
     work_ready_.notify_all();
 }
 
-void Pump::read(Work& work, std::unique_ptr<Slot> slot, Lock& lock, Scratch& scratch) {
+void Pump::move(Work& work, std::unique_ptr<Slot> slot, Lock& lock, Scratch& scratch) {
     Chunk chunk = cut(work);
     ++work.readers;
-    bool done = unlocked(work, *chunk.batch, chunk.offset, lock,
-                         [&] { slot ? read_to_slot(chunk, *slot) : read_to_host(chunk, scratch); });
+    bool done = unlocked(work, *chunk.batch, chunk.offset, lock, [&] {
+        if (!slot) return move_on_host(chunk, scratch);
+        chunk.batch->writes() ? write_from_gpu(chunk, *slot) : read_to_slot(chunk, *slot);
+    });
     --work.readers;
-    if (!slot) {
+    if (!slot || chunk.batch->writes()) {
+        if (slot) ring_.give_back(std::move(slot));
         if (done) finish(work, chunk);
     } else if (work.stopped) {
         ring_.give_back(std::move(slot));
     } else if (work.guess) {
         work.staged.push_back({std::move(chunk), std::move(slot)});
     } else {
-        send(work, {std::move(chunk), std::move(slot)}, lock);
+        // While the link keeps up, a worker waits for its own copy and takes the same slot again.
+        // Fewer slots then share the cache, which makes reads faster where memory is contended.
+        bool sent = send(work, {std::move(chunk), std::move(slot)}, lock);
+        if (sent && work.awaiting + least_busy_readers < work.settings.threads) {
+            Work::Flight own = std::move(work.flights.back());
+            work.flights.pop_back();
+            await(work, std::move(own), lock);
+        }
     }
 }
 
 void Pump::await(Work& work, Work::Flight flight, Lock& lock) {
     const Chunk& chunk = flight.chunk;
-    if (unlocked(work, *chunk.batch, chunk.offset, lock, [&] { await_gpu(chunk, *flight.slot); })) {
-        finish(work, chunk);
-    }
+    ++work.awaiting;
+    bool done = unlocked(work, *chunk.batch, chunk.offset, lock,
+                         [&] { await_copies(chunk, *flight.slot); });
+    --work.awaiting;
+    if (done) finish(work, chunk);
     ring_.give_back(std::move(flight.slot));
 }
 
-void Pump::send(Work& work, Work::Flight flight, Lock& lock) {
+bool Pump::send(Work& work, Work::Flight flight, Lock& lock) {
     const Chunk& chunk = flight.chunk;
-    if (unlocked(work, *chunk.batch, chunk.offset, lock,
-                 [&] { send_to_gpu(chunk, *flight.slot); })) {
-        work.flights.push_back(std::move(flight));
-    } else {
-        ring_.give_back(std::move(flight.slot));
-    }
+    bool sent = unlocked(work, *chunk.batch, chunk.offset, lock,
+                         [&] { start_copies(chunk, *flight.slot); });
+    sent ? work.flights.push_back(std::move(flight)) : ring_.give_back(std::move(flight.slot));
+    return sent;
 }
 
 Chunk Pump::cut(Work& work) {
@@ -346,7 +345,9 @@ Chunk Pump::cut(Work& work) {
     }
     Chunk chunk = batch.cut(limit);
     work.cut_bytes += chunk.bytes;
-    if (batch.uncut_bytes() == 0) work.uncut.pop_front();
+    // Writes to one file queue on its lock, so files take turns.
+    if (batch.uncut_bytes() == 0 || batch.writes()) work.uncut.pop_front();
+    if (batch.uncut_bytes() > 0 && batch.writes()) work.uncut.push_back(&batch);
     return chunk;
 }
 

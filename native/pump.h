@@ -1,7 +1,6 @@
 // The process's worker threads, and the jobs that they take turns on.
 #pragma once
 
-#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstddef>
@@ -25,6 +24,7 @@ struct Settings {
     std::size_t threads;
     std::size_t chunk_bytes;
     std::size_t slots;  // How far this job may grow the ring.
+    bool checksums = false;
 };
 
 // What the pump knows of one job. All of it is under the pump's lock.
@@ -44,8 +44,9 @@ struct Work {
     std::deque<Flight> staged;   // Read ahead, and waiting for an address.
     std::deque<Flight> flights;  // Copies that the GPU has been given, oldest first.
     std::size_t workers = 0;     // Inside any step of this job.
-    std::size_t readers = 0;     // Those of them that are reading.
-    std::atomic<std::size_t> finished_batches{0};  // Also watched without the lock.
+    std::size_t awaiting = 0;    // Those of them that wait for the GPU.
+    std::size_t readers = 0;     // Those of them that read or write the file.
+    std::size_t finished_batches = 0;
     std::uint64_t admitted_bytes = 0;
     std::uint64_t cut_bytes = 0;
     std::uint64_t finished_bytes = 0;
@@ -79,7 +80,7 @@ public:
 
 private:
     using Lock = std::unique_lock<std::mutex>;
-    enum class Step { none, read_to_host, read_to_slot, send_staged, grow_ring, await_gpu };
+    enum class Step { none, move_on_host, use_slot, send_staged, grow_ring, await_gpu };
 
     void stop(Work& work, std::optional<Failure> failure = std::nullopt);
     void drop_guesses();
@@ -92,9 +93,9 @@ private:
     Work* next_work() const;
     void take_step(Work& work, Lock& lock, Scratch& scratch);
     void grow_ring(Work& work, Lock& lock);
-    void read(Work& work, std::unique_ptr<Slot> slot, Lock& lock, Scratch& scratch);
+    void move(Work& work, std::unique_ptr<Slot> slot, Lock& lock, Scratch& scratch);
     void await(Work& work, Work::Flight flight, Lock& lock);
-    void send(Work& work, Work::Flight flight, Lock& lock);
+    bool send(Work& work, Work::Flight flight, Lock& lock);
     Chunk cut(Work& work);
     void finish(Work& work, const Chunk& chunk);
     template <class Action>

@@ -17,12 +17,14 @@ private:
     std::optional<Buffer> buffer_;
 };
 
-void read_to_host(const Chunk& chunk, Scratch& scratch);
+// Between the file and host memory, in the batch's direction.
+void move_on_host(Chunk& chunk, Scratch& scratch);
 
-void read_to_slot(const Chunk& chunk, Slot& slot);
+void read_to_slot(Chunk& chunk, Slot& slot);
 
-// If either of these throws, none of the chunk's copies is still running.
-void send_to_gpu(const Chunk& chunk, Slot& slot);
-void await_gpu(const Chunk& chunk, Slot& slot);
+// If one of these throws, none of the chunk's copies is still running.
+void start_copies(const Chunk& chunk, Slot& slot);
+void await_copies(const Chunk& chunk, Slot& slot);
+void write_from_gpu(Chunk& chunk, Slot& slot);
 
 }  // namespace tensorlift

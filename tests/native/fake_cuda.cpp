@@ -304,6 +304,11 @@ int cuMemcpyHtoDAsync_v2(Address target, const void* source, std::size_t bytes, 
     return copy(target, reinterpret_cast<Address>(source), bytes, stream, true, lock);
 }
 
+int cuMemcpyDtoHAsync_v2(void* target, Address source, std::size_t bytes, Stream* stream) {
+    ENTER(true);
+    return copy(source, reinterpret_cast<Address>(target), bytes, stream, false, lock);
+}
+
 void* fake_allocate(int ordinal, std::size_t bytes) {
     Lock lock(state.mutex);
     if (!state.arena) {

@@ -8,8 +8,10 @@
 #include <cstdlib>
 #include <cstring>
 #include <random>
+#include <string>
 #include <thread>
 
+#include "crc32c.h"
 #include "fake_cuda.h"
 #include "job.h"
 
@@ -63,7 +65,7 @@ void load_once(Random& random, const char* path, void* stream) {
     auto file = random() % 4 ? std::make_shared<File>(open(path, O_RDONLY), file_bytes)
                              : std::make_shared<File>(content.data(), file_bytes);
     std::deque<Tensor> tensors;
-    Job job({1 + random() % 6, least_chunk_bytes * (1 + random() % 8), 1 + random() % 6});
+    Job job({1 + random() % 12, least_chunk_bytes * (1 + random() % 8), 1 + random() % 6});
     std::size_t batches = 1 + random() % 4;
     try {
         if (random() % 3 == 0) {
@@ -102,11 +104,41 @@ void load_once(Random& random, const char* path, void* stream) {
     ++completed;
 }
 
+// Saves random stretches with checksums, loads them back with checksums, and compares.
+void round_trip_once(Random& random, const std::string& path) {
+    int ordinal = static_cast<int>(random() % 3) - 1;
+    std::deque<Tensor> tensors;
+    std::vector<Copy> table = random_table(random, ordinal, tensors);
+    std::vector<std::uint32_t> expected;
+    for (Tensor& tensor : tensors) {
+        std::memcpy(tensor.data, &content[tensor.offset], tensor.bytes);
+        expected.push_back(crc32c_portable(&content[tensor.offset], tensor.bytes));
+    }
+    auto file =
+        std::make_shared<File>(open(path.c_str(), O_RDWR | O_CREAT | O_TRUNC, 0600), file_bytes);
+    try {
+        for (auto access : {3 + random() % 2, random() % 3}) {
+            Job job({1 + random() % 6, least_chunk_bytes << random() % 7, 1 + random() % 6, true});
+            job.add(file, table, static_cast<Access>(access), ordinal, nullptr);
+            if (random() % 10 == 0) return;
+            while (!job.wait(1, std::chrono::milliseconds(5))) job.finished_bytes();
+            require(job.checksums() == expected, "checksums match");
+            for (Tensor& tensor : tensors) {
+                require(std::memcmp(tensor.data, &content[tensor.offset], tensor.bytes) == 0,
+                        "bytes match");
+                if (access >= 3) std::memset(tensor.data, 0, tensor.bytes);
+            }
+        }
+    } catch (const Failure& failure) {
+        require(failure.kind == Failure::Kind::driver, "only injected faults fail a job");
+    }
+}
+
 void run_caller(unsigned seed, const char* path, int rounds) {
-    const char* fallible[] = {"cuMemcpyHtoDAsync_v2", "cuEventRecord",
-                              "cuStreamIsCapturing",  "cuEventCreate",
-                              "cuEventQuery",         "cuMemHostRegister_v2",
-                              "cuStreamQuery",        "cuMemGetAddressRange_v2"};
+    const char* fallible[] = {
+        "cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuEventRecord",
+        "cuStreamIsCapturing",  "cuEventCreate",        "cuEventQuery",
+        "cuMemHostRegister_v2", "cuStreamQuery",        "cuMemGetAddressRange_v2"};
     Random random(seed);
     void* stream = fake_new_stream(0);
     for (int round = 0; round < rounds; ++round) {
@@ -114,6 +146,19 @@ void run_caller(unsigned seed, const char* path, int rounds) {
             fake_fail(fallible[random() % std::size(fallible)], random() % 5, 1, 700);
         if (random() % 10 == 0) Pump::instance().release();
         load_once(random, path, stream);
+        if (round % 5 == 0) round_trip_once(random, path + std::to_string(seed));
+    }
+}
+
+void check_checksums(Random& random) {
+    require(crc32c_portable(reinterpret_cast<const std::byte*>("123456789"), 9) == 0xE3069283,
+            "the check value");
+    for (std::size_t round = 0; round < 600; ++round) {
+        const std::byte* data = &content[random() % 64];
+        std::size_t bytes = round < 400 ? round : random() % 20'000;
+        std::uint32_t expected = crc32c_portable(data, bytes);
+        require(crc32c(data, bytes) == expected && crc32c_without_vectors(data, bytes) == expected,
+                "every way to sum agrees");
     }
 }
 
@@ -144,6 +189,7 @@ int main(int, char** arguments) {
     close(descriptor);
 
     check_bounds();
+    check_checksums(random);
     std::vector<std::thread> callers;
     for (unsigned seed = 1; seed <= 6; ++seed) {
         callers.emplace_back(run_caller, seed, arguments[1], std::atoi(arguments[2]));

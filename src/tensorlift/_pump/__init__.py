@@ -2,11 +2,23 @@
 
 import atexit
 
-from tensorlift._pump._native import Access, Failure, File, address_of, release
-from tensorlift._pump.job import Job, Stop, gpu_problem, stop_for_exit
+from tensorlift._pump._native import Access, Failure, File, address_of, crc32c, release
+from tensorlift._pump.job import Job, Stop, extend_checksum, gpu_problem, stop_for_exit
 from tensorlift._pump.settings import IO
 
-__all__ = ["IO", "Access", "Failure", "File", "Job", "Stop", "address_of", "gpu_problem", "release"]
+__all__ = [
+    "IO",
+    "Access",
+    "Failure",
+    "File",
+    "Job",
+    "Stop",
+    "address_of",
+    "crc32c",
+    "extend_checksum",
+    "gpu_problem",
+    "release",
+]
 
 # Copies must end while their tensors and the driver still exist.
 atexit.register(stop_for_exit)

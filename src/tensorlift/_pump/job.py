@@ -49,14 +49,20 @@ def stop_for_exit() -> None:
                 caller.join(max(0, deadline - time.monotonic()))
 
 
+def extend_checksum(before: int, part: int, part_bytes: int) -> int:
+    """The CRC32C of two stretches, one after the other, from that of each."""
+    return _native.crc32c_share(before, part_bytes) ^ part
+
+
 class Job:
     """Batches of copies that run in the background. Nothing is still copying after `close`."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._native = _native.Job(*settings)
+    def __init__(self, settings: Settings, checksums: bool = False) -> None:
+        self._native = _native.Job(*settings, checksums)
         self._batches = 0
         # Bound directly, so that no bytecode, and so no second Ctrl-C, comes before the drain.
         self.close = self._native.close
+        self.checksums = self._native.checksums
         self.guess = self._native.guess
 
     def add(

@@ -1,7 +1,7 @@
 """Tuning, and the choices made where there is none."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from tensorlift._pump.machine import usable_cpus
@@ -10,12 +10,13 @@ _LIMITS = {"threads": (1, 256), "chunk_bytes": (64 << 10, 256 << 20)}
 
 # docs/architecture.md gives the measurements behind these.
 _CHUNK_BYTES = 4 << 20
-_GPU_THREADS = 12
-_HOST_THREADS = 16
+_MOST_THREADS = 16
 _RING_BYTES = 96 << 20
 # A slot costs about as much to pin as this many slots' worth of bytes cost to copy.
 _LOADS_TO_REPAY_A_SLOT = 8
 _DISK_THREADS_PER_CPU = 4
+# One writes under the file's lock while the others fetch and sum their next chunks.
+_WRITERS_PER_FILE = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,16 +53,30 @@ class Settings(NamedTuple):
     slots: int
 
 
+def checked_io(io: IO | None) -> IO:
+    if not isinstance(io, IO | None):
+        raise TypeError(f"io= takes a tensorlift.IO, not {type(io).__name__}")
+    return io or IO()
+
+
 def pump_enabled(io: IO) -> bool:
     return io.pump is not False and os.environ.get("TENSORLIFT_PUMP") != "0"
+
+
+def choose_write_settings(io: IO, total_bytes: int, *, files: int | None, gpu: bool) -> Settings:
+    """`files` is how many are written side by side, or None where they are in memory."""
+    useful = usable_cpus() if files is None else min(_WRITERS_PER_FILE * files, 2 * usable_cpus())
+    threads = io.threads or min(_MOST_THREADS, useful)
+    settings = choose_settings(replace(io, threads=threads), total_bytes, gpu=gpu, from_disk=False)
+    return settings._replace(slots=min(settings.slots, threads))
 
 
 def choose_settings(io: IO, total_bytes: int, *, gpu: bool, from_disk: bool) -> Settings:
     if from_disk:
         # These threads mostly sleep, and a disk needs many requests at once.
-        threads = min(_HOST_THREADS, _DISK_THREADS_PER_CPU * usable_cpus())
+        threads = min(_MOST_THREADS, _DISK_THREADS_PER_CPU * usable_cpus())
     else:
-        threads = min(_GPU_THREADS if gpu else _HOST_THREADS, usable_cpus())
+        threads = min(_MOST_THREADS, usable_cpus())
     threads = io.threads or threads
     chunk_bytes = io.chunk_bytes or _CHUNK_BYTES
     if not gpu:
