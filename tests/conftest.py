@@ -65,6 +65,14 @@ def route(device):
     return "gpu" if device == "cuda" else "host"
 
 
+@pytest.fixture
+def place(request, device):
+    """Copies a mapping of tensors to `device`."""
+    fake = device == "cuda" and not REAL_GPU
+    put = request.getfixturevalue("fake_gpu").put if fake else lambda t: t.to(device, copy=True)
+    return lambda tensors: {name: put(tensor) for name, tensor in tensors.items()}
+
+
 @pytest.fixture(scope="session")
 def tensors():
     return model_like()

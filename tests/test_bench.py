@@ -35,6 +35,16 @@ def test_json_and_table_of_a_real_run(model_file):
     assert ("No GPU" in str(next(render(results)))) == (not torch.cuda.is_available())
 
 
+def test_save_job_checks_what_was_written_and_leaves_nothing(model_file, tmp_path):
+    options = ["--job", "save", "--repeats", 1, "--scratch", tmp_path, "--json"]
+    result = bench(model_file, *options, "--loader", "*checksums", "--loader", "safetensors")
+    assert result.returncode == 0, result.stderr
+    rows = json.loads(result.stdout)["jobs"][0]["rows"]
+    correct = {row["loader"]: row["bytes_correct"] for row in rows}
+    assert correct == {"disk": None, "tensorlift.save": True, "safetensors": True}
+    assert list(tmp_path.iterdir()) == [model_file]
+
+
 def test_wrong_bytes_fail_the_row(model_file):
     files = [str(model_file)]
     expected = digest.digests_of_files(files, "cpu") | {"head": "something else"}

@@ -119,3 +119,17 @@ def test_load_does_not_break_another_threads_capture(model_file, tensors):
     graph.replay()
     assert counter.item() == 1
     assert_same(loaded, tensors)
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_save_sees_work_queued_on_its_stream_and_takes_no_gpu_memory(tmp_path, wait):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        weights = torch.zeros(16 << 20, device="cuda")
+        start_afresh()
+        torch.cuda._sleep(LONG_KERNEL_CYCLES)
+        weights += 1
+        future = tensorlift.save({"w": weights}, tmp_path, wait=wait, checksums=True)
+        weights += 1
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    assert future is None or future.result() is None
+    assert_same(tensorlift.load(tmp_path, verify=True), {"w": torch.ones(16 << 20)})

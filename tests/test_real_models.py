@@ -26,3 +26,39 @@ def test_published_model(repository, data_start_mod_8, device, route):
         assert_same(checkpoint.load(device=device), expected)
     assert checkpoint.report.route == route
     assert_same(tensorlift.torch.load_file(path, device), expected)
+
+
+@pytest.mark.parametrize("as_module", [True, False])
+@pytest.mark.parametrize("repository", ["distilbert/distilgpt2", "google-t5/t5-small"])
+def test_transformers_loads_a_sharded_save_with_ties(tmp_path, repository, as_module):
+    import transformers
+
+    kind = (
+        transformers.AutoModelForSeq2SeqLM
+        if "t5" in repository
+        else transformers.AutoModelForCausalLM
+    )
+    model = kind.from_pretrained(repository)
+    model.config.save_pretrained(tmp_path)
+    tensors = model if as_module else model.state_dict()
+    tensorlift.save(tensors, tmp_path, max_shard_bytes=10**8, checksums=True, durable=False)
+    assert len(tensorlift.open(tmp_path).files) > 2
+    assert len(tensorlift.open(tmp_path)) < len(model.state_dict())
+    assert_same(kind.from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("variant", [None, "fp16"])
+def test_diffusers_loads_a_sharded_save(tmp_path, variant):
+    from diffusers import UNet2DModel
+
+    model = UNet2DModel(
+        block_out_channels=(32, 32),
+        down_block_types=("DownBlock2D",) * 2,
+        up_block_types=("UpBlock2D",) * 2,
+    )
+    model.save_config(tmp_path)
+    stem = "diffusion_pytorch_model"
+    tensorlift.save(model, tmp_path, max_shard_bytes=500_000, stem=stem, variant=variant)
+    assert len(tensorlift.open(tmp_path).files) > 2
+    loaded = UNet2DModel.from_pretrained(tmp_path, variant=variant)
+    assert_same(loaded.state_dict(), model.state_dict())

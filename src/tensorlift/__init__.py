@@ -3,6 +3,8 @@
 from tensorlift._api.checkpoint import Checkpoint, load
 from tensorlift._api.checkpoint import open as open  # noqa: A004
 from tensorlift._api.records import Report, TensorInfo
+from tensorlift._api.save import save
+from tensorlift._api.writer import Writer
 from tensorlift._compat.safe_open import safe_open
 from tensorlift._pump import IO
 from tensorlift._pump import release as _release
@@ -27,9 +29,11 @@ __all__ = [
     "SafetensorError",
     "TensorInfo",
     "TransferError",
+    "Writer",
     "load",
     "release",
     "safe_open",
+    "save",
 ]
 
 

@@ -45,7 +45,9 @@ def _rebuild(ours: type, theirs: type, arguments: Any) -> Exception:
     return _both(ours, theirs)(*arguments)
 
 
-def _system_error(number: int, doing: str, path: str) -> Exception:
+def _system_error(number: int, doing: str, path: str, cause: str | None = None) -> Exception:
     """A TransferError that is also the OSError subclass of its errno."""
     subclass: type = type(OSError(number, ""))
-    return _both(TransferError, subclass)(number, f"{os.strerror(number)} while {doing}", path)
+    return _both(TransferError, subclass)(
+        number, f"{cause or os.strerror(number)} while {doing}", path
+    )

@@ -43,6 +43,7 @@ class FakeGpu:
         driver.fake_set_capturing.argtypes = [pointer, integer]
         driver.fake_count.restype = ctypes.c_long
         driver.fake_violation.restype = ctypes.c_char_p
+        self.blocks = {}
         self.reset()
 
     def reset(self):
@@ -71,9 +72,21 @@ class FakeGpu:
             raise torch.OutOfMemoryError("CUDA out of memory")
         address = self.driver.fake_allocate(ordinal, size)
         memory = (ctypes.c_char * size).from_address(address)
-        weakref.finalize(memory, self.driver.fake_free, address).atexit = False
+        self.blocks[address] = (size, ordinal)
+        weakref.finalize(memory, self._free, address).atexit = False
         self.on_allocate(address, size)
         return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+    def _free(self, address):
+        del self.blocks[address]
+        self.driver.fake_free(address)
+
+    def put(self, tensor, ordinal=0):
+        return self.empty(tensor.shape, tensor.dtype, ordinal).copy_(tensor)
+
+    def device_of(self, tensor):
+        block = self.blocks.get(tensor.untyped_storage().data_ptr())
+        return adapter.open_device(f"cuda:{block[1]}" if block else tensor.device)
 
     def install(self, set_attribute=setattr):
         gpu = self
@@ -89,8 +102,12 @@ class FakeGpu:
                 tensor = gpu.empty(adapter.torch_shape(entry), dtype, self.ordinal)
                 return tensor, tensor.data_ptr(), tensor.nbytes
 
+            def empty_like(self, tensor):
+                return gpu.empty(tensor.shape, tensor.dtype, self.ordinal)
+
             def stream(self):
                 return gpu.stream
 
         set_attribute(adapter, "CudaDevice", FakeCudaDevice)
+        set_attribute(adapter, "device_of", self.device_of)
         return self

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 import torch
-from safetensors.torch import save, save_file
+from safetensors.torch import load_file, save, save_file
 
 DTYPE_NAMES = """uint64 int64 float64 complex64 float32 uint32 int32 bfloat16 float16 uint16 int16
     float8_e5m2fnuz float8_e4m3fnuz float8_e8m0fnu float8_e4m3fn float8_e5m2 int8 uint8
@@ -69,6 +69,15 @@ def write_sharded(folder, tensors, shards=3, stem="model", variant=""):
     index = folder / f"{stem}.safetensors.index{variant}.json"
     index.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     return index
+
+
+def read_as_transformers(folder):
+    """By its rule, with the reference's reader: the single file, or else the index's shards."""
+    files = {"model.safetensors"}
+    if not (folder / "model.safetensors").exists():
+        index = json.loads((folder / "model.safetensors.index.json").read_text())
+        files = set(index["weight_map"].values())
+    return {name: t for file in files for name, t in load_file(folder / file).items()}
 
 
 def raw(tensor):

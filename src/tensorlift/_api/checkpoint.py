@@ -12,6 +12,7 @@ from tensorlift._api.loader import Loader, Request
 from tensorlift._api.records import Report, TensorInfo
 from tensorlift._frameworks import Tensor
 from tensorlift._pump import IO
+from tensorlift._pump.settings import checked_io
 from tensorlift._storage.shards import Location, Shard, open_shards
 from tensorlift._text import listed, printable
 from tensorlift.errors import FormatError, MismatchError, SafetensorError
@@ -86,6 +87,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         device: object = None,
         select: Iterable[str] | None = None,
         framework: str = "torch",
+        verify: bool = False,
         progress: bool = False,
     ) -> dict[str, Tensor]:
         """Loads tensors. The arguments are those of `tensorlift.load`."""
@@ -95,7 +97,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
             requests = self._requests(shards, names)
             expected = [(request.shard, sum(request.sizes)) for request in requests]
             loader = Loader(expected, device_for(self._name, framework, device), self._io)
-            tensors, report = loader.load(requests, progress)
+            tensors, report = loader.load(requests, progress, verify)
         self._report = replace(report, seconds=time.perf_counter() - started)
         return tensors if names is None else {name: tensors[name] for name in names}
 
@@ -157,10 +159,9 @@ def open(location: Location, *, variant: str | None = None, io: IO | None = None
         variant: Picks one of a folder's checkpoints, such as "fp16".
         io: Tuning. The defaults are the fast settings.
     """
-    if not isinstance(io, IO | None):
-        raise TypeError(f"io= takes a tensorlift.IO, not {type(io).__name__}")
+    io = checked_io(io)
     name, shards = open_shards(location, variant)
-    return Checkpoint(name, shards, io or IO())
+    return Checkpoint(name, shards, io)
 
 
 def load(
@@ -169,6 +170,7 @@ def load(
     device: object = None,
     select: Iterable[str] | None = None,
     framework: str = "torch",
+    verify: bool = False,
     progress: bool = False,
     variant: str | None = None,
     io: IO | None = None,
@@ -180,7 +182,10 @@ def load(
         device: Whatever the framework takes for a device. The default is the CPU.
         select: The names to load. The default is all, in the order of the data.
         framework: "torch" or "numpy".
+        verify: Checks each tensor against its stored checksum, and raises where there is none.
         progress: Shows a progress bar on standard error.
     """
     with open(location, variant=variant, io=io) as checkpoint:
-        return checkpoint.load(device=device, select=select, framework=framework, progress=progress)
+        return checkpoint.load(
+            device=device, select=select, framework=framework, verify=verify, progress=progress
+        )

@@ -45,15 +45,17 @@ def _keeping_type(error: Exception, context: str) -> Exception:
 
 
 def choose_route(device: Device, io: IO) -> Route:
-    if not pump_enabled(io) or device.kind in ("meta", "other"):
-        return "framework"
-    if device.kind == "host":
-        return "host"
-    problem = gpu_problem(device.ordinal)
-    if problem is None:
+    if device.kind == "cuda" and pump_reaches(device.ordinal, io):
         return "gpu"
-    if problem not in _problems_warned_of:
+    return "host" if device.kind == "host" and pump_enabled(io) else "framework"
+
+
+def pump_reaches(gpu: int, io: IO) -> bool:
+    if not pump_enabled(io):
+        return False
+    problem = gpu_problem(gpu)
+    if problem is not None and problem not in _problems_warned_of:
         _problems_warned_of.add(problem)
         message = f"tensorlift cannot use the CUDA driver ({problem}), so GPU copies are slower."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return "framework"
+    return problem is None

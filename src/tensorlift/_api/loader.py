@@ -7,14 +7,17 @@ from typing import NamedTuple
 from tensorlift._api.devices import PLACING_ERRORS, cannot_place, choose_route
 from tensorlift._api.progress import progress_bar
 from tensorlift._api.records import CacheUse, Report
+from tensorlift._format.checksums import stored_checksums
 from tensorlift._format.entries import Entry
 from tensorlift._frameworks import Device, Tensor
 from tensorlift._plan.batches import Batcher
-from tensorlift._pump import IO, Access, Failure, Job, Stop, address_of
+from tensorlift._pump import IO, Access, Failure, Job, Stop, address_of, crc32c, extend_checksum
 from tensorlift._pump.settings import choose_settings, pump_enabled
 from tensorlift._storage.cache_policy import choose_access
+from tensorlift._storage.failures import explain
 from tensorlift._storage.shards import Shard
-from tensorlift._text import quoted
+from tensorlift._text import listed, printable, quoted
+from tensorlift.errors import ChecksumError
 
 _STAGING_BYTES = 32 << 20
 
@@ -60,19 +63,22 @@ class Loader:
         self._guesses: dict[Entry, Job] = {}  # One at most. `pop` hands it to one thread only.
 
     def load(
-        self, requests: Sequence[Request], progress: bool = False
+        self, requests: Sequence[Request], progress: bool = False, verify: bool = False
     ) -> tuple[dict[str, Tensor], Report]:
         started = time.perf_counter()
         total = 0 if self._device.kind == "meta" else sum(sum(r.sizes) for r in requests)
+        stored = [_stored_checksums(request) for request in requests] if verify else []
+        if verify and self._device.kind == "meta":
+            raise ValueError("verify=True needs a device that holds data, not meta")
         tensors: dict[str, Tensor] = {}
         try:
             with progress_bar(progress, "Loading", total) as report:
-                if self._route == "framework":
-                    self._load_staged(requests, tensors, report)
-                else:
-                    self._load_pumped(requests, tensors, report)
+                load = self._load_staged if self._route == "framework" else self._load_pumped
+                found = iter(load(requests, tensors, report, verify))
             for request in requests:
                 request.shard.source.check_unchanged()
+            for request, checksums in zip(requests, stored, strict=False):
+                _compare_checksums(request, checksums, found)
         except BaseException:
             # A traceback keeps its frames' variables, and with them the device's memory.
             tensors.clear()
@@ -110,13 +116,18 @@ class Loader:
             held.clear()
 
     def _load_pumped(
-        self, requests: Sequence[Request], tensors: dict[str, Tensor], report: _Reporter
-    ) -> None:
+        self,
+        requests: Sequence[Request],
+        tensors: dict[str, Tensor],
+        report: _Reporter,
+        verify: bool,
+    ) -> list[int]:
+        """With `verify`, returns the checksum of each tensor in turn."""
         stream = self._device.stream()
         shard_of_batch: list[Shard] = []
         batch: list[Tensor] = []
         try:
-            job = Job(self._settings)
+            job = Job(self._settings, verify)
             try:
                 for (shard, names, entries, _), part in _batches(requests):
                     table = self._allocate(shard, names[part], entries[part], batch)
@@ -126,6 +137,7 @@ class Loader:
                     job.add(shard.source.file, table, access, batch, self._gpu, stream)
                     batch.clear()
                 job.wait(report)
+                return job.checksums()
             finally:
                 job.close()
                 batch.clear()
@@ -153,15 +165,21 @@ class Loader:
         return table
 
     def _load_staged(
-        self, requests: Sequence[Request], tensors: dict[str, Tensor], report: _Reporter
-    ) -> None:
+        self,
+        requests: Sequence[Request],
+        tensors: dict[str, Tensor],
+        report: _Reporter,
+        verify: bool,
+    ) -> list[int]:
         """A host read and the framework's own copy, a bounded piece at a time."""
         largest = max((max(request.sizes, default=0) for request in requests), default=0)
         staging = memoryview(bytearray(min(largest, _STAGING_BYTES)))
         done = 0
+        checksums = []
         for shard, names, entries, _ in requests:
             for name, entry in zip(names, entries, strict=True):
                 first = shard.header.data_start + entry.data_offsets[0]
+                checksums.append(0)
                 size = 0 if self._device.kind == "meta" else entry.nbytes
                 try:
                     tensors[name] = self._device.allocate(entry)[0]
@@ -169,6 +187,10 @@ class Loader:
                         piece = staging[: size - start]
                         self._read(shard, first + start, piece)
                         self._device.write(tensors[name], start, piece)
+                        if verify:
+                            checksums[-1] = extend_checksum(
+                                checksums[-1], crc32c(piece), len(piece)
+                            )
                         done += len(piece)
                         if report:
                             report(done)
@@ -176,6 +198,7 @@ class Loader:
                     raise _explain(shard, Stop(*failure.args)) from None
                 except PLACING_ERRORS as error:
                     raise cannot_place(shard.source.name, name, self._device, error) from error
+        return checksums
 
     def _read(self, shard: Shard, offset: int, target: memoryview) -> None:
         if not self._pump:
@@ -199,7 +222,22 @@ def _batches(requests: Sequence[Request]) -> Iterator[tuple[Request, slice]]:
 
 def _explain(shard: Shard, stop: Stop) -> BaseException:
     name = shard.header.name_at(stop.offset)
-    return shard.source.explain(stop, "its tensors" if name is None else f"tensor {quoted(name)}")
+    part = "its tensors" if name is None else f"tensor {quoted(name)}"
+    return explain(stop, shard.source.name, "load", part)
+
+
+def _stored_checksums(request: Request) -> list[int]:
+    source, header = request.shard
+    return stored_checksums(source.name, header.metadata, request.names)
+
+
+def _compare_checksums(request: Request, stored: list[int], found: Iterator[int]) -> None:
+    pairs = zip(request.names, stored, found, strict=False)
+    if damaged := [name for name, expected, actual in pairs if expected != actual]:
+        raise ChecksumError(
+            f"{printable(request.shard.source.name)}: the data of {listed(damaged)} does not match "
+            "its checksum. The file is damaged, or was edited by a program that kept the old sums."
+        )
 
 
 def _cache_use(accesses: Sequence[Access]) -> CacheUse:

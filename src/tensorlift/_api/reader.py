@@ -9,6 +9,7 @@ from tensorlift._api.loader import Loader, Request
 from tensorlift._frameworks import Device, Tensor
 from tensorlift._plan.walk import Walk
 from tensorlift._pump import IO, Failure, Stop
+from tensorlift._storage.failures import explain
 from tensorlift._storage.shards import Shard
 
 
@@ -69,5 +70,5 @@ class TensorReader:
                 try:
                     self._mapping = source.file.map_privately()
                 except Failure as failure:
-                    raise source.explain(Stop(*failure.args), "its tensors") from None
+                    raise explain(Stop(*failure.args), source.name, "load", "its tensors") from None
             return self._mapping

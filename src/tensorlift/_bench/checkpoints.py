@@ -1,17 +1,20 @@
 """Checkpoints with the shapes of real models and random bf16 values."""
 
-import json
+import itertools
 import math
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+
+import tensorlift
+from tensorlift._frameworks.numpy import numpy_dtype
 
 Shapes = dict[str, tuple[int, ...]]
 
-_SHARD_BYTES = 5 * 10**9
 _BLOCK_WORDS = 2 << 20
 # Clears the top exponent bit of four bf16 values, which leaves each finite and below 2.
 _FINITE = np.uint64(0xBFFF_BFFF_BFFF_BFFF)
@@ -74,16 +77,15 @@ def total_bytes(shapes: Shapes) -> int:
 
 
 def write_checkpoint(shapes: Shapes, folder: Path) -> None:
-    shards = list(_shards(shapes))
-    names = [f"model-{n:05}-of-{len(shards):05}.safetensors" for n in range(1, len(shards) + 1)]
-    if len(shards) == 1:
-        names = ["model.safetensors"]
-    else:
-        weight_map = {t: name for name, shard in zip(names, shards, strict=True) for t in shard}
-        index = {"metadata": {"total_size": total_bytes(shapes)}, "weight_map": weight_map}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(_write_shard, shards, (folder / n for n in names), range(len(shards))))
+    pool = np.random.default_rng(0).bit_generator.random_raw(_BLOCK_WORDS) & _FINITE
+    declared = {name: ("BF16", shape) for name, shape in shapes.items()}
+    with tensorlift.Writer(folder, declared, checksums=True) as writer:
+
+        def write(seed: int, name: str) -> None:
+            writer.write(name, _random_values(shapes[name], pool, seed))
+
+        with ThreadPoolExecutor(3) as threads:
+            list(threads.map(write, itertools.count(), shapes))
 
 
 def _attention(prefix: str, hidden: int, queries: int, keys: int) -> Shapes:
@@ -99,35 +101,11 @@ def _bytes(shape: tuple[int, ...]) -> int:
     return 2 * math.prod(shape)
 
 
-def _shards(shapes: Shapes) -> Iterator[Shapes]:
-    shard: Shapes = {}
-    filled = 0
-    for name, shape in shapes.items():
-        if shard and filled + _bytes(shape) > _SHARD_BYTES:
-            yield shard
-            shard, filled = {}, 0
-        shard[name] = shape
-        filled += _bytes(shape)
-    yield shard
-
-
-def _write_shard(shapes: Shapes, path: Path, seed: int) -> None:
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    size = 0
-    for name in sorted(shapes):
-        offsets = [size, size := size + _bytes(shapes[name])]
-        header[name] = {"dtype": "BF16", "shape": shapes[name], "data_offsets": offsets}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-
-    random = np.random.default_rng(seed)
-    pool = random.bit_generator.random_raw(_BLOCK_WORDS) & _FINITE
-    block = np.empty_like(pool)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for start in range(0, size, block.nbytes):
-            # A fresh key makes every block differ, much faster than fresh random values would.
-            np.bitwise_xor(pool, np.uint64(random.bit_generator.random_raw()) & _FINITE, out=block)
-            file.write(block.view(np.uint8)[: size - start].data)
-        file.flush()
-        os.fsync(file.fileno())
+def _random_values(shape: tuple[int, ...], pool: NDArray[np.uint64], seed: int) -> NDArray[Any]:
+    words = np.empty(_bytes(shape) // 8, np.uint64)
+    keys = np.random.default_rng(seed).bit_generator
+    for start in range(0, len(words), len(pool)):
+        # A fresh key makes every block differ, much faster than fresh random values would.
+        block = words[start : start + len(pool)]
+        np.bitwise_xor(pool[: len(block)], np.uint64(keys.random_raw()) & _FINITE, out=block)
+    return words.view(numpy_dtype("BF16")).reshape(shape)

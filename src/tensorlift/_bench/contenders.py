@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -23,6 +24,10 @@ class Task:
     files: list[str]
     device: str
     nbytes: int
+    # For a save: the empty folder to write in, what to write, and what is still being written.
+    output: str = ""
+    tensors: Tensors = field(default_factory=dict)
+    unfinished: list[Future[None]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -90,8 +95,8 @@ def _read_disk(task: Task, threads: int, direct: bool) -> None:
     disk.read_files(task.files, threads, direct=direct)
 
 
-def _load(task: Task) -> Tensors:
-    return tensorlift.load(task.location, device=task.device)
+def _load(task: Task, verify: bool = False) -> Tensors:
+    return tensorlift.load(task.location, device=task.device, verify=verify)
 
 
 LINK = Contender("link", "pinned copy", _link_seconds, checked=False)
@@ -101,6 +106,7 @@ DISK = [
     Contender("disk", "buffered", partial(_read_disk, threads=16, direct=False), checked=False),
 ]
 LOAD = Contender("tensorlift.load", "", _load)
+VERIFY = Contender("tensorlift.load", "verify", partial(_load, verify=True))
 LOAD_AGAIN = Contender("tensorlift.load in the next process", "", _load)
 LOAD_FILE = Contender("tensorlift load_file", "", partial(by_load_file, tensorlift.torch))
 GET_TENSOR = Contender("tensorlift get_tensor", "", _by_get_tensor)

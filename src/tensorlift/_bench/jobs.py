@@ -6,6 +6,7 @@ from typing import Literal
 from tensorlift._bench import contenders as ours
 from tensorlift._bench import peers
 from tensorlift._bench.contenders import Contender
+from tensorlift._bench.saving import SAVERS
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,18 @@ class Job:
 
 
 def make_job(name: str, gpu: bool) -> Job:
+    if name == "save":
+        device, origin = ("cuda:0", "the GPU") if gpu else ("cpu", "host memory")
+        return Job(name, f"saving from {origin}", device, "cached", SAVERS)
     if name == "host" or not gpu:
         device, target, probes = "cpu", "into host memory", []
-        calls, others = [ours.LOAD], peers.TO_HOST
+        calls, others = [ours.LOAD, ours.VERIFY], peers.TO_HOST
     else:
         device, target, probes = "cuda:0", "to the GPU", [ours.LINK]
-        calls, others = [ours.ALLOCATION, ours.LOAD, ours.LOAD_FILE, ours.GET_TENSOR], peers.TO_GPU
+        calls, others = (
+            [ours.ALLOCATION, ours.LOAD, ours.VERIFY, ours.LOAD_FILE, ours.GET_TENSOR],
+            peers.TO_GPU,
+        )
 
     if name == "cold":
         # These settings only spare CPU time, which is not what a load from disk waits for.

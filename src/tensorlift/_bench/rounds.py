@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from tensorlift._bench import disk
@@ -16,6 +17,9 @@ from tensorlift._text import listed
 
 # A setting that lost to another of its own loader by this much in the warm-up is not run again.
 _HOPELESS_SECONDS = 0.25
+# Nor is a slow peer that took this many times as long as the fastest loader.
+_FAR_BEHIND = 7
+_SLOW_SECONDS = 10
 _MEMORY_FIGURES = ("host_bytes", "gpu_bytes", "gpu_allocated_bytes", "gpu_reserved_bytes")
 
 
@@ -76,6 +80,9 @@ class Rounds:
                         self._record(row, process.run())
                     except TrialError as error:
                         row.error = str(error)
+                    if self.task.output:
+                        for written in Path(self.task.output).iterdir():
+                            written.unlink()
 
     def _start(self, row: Row) -> TrialProcess:
         import_from = self.prefetch_from if row.contender.loader == PREFETCH else None
@@ -107,14 +114,18 @@ class Rounds:
 
 
 def _worth_repeating(rows: list[Row]) -> list[Row]:
-    warmed = [(row, row.warm_up) for row in rows if row.warm_up is not None and not row.error]
+    warmed = [(row.contender, row.warm_up) for row in rows if row.warm_up and not row.error]
+    fastest = min((seconds for contender, seconds in warmed if contender.checked), default=0)
 
-    def best(loader: str) -> float:
-        return min(seconds for row, seconds in warmed if row.contender.loader == loader)
+    def hopeless(contender: Contender, seconds: float) -> bool:
+        if contender.loader.startswith("tensorlift"):
+            return False
+        own_best = min(other for rival, other in warmed if rival.loader == contender.loader)
+        far_behind = contender.checked and seconds > max(_SLOW_SECONDS, _FAR_BEHIND * fastest)
+        return far_behind or seconds > own_best + _HOPELESS_SECONDS
 
-    return [
-        row for row, seconds in warmed if seconds <= best(row.contender.loader) + _HOPELESS_SECONDS
-    ]
+    kept = [contender for contender, seconds in warmed if not hopeless(contender, seconds)]
+    return [row for row in rows if row.contender in kept]
 
 
 def _shuffled(rows: list[Row], seed: int) -> list[Row]:

@@ -7,7 +7,7 @@ import platform
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ import torch
 
 import tensorlift
 from tensorlift._bench import checkpoints
-from tensorlift._bench.contenders import DISK, LINK, LOAD, LOAD_AGAIN, Contender, Task
+from tensorlift._bench.contenders import LOAD, LOAD_AGAIN, VERIFY, Contender, Task
 from tensorlift._bench.digest import digests_of_files
 from tensorlift._bench.jobs import Job, make_job
 from tensorlift._bench.peers import installed_versions
 from tensorlift._bench.rounds import Rounds
+from tensorlift._format.checksums import CHECKSUM_KEY
 from tensorlift._pump.machine import available_memory, usable_cpus
 
 _LARGEST_WITHOUT_GPU = 2 * 10**9
@@ -49,14 +50,17 @@ def run_benchmark(
     with _checkpoint(path, shape, scratch, gpu, announce) as location:
         with tensorlift.open(location) as checkpoint:
             files = list(checkpoint.files)
+            has_checksums = all(CHECKSUM_KEY in (it or {}) for it in checkpoint.files.values())
             nbytes = sum(info.nbytes for info in checkpoint.values())
         announce("reading the bytes that every loader must produce")
         digests = digests_of_files(files, "cuda" if gpu else "cpu")
         torch.cuda.empty_cache()
         for job, field in fields:
-            task = Task(str(location), files, job.device, nbytes)
-            rounds = Rounds(job, task, digests, _at_once(nbytes, gpu), import_from, announce)
-            rows = [row.summary() for row in rounds.run(field, repeats)]
+            field = [contender for contender in field if has_checksums or contender is not VERIFY]
+            with _scratch_folder(scratch) if job.name == "save" else nullcontext("") as output:
+                task = Task(str(location), files, job.device, nbytes, output)
+                rounds = Rounds(job, task, digests, _at_once(nbytes, gpu), import_from, announce)
+                rows = [row.summary() for row in rounds.run(field, repeats)]
             results.append(
                 {"job": job.name, "title": job.title, "device": job.device, "rows": rows}
             )
@@ -76,7 +80,7 @@ def run_benchmark(
 
 def _field(job: Job, patterns: Sequence[str], versions: dict[str, str | None]) -> list[Contender]:
     def wanted(contender: Contender) -> bool:
-        if not patterns or contender is LINK or contender in DISK:
+        if not patterns or contender.loader in ("link", "disk"):
             return True
         name = (LOAD if contender is LOAD_AGAIN else contender).name.lower()
         return any(fnmatch.fnmatchcase(name, f"{pattern.lower()}*") for pattern in patterns)
@@ -102,10 +106,14 @@ def _checkpoint(
     if size > free_disk:
         cause = f"The checkpoint needs {size:,} bytes; choose another folder with --scratch"
         raise OSError(errno.ENOSPC, cause, str(scratch))
-    with tempfile.TemporaryDirectory(prefix="tensorlift-bench-", dir=scratch) as folder:
+    with _scratch_folder(scratch) as folder:
         announce(f"writing a checkpoint of {size / 1e9:.2f} GB")
         checkpoints.write_checkpoint(shapes, Path(folder))
         yield Path(folder)
+
+
+def _scratch_folder(scratch: Path) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="tensorlift-bench-", dir=scratch)
 
 
 def _at_once(nbytes: int, gpu: bool) -> int:

@@ -39,7 +39,7 @@ def _text(words: str) -> Text:
 def _table(job: dict[str, Any], nbytes: int) -> Table:
     rows = [row for row in job["rows"] if not row["error"]]
     on_gpu = job["device"] != "cpu"
-    limit = "disk" if job["job"] == "cold" else "link"
+    limit = "disk" if job["job"] in ("cold", "save") else "link"
     floor = min((row["median_seconds"] for row in rows if row["loader"] == limit), default=None)
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
@@ -56,7 +56,7 @@ def _table(job: dict[str, Any], nbytes: int) -> Table:
             "GB/s": f"{nbytes / seconds / 1e9:.1f}" if seconds else "",
             f"Of {limit}": f"{floor / seconds:.0%}" if floor else "",
             "+Host": _mebibytes(row["host_bytes"], 0),
-            "+GPU": _mebibytes(row["gpu_bytes"], nbytes),
+            "+GPU": _mebibytes(row["gpu_bytes"], 0 if job["job"] == "save" else nbytes),
             "Bytes": "right" if row["bytes_correct"] else "",
         }
         table.add_row(Text(row["name"]), *(cells[column] for column in columns))

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+import tensorlift
 from tensorlift._bench.contenders import Contender, Task
 from tensorlift._bench.digest import digests_of_tensors
 from tensorlift._bench.jobs import make_job
@@ -36,11 +37,26 @@ def main() -> None:
     gc.collect()
     print("ready", file=answers)
     if sys.stdin.readline():
-        print(json.dumps(measure(contender, task, orders["watch_gpu"])), file=answers)
+        run = measure_save if task.output else measure
+        print(json.dumps(run(contender, task, orders["watch_gpu"])), file=answers)
     os._exit(0)  # Tearing down gigabytes in order only makes the benchmark longer.
 
 
-def measure(contender: Contender, task: Task, watch_gpu: bool) -> dict[str, Any]:
+def measure_save(contender: Contender, task: Task, watch_gpu: bool) -> dict[str, Any]:
+    if contender.checked:
+        task.tensors.update(tensorlift.load(task.location, device=task.device))
+        tensorlift.release()  # The save pays for its own ring and threads.
+    _, figures = _timed(contender, task, watch_gpu)
+    if not contender.checked:
+        return {"seconds": figures["seconds"]}
+    for future in task.unfinished:
+        future.result()
+    task.tensors.clear()
+    saved = sorted(Path(task.output).glob("*.safetensors"))
+    return figures | {"digests": digests_of_tensors(tensorlift.load(saved, device=task.device))}
+
+
+def _timed(contender: Contender, task: Task, watch_gpu: bool) -> tuple[Any, dict[str, Any]]:
     on_gpu = task.device != "cpu"
     figures: dict[str, Any] = {}
     with _host_peak(figures), _gpu_peak(figures, on_gpu, watch_gpu):
@@ -48,16 +64,21 @@ def measure(contender: Contender, task: Task, watch_gpu: bool) -> dict[str, Any]
         result = contender.run(task)
         if on_gpu:
             torch.cuda.synchronize()
-        seconds = time.perf_counter() - started
+        figures["seconds"] = time.perf_counter() - started
+    return result, figures
+
+
+def measure(contender: Contender, task: Task, watch_gpu: bool) -> dict[str, Any]:
+    result, figures = _timed(contender, task, watch_gpu)
     if not isinstance(result, dict):
-        return {"seconds": result or seconds}
-    if not on_gpu and "host_bytes" in figures:
+        return {"seconds": result or figures["seconds"]}
+    if task.device == "cpu" and "host_bytes" in figures:
         figures["host_bytes"] = max(0, figures["host_bytes"] - task.nbytes)
     if contender.checked:
         if any(tensor.device != torch.device(task.device) for tensor in result.values()):
             raise RuntimeError(f"some tensors are not on {task.device}")
         figures["digests"] = digests_of_tensors(result)
-    return {"seconds": seconds, **figures}
+    return figures
 
 
 @contextmanager

@@ -20,6 +20,7 @@ class JobName(StrEnum):
     HOST = "host"
     COLD = "cold"
     SMALL_PAGES = "small-pages"
+    SAVE = "save"
 
 
 def bench(
@@ -42,7 +43,7 @@ def bench(
     repeats: Annotated[int, typer.Option(min=1, help="Timed rounds after the warm-up.")] = 3,
     scratch: Annotated[
         Path,
-        typer.Option(exists=True, file_okay=False, help="Where to write the checkpoint."),
+        typer.Option(exists=True, file_okay=False, help="Where to write checkpoints."),
     ] = Path(),
     prefetch_from: Annotated[
         Path | None,

@@ -33,3 +33,5 @@ DTYPES: dict[str, Dtype] = {
     "F4": Dtype(4, "float4_e2m1fn_x2"),
     "BOOL": Dtype(8, "bool"),
 }
+
+CODES = {dtype.name: code for code, dtype in DTYPES.items() if dtype.name}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from tensorlift._text import listed, printable, quoted
 from tensorlift.errors import FormatError
@@ -10,6 +11,44 @@ SUFFIX = ".safetensors"
 
 _INDEX = re.compile(r"(.+)\.safetensors\.index(\.[^.]+)?\.json", re.DOTALL)
 _NUMBERED_SHARD = re.compile(r"-\d+-of-\d+(\.[^.]+)?\.safetensors\Z")
+
+
+@dataclass(frozen=True)
+class Naming:
+    """The usual names of a checkpoint's files."""
+
+    stem: str
+    variant: str | None
+
+    @classmethod
+    def checked(cls, stem: str, variant: str | None) -> "Naming":
+        if not isinstance(stem, str) or not re.fullmatch(r"[^./\\\0][^/\\\0]*", stem):
+            raise ValueError(f"stem must be the start of a visible file's name, not {stem!r}")
+        if variant is not None and not re.fullmatch(r"[^./\\\0]+", variant):
+            raise ValueError(f"variant must be a word without dots or slashes, not {variant!r}")
+        return cls(stem, variant)
+
+    @property
+    def single(self) -> str:
+        return f"{self.stem}{self._tag}{SUFFIX}"
+
+    @property
+    def index(self) -> str:
+        return f"{self.stem}{SUFFIX}.index{self._tag}.json"
+
+    def shards(self, count: int) -> list[str]:
+        if count == 1:
+            return [self.single]
+        start = f"{self.stem}{self._tag}"
+        return [f"{start}-{number:05}-of-{count:05}{SUFFIX}" for number in range(1, count + 1)]
+
+    @property
+    def _tag(self) -> str:
+        return "" if self.variant is None else f".{self.variant}"
+
+
+def is_index(name: str) -> bool:
+    return _INDEX.fullmatch(name) is not None
 
 
 def choose_checkpoint(

@@ -4,11 +4,20 @@ import json
 from collections.abc import Collection, Mapping
 from typing import NoReturn
 
+from tensorlift._format.entries import Entry
 from tensorlift._format.lookalikes import SNIFF_BYTES, recognise
 from tensorlift._text import listed, printable, quoted
 from tensorlift.errors import FormatError
 
 MAX_INDEX_BYTES = 256 << 20
+
+
+def encode_index(shards: Mapping[str, Mapping[str, Entry]]) -> bytes:
+    """From each file's name and its entries, as transformers writes it."""
+    total = sum(entry.nbytes for entries in shards.values() for entry in entries.values())
+    weight_map = {name: file for file, entries in shards.items() for name in entries}
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    return (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()
 
 
 class Index:

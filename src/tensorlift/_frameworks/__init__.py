@@ -1,10 +1,27 @@
 """Allocating tensors and borrowing their addresses. Each framework is imported on first use."""
 
 import importlib
+import operator
+import sys
+from collections.abc import Mapping
+from typing import Any
 
+from tensorlift._format.dtypes import DTYPES
+from tensorlift._format.layout import Spec
 from tensorlift._frameworks.base import Device, Tensor, UnsupportedError
+from tensorlift._frameworks.outgoing import Block, Outgoing
 
-__all__ = ["Device", "Tensor", "UnsupportedError", "open_device"]
+__all__ = [
+    "Block",
+    "Device",
+    "Outgoing",
+    "Tensor",
+    "UnsupportedError",
+    "borrow",
+    "declare",
+    "open_device",
+    "state_of",
+]
 
 _FRAMEWORKS = ("torch", "numpy")
 
@@ -21,3 +38,48 @@ def open_device(framework: str, device: object) -> Device:
         raise ModuleNotFoundError(f"{error}. {advice}", name=framework) from None
     opened: Device = adapter.open_device(device)
     return opened
+
+
+def _is(value: object, framework: str, *names: str) -> bool:
+    """Imports nothing: a value cannot belong to a framework that is not loaded yet."""
+    module = sys.modules.get(framework)
+    return module is not None and isinstance(value, operator.attrgetter(*names)(module))
+
+
+def borrow(value: Any) -> Outgoing:
+    if _is(value, "torch", "Tensor"):
+        from tensorlift._frameworks.torch_outgoing import OutgoingTensor
+
+        return OutgoingTensor(value)
+    if _is(value, "numpy", "ndarray", "generic"):
+        from tensorlift._frameworks.numpy import OutgoingArray
+
+        return OutgoingArray(value)
+    raise TypeError(f"it is a {type(value).__name__}, not a torch tensor or a NumPy array")
+
+
+def state_of(tensors: Any) -> tuple[Mapping[str, Any], set[str]]:
+    """The named values of a mapping or a module, and the names best left out where tied."""
+    if _is(tensors, "torch", "nn.Module"):
+        from tensorlift._frameworks import torch_outgoing
+
+        return torch_outgoing.state_of(tensors)
+    if not isinstance(tensors, Mapping):
+        kind = type(tensors).__name__
+        raise TypeError(f"a save takes a mapping of names to tensors, or a module, not {kind}")
+    return dict(tensors), set()
+
+
+def declare(dtype: Any, shape: tuple[int, ...]) -> tuple[Spec, str | None]:
+    """The header's description of a tensor, and the framework that its dtype belongs to."""
+    if isinstance(dtype, str):
+        if dtype not in DTYPES:
+            raise UnsupportedError(f"{dtype!r} is not one of the codes {', '.join(DTYPES)}")
+        return Spec(dtype, shape), None
+    if _is(dtype, "torch", "dtype"):
+        from tensorlift._frameworks import torch_outgoing
+
+        return torch_outgoing.spec_of(dtype, shape), "torch"
+    from tensorlift._frameworks import numpy
+
+    return numpy.spec_of(dtype, shape), "numpy"

@@ -10,12 +10,16 @@ from tensorlift._format.entries import Entry
 from tensorlift._frameworks.base import Device, Tensor, UnsupportedError
 
 
-def open_device(device: Any) -> Device:
+def open_device(device: Any) -> "TorchDevice":
     chosen = torch.device("cpu" if device is None else device)
     # ROCm builds call their devices "cuda" too.
     if chosen.type == "cuda" and torch.version.hip is None:
         return CudaDevice(chosen)
     return TorchDevice(chosen)
+
+
+def device_of(tensor: torch.Tensor) -> "TorchDevice":
+    return open_device(tensor.device)
 
 
 @functools.cache
@@ -56,6 +60,10 @@ class TorchDevice(Device):
         dtype = torch_dtype(entry.dtype)
         tensor = torch.empty(torch_shape(entry), dtype=dtype, device=self._device)
         return tensor, (0 if self.kind == "other" else tensor.data_ptr()), tensor.nbytes
+
+    def empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Contiguous, and on this device."""
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
 
     def write(self, tensor: Tensor, start: int, content: memoryview) -> None:
         source = torch.frombuffer(content, dtype=torch.uint8)

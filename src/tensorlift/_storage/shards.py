@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple, TypeAlias, cast
 
 from tensorlift._format.folder import choose_checkpoint
@@ -10,7 +10,7 @@ from tensorlift._format.header import Header
 from tensorlift._format.index import MAX_INDEX_BYTES, Index
 from tensorlift._storage.source import Source
 from tensorlift._text import printable, quoted
-from tensorlift.errors import FormatError
+from tensorlift.errors import FormatError, TransferError
 
 Path: TypeAlias = str | os.PathLike[str]
 Content: TypeAlias = bytes | bytearray | memoryview
@@ -86,7 +86,7 @@ def _checkpoint_in(folder: str, variant: str | None) -> str:
     def files_of_index(name: str) -> list[str]:
         try:
             with closing(Source.from_path(os.path.join(folder, name))) as source:
-                return _read_index(source).files
+                return read_index(source).files
         except (OSError, FormatError):
             return []  # If this index is the one chosen, opening it reports the fault.
 
@@ -94,7 +94,7 @@ def _checkpoint_in(folder: str, variant: str | None) -> str:
     return os.path.join(folder, name)
 
 
-def _read_index(source: Source) -> Index:
+def read_index(source: Source) -> Index:
     if source.size > MAX_INDEX_BYTES:
         raise FormatError(
             f"Invalid shard index: {printable(source.name)}: it has {source.size:,} bytes, and "
@@ -105,14 +105,30 @@ def _read_index(source: Source) -> Index:
 
 def _open_indexed(path: str, opened: ExitStack) -> list[Shard]:
     with closing(Source.from_path(path)) as source:
-        index = _read_index(source)
-    shards = {}
-    for file in index.files:
+        index = read_index(source)
         try:
-            # Beside the path as given: in the Hub's cache the index is a symlink to a blob.
-            shards[file] = _open_into(opened, os.path.join(os.path.dirname(path), file))
-        except FileNotFoundError as error:
-            cause = f"The index {quoted(path)} names a shard that is missing"
-            raise FileNotFoundError(error.errno, cause, error.filename) from None
+            shards = {file: _open_beside(path, file, opened) for file in index.files}
+        finally:
+            _check_still_live(source)
     index.check({file: shard.header.entries for file, shard in shards.items()})
     return list(shards.values())
+
+
+def _open_beside(index: str, file: str, opened: ExitStack) -> Shard:
+    try:
+        # Beside the path as given: in the Hub's cache the index is a symlink to a blob.
+        return _open_into(opened, os.path.join(os.path.dirname(index), file))
+    except FileNotFoundError as error:
+        cause = f"The index {quoted(index)} names a shard that is missing"
+        raise FileNotFoundError(error.errno, cause, error.filename) from None
+
+
+def _check_still_live(index: Source) -> None:
+    """A save replaces the index before any shard that it names. So the open shards are its own."""
+    with suppress(FileNotFoundError):
+        if os.path.samestat(os.fstat(index.file.fileno()), os.stat(index.name)):
+            return
+    raise TransferError(
+        f"{printable(index.name)}: a save replaced the checkpoint while it was being opened. "
+        "Open it again."
+    )

@@ -8,8 +8,9 @@ from typing import Self
 
 from tensorlift._format.header import IN_MEMORY
 from tensorlift._pump import Failure, File, Stop
+from tensorlift._storage.failures import explain
 from tensorlift._text import printable
-from tensorlift.errors import FormatError, TransferError, _system_error
+from tensorlift.errors import FormatError, TransferError
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Source:
         try:
             self.file.read_into(offset, content)
         except Failure as failure:
-            raise self.explain(Stop(*failure.args), "its header") from None
+            raise explain(Stop(*failure.args), self.name, "load", "its header") from None
         return content
 
     def check_unchanged(self) -> None:
@@ -75,23 +76,3 @@ class Source:
                 f"{printable(self.name)}: the file changed after it was opened ({change}), so "
                 "what was read cannot be trusted. Open it again when its writer has finished."
             )
-
-    def explain(self, stop: Stop, part: str) -> BaseException:
-        """The error for a failure that came while reading `part` of this file."""
-        if stop.kind == "exiting":
-            return SystemExit()  # Ends a daemon thread without a traceback.
-        if stop.kind == "system":
-            return _system_error(stop.errno, f"loading {part} ({stop.detail})", self.name)
-        if stop.kind == "end_of_file":
-            cause = (
-                f"the file had {self.size:,} bytes when it was opened, and ends before byte "
-                f"{stop.offset + 1:,} now. It was cut short or is being overwritten."
-            )
-        elif stop.kind == "driver":
-            cause = (
-                f"the CUDA call {stop.detail}. CUDA reports faults late, so the cause may be "
-                "earlier work of this process."
-            )
-        else:
-            cause = f"{stop.detail}."
-        return TransferError(f"{printable(self.name)}: cannot load {part}: {cause}")

@@ -1,0 +1,186 @@
+"""`save`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Literal, overload
+
+from tensorlift._api import background
+from tensorlift._api.copier import Copier
+from tensorlift._api.progress import progress_bar
+from tensorlift._api.save_plan import (
+    Destination,
+    Target,
+    borrow_tensor,
+    check_names,
+    copy_metadata,
+    find_target,
+    find_ties,
+    lay_out,
+)
+from tensorlift._format.layout import Layout
+from tensorlift._frameworks import Outgoing, state_of
+from tensorlift._pump import IO, File
+from tensorlift._pump.settings import checked_io
+from tensorlift._storage.sink import LocalSink
+from tensorlift._storage.stream import write_stream
+
+DEFAULT_SHARD_BYTES = 5 * 10**9
+
+_STREAM_PART_BYTES = 16 << 20
+
+
+@overload
+def save(
+    tensors: Any,
+    location: Destination,
+    *,
+    metadata: Mapping[str, str] | None = ...,
+    max_shard_bytes: int = ...,
+    stem: str = ...,
+    variant: str | None = ...,
+    checksums: bool = ...,
+    durable: bool = ...,
+    wait: Literal[False],
+    progress: bool = ...,
+    io: IO | None = ...,
+) -> Future[None]: ...
+@overload
+def save(
+    tensors: Any,
+    location: Destination,
+    *,
+    metadata: Mapping[str, str] | None = ...,
+    max_shard_bytes: int = ...,
+    stem: str = ...,
+    variant: str | None = ...,
+    checksums: bool = ...,
+    durable: bool = ...,
+    wait: bool = ...,
+    progress: bool = ...,
+    io: IO | None = ...,
+) -> Future[None] | None: ...
+def save(
+    tensors: Any,
+    location: Destination,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_bytes: int = DEFAULT_SHARD_BYTES,
+    stem: str = "model",
+    variant: str | None = None,
+    checksums: bool = False,
+    durable: bool = True,
+    wait: bool = True,
+    progress: bool = False,
+    io: IO | None = None,
+) -> Future[None] | None:
+    """Saves tensors. A path then holds the whole new checkpoint, or after a failure a whole one.
+
+    Args:
+        tensors: A mapping of name to torch tensor or NumPy array, or a torch module.
+        location: A name that ends in ".safetensors" is one file, and any other name is a folder.
+            A writable file object gets one file's bytes.
+        metadata: Strings to keep in each file's header.
+        max_shard_bytes: The most tensor data in one of a folder's files.
+        stem: What a folder's file names start with.
+        variant: Goes into a folder's file names, such as "fp16".
+        checksums: Keeps a CRC32C of each tensor, for `load(verify=True)`.
+        durable: Syncs the data to the disk before it is published.
+        wait: With False, copies the checkpoint to host memory and returns a future.
+        progress: Shows a progress bar on standard error.
+        io: Tuning. The defaults are the fast settings.
+    """
+    target = find_target(location, stem, variant)
+    values, twins = state_of(tensors)
+    check_names(values, target)
+    metadata = copy_metadata(metadata, target)
+    stored = {name: borrow_tensor(name, value, target) for name, value in values.items()}
+    if ties := find_ties(stored, twins, metadata or {}):
+        metadata = {**(metadata or {}), **ties}
+        stored = {name: tensor for name, tensor in stored.items() if name not in ties}
+    layouts = lay_out(
+        {name: tensor.spec for name, tensor in stored.items()},
+        metadata,
+        target,
+        for_torch=any(tensor.framework == "torch" for tensor in stored.values()),
+        max_shard_bytes=max_shard_bytes,
+        checksums=checksums,
+    )
+
+    saving = _Save(location, target, layouts, checked_io(io), checksums, durable)
+    with progress_bar(progress, "Saving", sum(t.spec.nbytes for t in stored.values())) as report:
+        if not wait:
+            return saving.in_background(stored, report)
+        if target.place:
+            saving.to_path(stored, report)
+        else:
+            saving.to_stream(stored, report)
+    return None
+
+
+_Reporter = Callable[[int], None] | None
+
+
+@dataclass(frozen=True)
+class _Save:
+    location: Destination
+    target: Target
+    layouts: Sequence[Layout]
+    io: IO
+    checksums: bool
+    durable: bool
+
+    def to_path(self, tensors: Mapping[str, Outgoing], report: _Reporter) -> None:
+        with closing(self._open_sink()) as sink:
+            self._copier(self.checksums, report).fill(sink.files, self.layouts, tensors)
+            sink.commit()
+
+    def to_stream(self, tensors: Mapping[str, Outgoing], report: _Reporter) -> None:
+        (layout,) = self.layouts
+        first_pass = self._copier(checksums=True)
+        if self.checksums:
+            # They stand before the data, and a file object may not be able to seek back.
+            for _ in first_pass.windows(layout, tensors):
+                pass
+        data = self._copier(report=report).windows(layout, tensors)
+        write_stream(self.location, chain([layout.header(first_pass.checksums)], data))
+
+    def in_background(self, tensors: Mapping[str, Outgoing], report: _Reporter) -> Future[None]:
+        background.wait_for_earlier_saves()
+        with ExitStack() as held:
+            # Locked now, so that saves land in the order of their calls and bad paths raise here.
+            sink = held.enter_context(closing(self._open_sink())) if self.target.place else None
+            sizes = [layout.size for layout in self.layouts]
+            images = background.allocate_images(sizes, self.target.name)
+            held.callback(images.clear)
+            copier = self._copier(self.checksums, report)
+            copier.fill([File.in_memory(image) for image in images], self.layouts, tensors)
+            if sink:
+                sink.hand_over()
+            handed_over = held.pop_all()
+
+        def finish() -> None:
+            with handed_over:
+                self._write_images(images, sink)
+
+        return background.finish_later(finish, self.target.name)
+
+    def _write_images(self, images: list[memoryview], sink: LocalSink | None) -> None:
+        if sink:
+            self._copier().seal(sink.files, images)
+            sink.commit()
+        else:
+            starts = range(0, len(images[0]), _STREAM_PART_BYTES)
+            parts = (bytes(images[0][at : at + _STREAM_PART_BYTES]) for at in starts)
+            write_stream(self.location, parts)
+
+    def _open_sink(self) -> LocalSink:
+        assert self.target.place
+        return LocalSink(self.target.place, self.layouts, self.durable)
+
+    def _copier(self, checksums: bool = False, report: _Reporter = None) -> Copier:
+        return Copier(
+            self.target.name, self.io, checksums=checksums, durable=self.durable, report=report
+        )

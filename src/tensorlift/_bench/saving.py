@@ -1,0 +1,61 @@
+"""The contenders of the save job."""
+
+import importlib
+import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import tensorlift
+from tensorlift._bench.contenders import Contender, Task, Tensors
+
+_WRITE_BYTES = 4 << 20
+
+
+def _save(task: Task, **options: Any) -> None:
+    tensorlift.save(task.tensors, task.output, **options)
+
+
+def _save_later(task: Task) -> None:
+    """The clock stops when the caller may go on. Python waits for the rest before the check."""
+    task.unfinished.append(tensorlift.save(task.tensors, task.output, durable=False, wait=False))
+
+
+def _save_file(task: Task) -> None:
+    """The shards of the checkpoint, one after the other, as transformers saves them."""
+    save_file = importlib.import_module("safetensors.torch").save_file
+    with tensorlift.open(task.location) as checkpoint:
+        for number, file in enumerate(checkpoint.files):
+            shard: Tensors = {n: task.tensors[n] for n, it in checkpoint.items() if it.file == file}
+            save_file(shard, os.path.join(task.output, f"{number}.safetensors"))
+
+
+def _write_disk(task: Task, direct: bool) -> None:
+    """Files of the checkpoint's sizes, side by side and synced, from bytes already on the host."""
+    flags = os.O_WRONLY | os.O_CREAT | (os.O_DIRECT if direct else 0)
+    block = mmap.mmap(-1, _WRITE_BYTES, mmap.MAP_PRIVATE)
+    block.write(os.urandom(_WRITE_BYTES))
+    descriptors, writes = [], []
+    for number, file in enumerate(task.files):
+        descriptors.append(descriptor := os.open(os.path.join(task.output, str(number)), flags))
+        os.posix_fallocate(descriptor, 0, size := os.path.getsize(file))
+        writes += [(offset, descriptor) for offset in range(0, size, _WRITE_BYTES)]
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(lambda write: os.pwrite(write[1], block, write[0]), sorted(writes)))
+        list(pool.map(os.fsync, descriptors))
+
+
+def _ours(setting: str, **options: Any) -> Contender:
+    return Contender("tensorlift.save", setting, partial(_save, **options))
+
+
+SAVERS = [
+    Contender("disk", "O_DIRECT", partial(_write_disk, direct=True), checked=False),
+    Contender("disk", "buffered", partial(_write_disk, direct=False), checked=False),
+    _ours("durable"),
+    _ours("durable=False", durable=False),
+    _ours("durable=False, checksums", durable=False, checksums=True),
+    Contender("tensorlift.save", "wait=False, until it returns", _save_later),
+    Contender("safetensors", "save_file", _save_file, "safetensors.torch"),
+]

@@ -1,0 +1,85 @@
+"""torch tensors and modules on their way into a file."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from tensorlift._format.dtypes import CODES
+from tensorlift._format.layout import Spec
+from tensorlift._frameworks import torch as adapter
+from tensorlift._frameworks.base import UnsupportedError
+from tensorlift._frameworks.outgoing import WINDOW_BYTES, Block, Outgoing
+from tensorlift._plan.windows import windows
+
+# Copies go through these, which every device can copy and which keep the bits of a NaN.
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def spec_of(dtype: torch.dtype, shape: tuple[int, ...]) -> Spec:
+    code = CODES.get(str(dtype).removeprefix("torch."))
+    if code is None:
+        raise UnsupportedError(f"safetensors has no dtype for {dtype}")
+    if code != "F4":
+        return Spec(code, shape)
+    if not shape:
+        raise UnsupportedError("a pair of F4 values needs at least one dimension")
+    return Spec(code, (*shape[:-1], 2 * shape[-1]))
+
+
+def state_of(module: torch.nn.Module) -> tuple[Mapping[str, Any], set[str]]:
+    """Its tensors, and the names that transformers expects to be left out where they are tied."""
+    state = module.state_dict()
+    patterns = getattr(module, "_tied_weights_keys", None) or ()
+    return state, {name for name in state if any(re.search(p, name) for p in patterns)}
+
+
+class OutgoingTensor(Outgoing):
+    framework = "torch"
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        _check_has_data(tensor)
+        self._tensor = tensor = tensor.detach()
+        self.spec = spec_of(tensor.dtype, tuple(tensor.shape))
+        self._device = adapter.device_of(tensor)
+        self.gpu = self._device.ordinal if self._device.kind == "cuda" else None
+        self._signs = (tensor.is_conj(), tensor.is_neg())
+        self.packed = tensor.is_contiguous() and not any(self._signs)
+        # Other devices may have no addresses, and then each tensor stands for itself.
+        address = (
+            id(self) if self._device.kind == "other" and not tensor.is_cuda else tensor.data_ptr()
+        )
+        strides = tensor.is_contiguous() or tensor.stride()
+        self.identity = (tensor.device, address, self.spec, strides, self._signs)
+
+    def blocks(self, from_gpu: bool) -> Iterator[Block]:
+        tensor, gpu = self._tensor, self.gpu if from_gpu else None
+        reachable = gpu is not None or self._device.kind == "host"
+        stream = self._device.stream()
+        if self.packed and reachable:
+            yield Block(tensor, tensor.data_ptr(), tensor.nbytes, gpu, stream)
+            return
+        for window in windows(tensor.shape, WINDOW_BYTES // tensor.itemsize):
+            values = tensor[window].resolve_conj().resolve_neg().view(_INTEGERS[tensor.itemsize])
+            copy = (self._device if reachable else adapter.open_device("cpu")).empty_like(values)
+            copy.copy_(values)
+            yield Block(copy, copy.data_ptr(), copy.nbytes, gpu, stream, scratch=True)
+
+
+def _check_has_data(tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise UnsupportedError("it is sparse or nested; make it dense first")
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        raise UnsupportedError("it holds no data: it is on the meta device, or not initialised")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise UnsupportedError(f"a {type(tensor).__name__} is not plain data; pass a plain tensor")
+    if tensor.numel() and (tensor.is_cpu or tensor.is_cuda):
+        # Sharding libraries free a storage and keep its tensor.
+        last = sum(
+            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        if (
+            tensor.storage_offset() + last + 1
+        ) * tensor.itemsize > tensor.untyped_storage().nbytes():
+            raise UnsupportedError("its storage has been freed or shrunk")

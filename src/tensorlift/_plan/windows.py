@@ -1,0 +1,18 @@
+"""Cutting a tensor into parts that fit a scratch buffer."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+
+def windows(shape: Sequence[int], most_elements: int) -> Iterator[tuple[slice, ...]]:
+    """Indices that cover a tensor in row-major order, each at most so many elements."""
+    if math.prod(shape) <= most_elements:
+        yield ()
+        return
+    cut = next(d for d in range(len(shape)) if math.prod(shape[d + 1 :]) <= most_elements)
+    step = most_elements // math.prod(shape[cut + 1 :])
+    for outer in itertools.product(*map(range, shape[:cut])):
+        leading = tuple(slice(at, at + 1) for at in outer)
+        for start in range(0, shape[cut], step):
+            yield (*leading, slice(start, start + step))

@@ -1,0 +1,214 @@
+"""Replacing a local checkpoint whole or not at all.
+
+New files are written under hidden names, and their first eight bytes last, so a half-written one
+never loads. Then one rename or one removal is the commit:
+
+One file      Rename it into place (commit). In a folder, then remove the old index.
+Shards        1. If the live index names none of the new shards' names, rename them into place.
+                 Otherwise publish an index of the hidden names (commit), and then give each shard
+                 its usual name as well.
+              2. Publish the index of the usual names (commit, if step 1 was not).
+              3. Remove an old single file. That wins over an index, so this is then the commit.
+
+Before any of that, the lock's note lists the old shards and the new ones. A *sweep* removes those
+of them, and those of our hidden files, that no index names. It is right at every point, so the same
+sweep ends a finished save, ends a failed one, and clears up after a killed one.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from tensorlift._format.folder import SUFFIX, Naming, is_index
+from tensorlift._format.index import encode_index
+from tensorlift._format.layout import Layout
+from tensorlift._pump import Failure, File, Stop
+from tensorlift._storage.folder import Folder
+from tensorlift._storage.lock import SaveLock
+from tensorlift.errors import SafetensorError, _system_error
+
+
+class Place(NamedTuple):
+    """Where a save goes: one file, or a folder's checkpoint."""
+
+    location: str
+    naming: Naming | None  # None for one file.
+
+
+class _Staged(NamedTuple):
+    hidden: str
+    name: str
+    layout: Layout
+    file: File
+
+
+class LocalSink:
+    """Holds the location's lock from its start until `close`. Without `commit`, nothing changes."""
+
+    def __init__(self, place: Place, layouts: Sequence[Layout], durable: bool) -> None:
+        self._lock: SaveLock | None = None
+        self._location, self._naming = place
+        if self._naming:
+            path, self._single = self._location, self._naming.single
+            names = self._naming.shards(len(layouts))
+        else:
+            path, self._single = os.path.split(self._location)
+            names = [self._single]
+        self._prefix = f".tensorlift-{hashlib.sha256(os.fsencode(self._single)).hexdigest()[:16]}"
+        self._token = f"{self._prefix}-{os.urandom(4).hex()}"
+        self._owner = os.getpid()
+        self._staged: list[_Staged] = []
+        self._old_shards: set[str] = set()
+        with self._errors():
+            self._folder = Folder(path, durable)
+            try:
+                self._begin(dict(zip(names, layouts, strict=True)))
+            except BaseException:
+                self.close()
+                raise
+
+    @property
+    def files(self) -> list[File]:
+        return [staged.file for staged in self._staged]
+
+    def hand_over(self) -> None:
+        assert self._lock
+        self._lock.hand_over()
+
+    def commit(self) -> None:
+        with self._errors():
+            for staged in self._staged:
+                self._folder.settle(staged.file.fileno())
+            if self._naming:
+                self._note_files()
+            if self._naming and len(self._staged) > 1:
+                self._commit_shards(self._naming.index)
+            else:
+                self._commit_file(self._naming.index if self._naming else None)
+
+    def close(self) -> None:
+        if self._owner != os.getpid():
+            return
+        lock, swept = self._lock, False
+        try:
+            for staged in self._staged:
+                staged.file.close()
+            # The save's outcome stands either way, and the next save sweeps again.
+            with contextlib.suppress(OSError):
+                if lock and self._naming:
+                    self._sweep(lock)
+                elif lock:
+                    # No sweep, so that many saves into one large folder do not each list it.
+                    self._folder.remove(self._hidden_name(1))
+                swept = True
+        finally:
+            self._lock = None
+            if lock:
+                lock.release(keep_note=not swept)
+            self._folder.unmake_if_empty()
+
+    def __del__(self) -> None:
+        if self._lock:
+            self.close()
+
+    def _begin(self, layouts: Mapping[str, Layout]) -> None:
+        if self._naming:
+            self._folder.make()
+        self._lock = SaveLock(self._folder.path(f"{self._prefix}.lock"), self._location)
+        if self._naming or self._lock.inherited:
+            self._sweep(self._lock)
+
+        others = []
+        if self._naming:
+            self._old_shards = self._folder.files_of_index(self._naming.index) or set()
+            others = [self._single, *sorted(self._old_shards), self._naming.index]
+        modes = {name: self._folder.mode_to_keep(name) for name in [*layouts, *others]}
+        # A file with a new name is as private as the checkpoint that it replaces.
+        usual = next((mode for mode in modes.values() if mode is not None), None)
+        self._modes = {name: usual if mode is None else mode for name, mode in modes.items()}
+
+        for number, (name, layout) in enumerate(layouts.items(), 1):
+            hidden = self._hidden_name(number)
+            file = File.adopt(self._folder.create(hidden, self._modes[name]), layout.size)
+            self._staged.append(_Staged(hidden, name, layout, file))
+            file.reserve()
+
+    def _hidden_name(self, number: int) -> str:
+        return f"{self._token}-{number:05}{SUFFIX}"
+
+    def _commit_file(self, index: str | None) -> None:
+        if index and self._single in self._old_shards:
+            # It must not come to describe the new file.
+            self._folder.remove(index)
+            self._folder.sync()
+        self._folder.rename(self._staged[0].hidden, self._single)
+        self._folder.sync()
+        if index:
+            self._folder.remove(index)
+            self._folder.sync()
+
+    def _commit_shards(self, index: str) -> None:
+        in_the_way = any(staged.name in self._old_shards for staged in self._staged)
+        if in_the_way:
+            self._publish_index(index, [staged.hidden for staged in self._staged])
+        for hidden, name, *_ in self._staged:
+            if in_the_way:
+                self._folder.duplicate(hidden, hidden := f"{hidden}.copy")
+            self._folder.rename(hidden, name)
+        self._publish_index(index, [staged.name for staged in self._staged])
+        self._folder.remove(self._single)
+        self._folder.sync()
+
+    def _publish_index(self, index: str, names: list[str]) -> None:
+        shards = {name: s.layout.entries for name, s in zip(names, self._staged, strict=True)}
+        hidden = f"{self._token}.index"
+        self._folder.write(hidden, encode_index(shards), self._modes[index])
+        self._folder.sync()
+        self._folder.rename(hidden, index)
+        self._folder.sync()
+
+    def _note_files(self) -> None:
+        assert self._lock
+        files = [(name, self._identity(name)) for name in sorted(self._old_shards)]
+        files += [(staged.name, self._identity(staged.hidden)) for staged in self._staged]
+        self._lock.add_note(f"\n{json.dumps(files)}\n".encode(), self._folder.durable)
+
+    def _identity(self, name: str) -> list[int] | None:
+        """Tells a file from one that someone else has since put under its name."""
+        status = self._folder.status(name)
+        return None if status is None else [status.st_ino, status.st_size, status.st_mtime_ns]
+
+    def _sweep(self, lock: SaveLock) -> None:
+        present = set(self._folder.names())
+        unwanted = {name for name in present if name.startswith(f"{self._prefix}-")}
+        # A damaged index hides which shards it needs, so they all stay.
+        if all(self._folder.files_of_index(name) is not None for name in present if is_index(name)):
+            unwanted.update(
+                name
+                for name, identity in _noted_files(lock.read_note())
+                if name in present and name.endswith(SUFFIX) and name != self._single
+                if self._identity(name) == identity
+            )
+        for name in unwanted - self._folder.files_in_use() if unwanted else ():
+            self._folder.remove(name)
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Failure as failure:
+            raise _system_error(Stop(*failure.args).errno, "saving", self._location) from None
+        except OSError as error:
+            if isinstance(error, SafetensorError) or error.errno is None:
+                raise
+            raise _system_error(error.errno, "saving", self._location, error.strerror) from None
+
+
+def _noted_files(note: bytes) -> Iterator[tuple[str, object]]:
+    for line in note.splitlines():
+        # A kill can cut a line short, but only before its save has changed anything.
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            yield from [(str(name), identity) for name, identity in json.loads(line)]
