@@ -305,3 +305,16 @@ def test_progress_counts_every_byte(tmp_path, tensors, capsys):
     for location in (tmp_path, io.BytesIO()):
         tensorlift.save(tensors, location, progress=True, checksums=True)
         assert "100%" in capsys.readouterr().err
+
+
+def test_subclasses_of_str_are_text():
+    content = saved({np.str_("w"): torch.ones(1)}, metadata={np.str_("torch"): torch.__version__})
+    assert content == safetensors.torch.save({"w": torch.ones(1)}, {"torch": torch.__version__})
+
+
+def test_ties_inside_a_transformers_submodule_keep_its_name():
+    inner = tied_model()
+    inner._tied_weights_keys = ["0.weight"]
+    assert tensorlift.open(saved(torch.nn.Sequential(inner))).metadata == {
+        "0.0.weight": "0.1.weight"
+    }

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import itertools
 import os
 import random
@@ -9,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 
@@ -86,7 +88,7 @@ def in_child(action):
 
 def at_call(number, strike):
     """Strikes just before the save's nth call that can change the disk."""
-    changing = {"open", "replace", "link", "unlink", "fsync", "mkdir", "fchmod", "write", "lockf"}
+    changing = {"open", "replace", "link", "unlink", "fsync", "mkdir", "fchmod", "write", "flock"}
     calls = itertools.count()
 
     def watch(frame, event, function):
@@ -173,8 +175,8 @@ def test_error_before_each_step(tmp_path, before, after, error):
         version = check_whole(folder, had_old=True)
         assert version == NEW or raised
         if (before, after) != (1, 3) and version == OLD:
-            # A save that never got the lock may not remove its empty file.
-            assert {path.name for path in folder.iterdir() if path.stat().st_size} == listed
+            # A save that never got the lock may not remove its file.
+            assert {name for name in os.listdir(folder) if not name.endswith(".lock")} == listed
         check_next_save_clears_up(folder)
         if next(calls) <= step:
             break
@@ -313,3 +315,91 @@ def test_data_is_synced_before_it_is_published(tmp_path, monkeypatch, durable):
     save(tmp_path, NEW, 3, durable=durable)
     assert renamed == [durable] * 5
     assert (tmp_path.stat().st_ino in synced) == durable
+
+
+def open_writer(folder):
+    writer = tensorlift.Writer(folder, dict.fromkeys(NAMES, ("U8", [100])), max_shard_bytes=200)
+    for name in NAMES:
+        writer.write(name, np.full(100, NEW, np.uint8))
+    return writer
+
+
+def test_lock_survives_a_backup_of_the_folder(tmp_path):
+    save(folder := tmp_path / "model", OLD, 3)
+    writer = open_writer(folder)
+    shutil.copytree(folder, tmp_path / "backup")
+    rival = in_child(lambda: save(folder, NEXT, 3))
+    time.sleep(0.3)
+    assert version_of(tensorlift.load(folder)) == OLD
+    writer.close()
+    assert os.waitpid(rival, 0)[1] == 0
+    assert version_of(tensorlift.load(folder)) == NEXT
+
+
+def test_without_locks_an_overtaken_save_fails_and_harms_nothing(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "No locks")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    save(tmp_path, OLD, 3)
+    writer = open_writer(tmp_path)
+    assert os.waitpid(in_child(lambda: save(tmp_path, NEXT, 3)), 0)[1] == 0
+    with pytest.raises(tensorlift.TransferError, match="took over"):
+        writer.close()
+    with pytest.raises(tensorlift.SafetensorError, match="nothing was saved"):
+        writer.close()
+    assert version_of(read_as_transformers(tmp_path)) == NEXT
+
+
+def test_ctrl_c_at_any_line_lets_its_handler_save(tmp_path):
+    save(tmp_path, OLD, 2, durable=False)
+    for line in itertools.count():
+        lines = itertools.count()
+
+        def trace(frame, event, _, line=line, lines=lines):
+            if not frame.f_code.co_filename.endswith(("lock.py", "sink.py")):
+                return None
+            if event == "line" and frame.f_code.co_name != "__del__" and next(lines) == line:
+                raise KeyboardInterrupt
+            return trace
+
+        sys.settrace(trace)
+        try:
+            save(tmp_path, NEW, 2, durable=False)
+            break
+        except KeyboardInterrupt:
+            check_whole(tmp_path, had_old=True)
+            save(tmp_path, OLD, 2, durable=False)
+        finally:
+            sys.settrace(None)
+        assert len(os.listdir(tmp_path)) == 3
+    assert line > 100
+
+
+def test_save_under_another_name_clears_up_after_a_kill_but_not_a_running_save(tmp_path):
+    def start(name):
+        return tensorlift.Writer(tmp_path / name, {})
+
+    running = start("running.safetensors")
+    os.waitpid(in_child(lambda: (start("step100.safetensors"), kill_self())), 0)
+    assert len(os.listdir(tmp_path)) == 4
+    save(tmp_path / "step200.safetensors", NEW, 1)
+    running.close()
+    assert sorted(os.listdir(tmp_path)) == ["running.safetensors", "step200.safetensors"]
+
+
+def test_damaged_index_of_another_checkpoint_keeps_no_old_shard(tmp_path):
+    save(tmp_path, OLD, 3)
+    (tmp_path / "other.safetensors.index.json").write_text("{")
+    save(tmp_path, NEW, 1)
+    assert sorted(os.listdir(tmp_path)) == ["model.safetensors", "other.safetensors.index.json"]
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="needs to become another user")
+def test_another_user_can_follow_a_killed_save():
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        save(folder, OLD, 3)
+        os.waitpid(in_child(lambda: (open_writer(folder), kill_self())), 0)
+        assert os.waitpid(in_child(lambda: (os.setuid(65534), save(folder, NEXT, 1))), 0)[1] == 0
+        assert os.listdir(folder) == ["model.safetensors"]

@@ -88,7 +88,7 @@ def test_wrong_write_is_refused_and_the_writer_goes_on(tmp_path):
 
 @pytest.mark.parametrize(
     "pair",
-    [("f32", [1]), ("F32", [-1]), ("F32", [1.5]), ("F4", [3]), ("F32", [1 << 62]), 5],
+    [("f32", [1]), (None, [1]), ("F32", [-1]), ("F32", [1.5]), ("F4", [3]), ("F32", [1 << 62]), 5],
     ids=str,
 )
 def test_bad_declaration_is_named(tmp_path, pair):
@@ -158,3 +158,19 @@ def test_python_finishes_background_saves_before_it_exits(tmp_path, run_python):
     run_python(script, tmp_path)
     for folder in ("early", "late"):
         assert tensorlift.load(tmp_path / folder)["w"].sum() == 8 << 20
+
+
+def test_failed_background_save_frees_its_copy(run_python):
+    script = """
+        import gc, numpy, tensorlift
+        gc.disable()
+
+        class Full:
+            def write(self, content):
+                raise OSError("full")
+
+        future = tensorlift.save({"w": numpy.broadcast_to(0.0, 32 << 20)}, Full(), wait=False)
+        assert future.exception()
+        print(open("/proc/self/status").read().partition("VmRSS:")[2].split()[0])
+    """
+    assert int(run_python(script).stdout) << 10 < 200 << 20

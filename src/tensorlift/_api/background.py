@@ -4,6 +4,7 @@ import logging
 import mmap
 import os
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent import futures
 
@@ -44,6 +45,10 @@ def finish_later(finish: Callable[[], None], location: str) -> futures.Future[No
         except BaseException as error:
             # Nobody may ever ask the future, and a lost checkpoint must not pass in silence.
             logging.getLogger("tensorlift").error("Saving %r failed: %s", location, error)
+            cause: BaseException | None = error
+            while cause:
+                traceback.clear_frames(cause.__traceback__)  # Its frames hold the copy.
+                cause = cause.__context__
             future.set_exception(error)
         else:
             future.set_result(None)

@@ -69,6 +69,8 @@ class Writer:
                 f"{printable(target.name)}: checksums stand before the data, so a Writer cannot "
                 "keep them in a file object that cannot seek. Use save, or write to a path."
             )
+        if not isinstance(tensors, Mapping):
+            raise TypeError("a Writer takes a mapping of each name to its (dtype, shape)")
         check_names(tensors, target)
         declared = {name: _declared(name, pair, target) for name, pair in tensors.items()}
         self._unwritten = {name: spec for name, (spec, _) in declared.items()}
@@ -86,6 +88,7 @@ class Writer:
         )
         self._checksums: dict[str, int] = {}
         self._written_bytes = 0
+        self._published = False
         self._lock = threading.Lock()
 
         with ExitStack() as held:
@@ -94,6 +97,7 @@ class Writer:
                 self._sink = held.enter_context(
                     closing(LocalSink(target.place, self._layouts, durable))
                 )
+                self._sink.keep_between_calls()
                 self._files = self._sink.files
             else:
                 # Tensors come in any order, and the file object must get nothing until the last.
@@ -149,6 +153,9 @@ class Writer:
                 with held:
                     if publish:
                         self._publish()
+                        self._published = True
+            elif publish and not self._published:
+                raise SafetensorError(f"{printable(self._target.name)}: nothing was saved.")
 
     def _publish(self) -> None:
         if self._unwritten:
@@ -167,7 +174,7 @@ def _declared(
     name: str, pair: tuple[Any, Sequence[int]], target: Target
 ) -> tuple[Spec, str | None]:
     try:
-        if not isinstance(pair, Sequence) or len(pair) != 2:
+        if not isinstance(pair, Sequence) or len(pair) != 2 or pair[0] is None:
             raise TypeError("it must be declared as (dtype, shape)")
         shape = tuple(map(operator.index, pair[1]))
         if (

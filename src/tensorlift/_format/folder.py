@@ -24,7 +24,9 @@ class Naming:
     def checked(cls, stem: str, variant: str | None) -> "Naming":
         if not isinstance(stem, str) or not re.fullmatch(r"[^./\\\0][^/\\\0]*", stem):
             raise ValueError(f"stem must be the start of a visible file's name, not {stem!r}")
-        if variant is not None and not re.fullmatch(r"[^./\\\0]+", variant):
+        if variant is not None and not (
+            isinstance(variant, str) and re.fullmatch(r"[^./\\\0]+", variant)
+        ):
             raise ValueError(f"variant must be a word without dots or slashes, not {variant!r}")
         return cls(stem, variant)
 
@@ -47,8 +49,10 @@ class Naming:
         return "" if self.variant is None else f".{self.variant}"
 
 
-def is_index(name: str) -> bool:
-    return _INDEX.fullmatch(name) is not None
+def single_of_index(name: str) -> str | None:
+    """What an index's checkpoint is called as one file. None if the name is not an index's."""
+    found = _INDEX.fullmatch(name)
+    return found and f"{found[1]}{found[2] or ''}{SUFFIX}"
 
 
 def choose_checkpoint(

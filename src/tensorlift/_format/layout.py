@@ -52,6 +52,7 @@ class Layout:
             own = {name: checksums[name] for name in self.entries}
             metadata = {**(metadata or {}), CHECKSUM_KEY: encode_checksums(own)}
         first = {} if metadata is None else {METADATA_KEY: dict(sorted(metadata.items()))}
-        text = msgspec.json.encode({**first, **self.entries})
+        # The hook takes subclasses of str, such as torch.__version__.
+        text = msgspec.json.encode({**first, **self.entries}, enc_hook=str.__str__)
         text += b" " * (-len(text) % 8)
         return len(text).to_bytes(LENGTH_BYTES, "little") + text

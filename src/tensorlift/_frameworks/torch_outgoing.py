@@ -31,8 +31,13 @@ def spec_of(dtype: torch.dtype, shape: tuple[int, ...]) -> Spec:
 def state_of(module: torch.nn.Module) -> tuple[Mapping[str, Any], set[str]]:
     """Its tensors, and the names that transformers expects to be left out where they are tied."""
     state = module.state_dict()
-    patterns = getattr(module, "_tied_weights_keys", None) or ()
-    return state, {name for name in state if any(re.search(p, name) for p in patterns)}
+    twins: set[str] = set()
+    for path, part in module.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        for pattern in getattr(part, "_tied_weights_keys", None) or ():
+            inside = (name for name in state if name.startswith(prefix))
+            twins.update(name for name in inside if re.search(pattern, name.removeprefix(prefix)))
+    return state, twins
 
 
 class OutgoingTensor(Outgoing):

@@ -2,12 +2,12 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import shutil
 import stat
 from contextlib import closing
 
-from tensorlift._format.folder import is_index
 from tensorlift._storage.shards import read_index
 from tensorlift._storage.source import Source
 from tensorlift.errors import FormatError
@@ -25,8 +25,9 @@ class Folder:
     def path(self, name: str) -> str:
         return os.path.join(self._path, name)
 
-    def names(self) -> list[str]:
-        return os.listdir(self._path)
+    def names(self, most: int | None = None) -> list[str]:
+        with os.scandir(self._path) as entries:
+            return [entry.name for entry in itertools.islice(entries, most)]
 
     def make(self) -> None:
         path = self._path.rstrip("/")
@@ -119,11 +120,6 @@ class Folder:
             return set()
         except FormatError:
             return None
-
-    def files_in_use(self) -> set[str]:
-        """Those that any index in the folder names."""
-        indexes = filter(is_index, self.names())
-        return {file for index in indexes for file in self.files_of_index(index) or ()}
 
     def _sync_folder(self, path: str) -> None:
         if not self.durable:

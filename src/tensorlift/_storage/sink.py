@@ -10,24 +10,22 @@ Shards        1. If the live index names none of the new shards' names, rename t
               2. Publish the index of the usual names (commit, if step 1 was not).
               3. Remove an old single file. That wins over an index, so this is then the commit.
 
-Before any of that, the lock's note lists the old shards and the new ones. A *sweep* removes those
-of them, and those of our hidden files, that no index names. It is right at every point, so the same
-sweep ends a finished save, ends a failed one, and clears up after a killed one.
+A sweep (see `sweep.py`) then removes what is obsolete.
 """
 
 import contextlib
-import hashlib
-import json
+import errno
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tensorlift._format.folder import SUFFIX, Naming, is_index
+from tensorlift._format.folder import SUFFIX, Naming
 from tensorlift._format.index import encode_index
 from tensorlift._format.layout import Layout
 from tensorlift._pump import Failure, File, Stop
 from tensorlift._storage.folder import Folder
 from tensorlift._storage.lock import SaveLock
+from tensorlift._storage.sweep import LOCK_SUFFIX, hidden_prefix, note_files, sweep, sweep_abandoned
 from tensorlift.errors import SafetensorError, _system_error
 
 
@@ -48,8 +46,9 @@ class _Staged(NamedTuple):
 class LocalSink:
     """Holds the location's lock from its start until `close`. Without `commit`, nothing changes."""
 
+    _open = False
+
     def __init__(self, place: Place, layouts: Sequence[Layout], durable: bool) -> None:
-        self._lock: SaveLock | None = None
         self._location, self._naming = place
         if self._naming:
             path, self._single = self._location, self._naming.single
@@ -57,13 +56,14 @@ class LocalSink:
         else:
             path, self._single = os.path.split(self._location)
             names = [self._single]
-        self._prefix = f".tensorlift-{hashlib.sha256(os.fsencode(self._single)).hexdigest()[:16]}"
+        self._prefix = hidden_prefix(self._single)
         self._token = f"{self._prefix}-{os.urandom(4).hex()}"
-        self._owner = os.getpid()
         self._staged: list[_Staged] = []
         self._old_shards: set[str] = set()
         with self._errors():
             self._folder = Folder(path, durable)
+            self._lock = SaveLock(self._folder.path(self._prefix + LOCK_SUFFIX))
+            self._open = True
             try:
                 self._begin(dict(zip(names, layouts, strict=True)))
             except BaseException:
@@ -75,51 +75,54 @@ class LocalSink:
         return [staged.file for staged in self._staged]
 
     def hand_over(self) -> None:
-        assert self._lock
+        """Another thread will finish the save."""
         self._lock.hand_over()
+
+    def keep_between_calls(self) -> None:
+        self._lock.lasting = True
 
     def commit(self) -> None:
         with self._errors():
             for staged in self._staged:
                 self._folder.settle(staged.file.fileno())
+            self._check_staged()
             if self._naming:
-                self._note_files()
+                files = [(name, name) for name in sorted(self._old_shards)]
+                files += [(staged.name, staged.hidden) for staged in self._staged]
+                note_files(self._folder, self._lock, [f for f in files if f[0] != self._single])
             if self._naming and len(self._staged) > 1:
                 self._commit_shards(self._naming.index)
             else:
                 self._commit_file(self._naming.index if self._naming else None)
 
     def close(self) -> None:
-        if self._owner != os.getpid():
-            return
-        lock, swept = self._lock, False
+        swept = False
         try:
             for staged in self._staged:
                 staged.file.close()
             # The save's outcome stands either way, and the next save sweeps again.
             with contextlib.suppress(OSError):
-                if lock and self._naming:
-                    self._sweep(lock)
-                elif lock:
-                    # No sweep, so that many saves into one large folder do not each list it.
+                if self._lock.held and self._naming:
+                    sweep(self._folder, self._prefix, self._lock)
+                elif self._lock.held:
                     self._folder.remove(self._hidden_name(1))
                 swept = True
         finally:
-            self._lock = None
-            if lock:
-                lock.release(keep_note=not swept)
+            self._lock.release(keep_note=not swept)
+            self._open = False
             self._folder.unmake_if_empty()
 
     def __del__(self) -> None:
-        if self._lock:
+        if self._open and self._lock.held:
             self.close()
 
     def _begin(self, layouts: Mapping[str, Layout]) -> None:
         if self._naming:
             self._folder.make()
-        self._lock = SaveLock(self._folder.path(f"{self._prefix}.lock"), self._location)
+        sweep_abandoned(self._folder, self._prefix)
+        self._lock.acquire(self._location)
         if self._naming or self._lock.inherited:
-            self._sweep(self._lock)
+            sweep(self._folder, self._prefix, self._lock)
 
         others = []
         if self._naming:
@@ -170,30 +173,11 @@ class LocalSink:
         self._folder.rename(hidden, index)
         self._folder.sync()
 
-    def _note_files(self) -> None:
-        assert self._lock
-        files = [(name, self._identity(name)) for name in sorted(self._old_shards)]
-        files += [(staged.name, self._identity(staged.hidden)) for staged in self._staged]
-        self._lock.add_note(f"\n{json.dumps(files)}\n".encode(), self._folder.durable)
-
-    def _identity(self, name: str) -> list[int] | None:
-        """Tells a file from one that someone else has since put under its name."""
-        status = self._folder.status(name)
-        return None if status is None else [status.st_ino, status.st_size, status.st_mtime_ns]
-
-    def _sweep(self, lock: SaveLock) -> None:
-        present = set(self._folder.names())
-        unwanted = {name for name in present if name.startswith(f"{self._prefix}-")}
-        # A damaged index hides which shards it needs, so they all stay.
-        if all(self._folder.files_of_index(name) is not None for name in present if is_index(name)):
-            unwanted.update(
-                name
-                for name, identity in _noted_files(lock.read_note())
-                if name in present and name.endswith(SUFFIX) and name != self._single
-                if self._identity(name) == identity
-            )
-        for name in unwanted - self._folder.files_in_use() if unwanted else ():
-            self._folder.remove(name)
+    def _check_staged(self) -> None:
+        """Where locks do not work, another save may have taken them for leftovers."""
+        for staged in self._staged:
+            if not self._lock.held or self._folder.status(staged.hidden) is None:
+                raise OSError(errno.ECANCELED, "Another save to the same place took over")
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
@@ -205,10 +189,3 @@ class LocalSink:
             if isinstance(error, SafetensorError) or error.errno is None:
                 raise
             raise _system_error(error.errno, "saving", self._location, error.strerror) from None
-
-
-def _noted_files(note: bytes) -> Iterator[tuple[str, object]]:
-    for line in note.splitlines():
-        # A kill can cut a line short, but only before its save has changed anything.
-        with contextlib.suppress(ValueError, TypeError, RecursionError):
-            yield from [(str(name), identity) for name, identity in json.loads(line)]
