@@ -7,20 +7,30 @@
 #include "pages.h"
 
 namespace tensorlift {
+namespace {
 
-Batch::Batch(std::shared_ptr<File> file, const std::vector<Copy>& table, Access access, Gpu* gpu)
-    : file_(std::move(file)), access_(access), gpu_(gpu) {
+// A chunk of scattered runs is kept to the work of so many plain ones, so that threads share it.
+constexpr std::uint64_t most_chunk_cost = 2;
+
+}  // namespace
+
+Batch::Batch(std::shared_ptr<File> file, const std::vector<Copy>& table, Patterns patterns,
+             Access access, Gpu* gpu)
+    : file_(std::move(file)), patterns_(std::move(patterns)), access_(access), gpu_(gpu) {
+    if (writes() && !patterns_.empty()) throw misuse("a write has a pattern");
     rows_.reserve(table.size());
     for (const Copy& copy : table) {
-        if (copy.offset > file_->size() || copy.bytes > file_->size() - copy.offset) {
-            throw misuse("a copy reaches past the end of its file");
-        }
+        auto number = static_cast<std::size_t>(&copy - table.data());
+        const Pattern* pattern = patterns_.count(number) ? &patterns_.at(number) : nullptr;
+        pattern ? pattern->check(*file_, copy.offset, copy.bytes)
+                : file_->check_range(copy.offset, copy.bytes);
         if (copy.bytes == 0) continue;
         if (copy.bytes > copy.room || copy.address == 0 ||
             copy.address + copy.room < copy.address) {
             throw misuse("a copy does not fit its memory");
         }
-        rows_.push_back({copy, static_cast<std::size_t>(&copy - table.data())});
+        rows_.push_back({copy, number, pattern});
+        cost_ += copy.bytes * (pattern ? pattern->cost_per_byte() : 1);
         uncut_bytes_ += copy.bytes;
     }
     unfinished_bytes_ = uncut_bytes_;
@@ -37,16 +47,17 @@ Batch::Batch(std::shared_ptr<File> file, const std::vector<Copy>& table, Access 
 }
 
 // Any valid address will do for the checks. From then on the row counts from `base_`.
-Batch::Batch(std::shared_ptr<File> file, std::uint64_t offset, std::uint64_t bytes, Access access,
-             Gpu& gpu)
-    : Batch(std::move(file), {{offset, bytes, 1, bytes}}, access, &gpu) {
+Batch::Batch(std::shared_ptr<File> file, std::uint64_t offset, std::uint64_t bytes,
+             Patterns patterns, Access access, Gpu& gpu)
+    : Batch(std::move(file), {{offset, bytes, 1, bytes}}, std::move(patterns), access, &gpu) {
     if (rows_.empty()) throw misuse("there is nothing to read ahead");
     rows_[0].address = 0;
 }
 
 std::optional<std::uint64_t> Batch::address_in(const Batch& real) const {
     bool same = real.file_ == file_ && real.gpu_ == gpu_ && real.rows_.size() == 1 &&
-                real.rows_[0].offset == rows_[0].offset && real.rows_[0].bytes == rows_[0].bytes;
+                real.patterns_ == patterns_ && real.rows_[0].offset == rows_[0].offset &&
+                real.rows_[0].bytes == rows_[0].bytes;
     return same ? std::optional(real.rows_[0].address) : std::nullopt;
 }
 
@@ -74,8 +85,15 @@ void Batch::join_neighbours() {
 }
 
 Chunk Batch::cut(std::uint64_t limit) {
-    Chunk chunk{this, rows_[next_row_].offset + taken_from_row_, 0, {}};
-    limit -= margin(chunk.offset);
+    const Row& first = rows_[next_row_];
+    Chunk chunk{this, first.offset, 0, {}, first.pattern};
+    if (first.pattern) {
+        chunk.position = first.pattern->first() + taken_from_row_;
+        limit = std::min(limit, 1 + limit * most_chunk_cost / first.pattern->cost_per_byte());
+    } else {
+        chunk.offset += taken_from_row_;
+        limit -= margin(chunk.offset);
+    }
     // A write ends where a huge page of the file does, so that the kernel caches whole ones.
     if (writes() && limit >= huge_page_bytes) limit -= (chunk.offset + limit) % huge_page_bytes;
     // A row is cut where its memory is aligned. That keeps DMA aligned, and on the host it keeps
@@ -84,7 +102,8 @@ Chunk Batch::cut(std::uint64_t limit) {
 
     while (next_row_ < rows_.size() && chunk.bytes < limit) {
         const Row& row = rows_[next_row_];
-        if (row.offset + taken_from_row_ != chunk.offset + chunk.bytes) break;
+        bool follows = !row.pattern && !first.pattern && row.offset == chunk.offset + chunk.bytes;
+        if (&row != &first && !follows) break;
         std::uint64_t address = row.address + taken_from_row_;
         std::uint64_t left = row.bytes - taken_from_row_;
         std::uint64_t bytes = std::min(left, limit - chunk.bytes);

@@ -9,6 +9,7 @@
 
 #include "file.h"
 #include "gpu.h"
+#include "pattern.h"
 
 namespace tensorlift {
 
@@ -19,9 +20,6 @@ struct Copy {
     std::uint64_t address;
     std::uint64_t room;  // The length of the memory at `address`.
 };
-
-// How the file is read or written. `write_through` starts the disk on each chunk at once.
-enum class Access { buffered, fill_cache, direct, write, write_through };
 
 struct Piece {
     std::uint64_t address;
@@ -35,23 +33,26 @@ struct Piece {
 class Batch;
 
 // One stretch of the file, which is one read or write, and the pieces of memory that it covers in
-// order.
+// order. With a pattern, it is some of the runs of one row, whose grid starts at `offset`.
 struct Chunk {
     Batch* batch;
     std::uint64_t offset;
     std::uint64_t bytes;
     std::vector<Piece> pieces;
+    const Pattern* pattern = nullptr;
+    std::uint64_t position = 0;
 };
 
 class Batch {
 public:
     // `gpu` is null for host memory. Throws where a copy leaves the file or its destination.
-    Batch(std::shared_ptr<File> file, const std::vector<Copy>& table, Access access, Gpu* gpu);
+    Batch(std::shared_ptr<File> file, const std::vector<Copy>& table, Patterns patterns,
+          Access access, Gpu* gpu);
 
-    // One stretch for a GPU, to be read before its memory exists.
-    Batch(std::shared_ptr<File> file, std::uint64_t offset, std::uint64_t bytes, Access access,
-          Gpu& gpu);
-    // Whether `real` is that same stretch, and if so the address that it goes to.
+    // One row for a GPU, to be read before its memory exists.
+    Batch(std::shared_ptr<File> file, std::uint64_t offset, std::uint64_t bytes, Patterns patterns,
+          Access access, Gpu& gpu);
+    // Whether `real` is that same row, and if so the address that it goes to.
     std::optional<std::uint64_t> address_in(const Batch& real) const;
     void place(std::uint64_t address) { base_ = address; }
     std::uint64_t base() const { return base_; }  // Added to every piece's address.
@@ -65,6 +66,7 @@ public:
     bool checksummed() const { return checksums_ != nullptr; }
     Gpu* gpu() const { return gpu_; }
     std::uint64_t uncut_bytes() const { return uncut_bytes_; }
+    std::uint64_t cost() const { return cost_; }  // In bytes of plain reads.
     bool finished() const { return unfinished_bytes_ == 0; }
 
     // The next chunk. With the margins that O_DIRECT reads, it is at most `limit` bytes.
@@ -79,17 +81,20 @@ public:
 private:
     struct Row : Copy {
         std::size_t number;
+        const Pattern* pattern;
         bool joins_previous = false;
     };
 
     void join_neighbours();
 
     std::shared_ptr<File> file_;
+    Patterns patterns_;
     Access access_;
     Gpu* gpu_;
     std::vector<Row> rows_;
     std::uint32_t* checksums_ = nullptr;
     std::uint64_t base_ = 0;
+    std::uint64_t cost_ = 0;
     std::size_t next_row_ = 0;
     std::uint64_t taken_from_row_ = 0;
     std::uint64_t uncut_bytes_ = 0;

@@ -25,8 +25,30 @@ File::~File() {
     if (direct_descriptor_ >= 0) close(direct_descriptor_);
 }
 
+void File::check_range(std::uint64_t offset, std::uint64_t bytes) const {
+    if (offset > size_ || bytes > size_ - offset) {
+        throw misuse("a copy reaches past the end of its file");
+    }
+}
+
+std::unique_ptr<File> File::reopen() const {
+    int descriptor = open_again(0);
+    return descriptor < 0 ? nullptr : std::make_unique<File>(descriptor, size_);
+}
+
+// Through /proc, because the path may name another file by now.
+int File::open_again(int flags) const {
+    std::string same_file = "/proc/self/fd/" + std::to_string(descriptor_);
+    return open(same_file.c_str(), O_RDONLY | O_CLOEXEC | flags);
+}
+
 void File::read(std::uint64_t offset, std::byte* target, std::size_t bytes) const {
-    if (bytes) read(offset, {{target, bytes}});
+    // The cheapest call first. The general one finishes what that leaves, or says why it cannot.
+    ssize_t result =
+        descriptor_ < 0 ? 0 : pread(descriptor_, target, bytes, static_cast<off_t>(offset));
+    if (result < 0 && errno != EINTR) throw system_failure("read", errno, offset);
+    std::size_t done = result < 0 ? 0 : static_cast<std::size_t>(result);
+    if (done < bytes) read(offset + done, {{target + done, bytes - done}});
 }
 
 void File::read(std::uint64_t offset, std::vector<iovec> targets) const {
@@ -102,9 +124,7 @@ void File::open_direct() {
             {alignment, status.stx_dio_offset_align, status.stx_dio_mem_align});
     }
 #endif
-    // Through /proc, because the path may name another file by now.
-    std::string same_file = "/proc/self/fd/" + std::to_string(descriptor_);
-    direct_descriptor_ = open(same_file.c_str(), O_RDONLY | O_DIRECT | O_CLOEXEC);
+    direct_descriptor_ = open_again(O_DIRECT);
     if (direct_descriptor_ >= 0) direct_alignment_ = alignment;
 }
 

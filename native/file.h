@@ -6,10 +6,14 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <vector>
 
 namespace tensorlift {
+
+// How the file is read or written. `write_through` starts the disk on each chunk at once.
+enum class Access { buffered, fill_cache, direct, write, write_through };
 
 // Jobs share ownership, so a descriptor's number is never reused while a worker still reads it.
 class File {
@@ -21,6 +25,11 @@ public:
 
     std::uint64_t size() const { return size_; }
     int descriptor() const { return descriptor_; }
+    const std::byte* memory() const { return memory_; }
+    void check_range(std::uint64_t offset, std::uint64_t bytes) const;
+
+    // A second opening of the same file, or null where that is refused.
+    std::unique_ptr<File> reopen() const;
 
     // Each fills its target whole or throws.
     void read(std::uint64_t offset, std::byte* target, std::size_t bytes) const;
@@ -42,6 +51,7 @@ public:
 
 private:
     void move(std::uint64_t offset, std::vector<iovec> places, bool writing) const;
+    int open_again(int flags) const;
     void open_direct();
 
     int descriptor_ = -1;

@@ -29,7 +29,7 @@ Job::State& Job::state() {
 }
 
 void Job::add(std::shared_ptr<File> file, const std::vector<Copy>& table, Access access,
-              int ordinal, cuda::Stream stream) {
+              int ordinal, cuda::Stream stream, Patterns patterns) {
     std::size_t number = state().batches;
     try {
         Gpu* gpu = ordinal < 0 ? nullptr : &Gpu::get(ordinal);
@@ -38,7 +38,8 @@ void Job::add(std::shared_ptr<File> file, const std::vector<Copy>& table, Access
             Gpu::Scope scope(*gpu);
             held.gate = Event::behind(stream);
         }
-        held.batch = std::make_unique<Batch>(std::move(file), table, access, gpu);
+        held.batch =
+            std::make_unique<Batch>(std::move(file), table, std::move(patterns), access, gpu);
         held.batch->number = number;
         if (state_->work.settings.checksums) {
             held.batch->sum_into(state_->checksums.emplace_back(table.size()).data());
@@ -56,11 +57,12 @@ void Job::add(std::shared_ptr<File> file, const std::vector<Copy>& table, Access
 }
 
 void Job::guess(std::shared_ptr<File> file, std::uint64_t offset, std::uint64_t bytes,
-                Access access, int ordinal) {
+                Access access, int ordinal, Patterns patterns) {
     if (state().batches || state_->guessing || state_->work.settings.checksums) {
         throw misuse("only a new job without checksums can guess");
     }
-    auto batch = std::make_unique<Batch>(std::move(file), offset, bytes, access, Gpu::get(ordinal));
+    auto batch = std::make_unique<Batch>(std::move(file), offset, bytes, std::move(patterns),
+                                         access, Gpu::get(ordinal));
     pump_.admit(state_->work, std::move(batch), true);
     state_->guessing = true;
 }
@@ -96,6 +98,12 @@ void Job::admit_ready() {
     }
 }
 
+bool Job::start() {
+    state();
+    admit_ready();
+    return state_->held.empty();
+}
+
 bool Job::wait(std::size_t batches, std::chrono::microseconds timeout) {
     if (batches > state().batches) throw misuse("the job has fewer batches");
     auto deadline = std::chrono::steady_clock::now() + timeout;
@@ -109,11 +117,9 @@ bool Job::wait(std::size_t batches, std::chrono::microseconds timeout) {
 
 std::uint64_t Job::finished_bytes() { return pump_.finished_bytes(state().work); }
 
-std::vector<std::uint32_t> Job::checksums() {
-    if (!wait(state().batches, {})) throw misuse("the job is still running");
-    std::vector<std::uint32_t> all;
-    for (const auto& batch : state_->checksums) all.insert(all.end(), batch.begin(), batch.end());
-    return all;
+std::vector<std::uint32_t> Job::checksums(std::size_t batch) {
+    if (!wait(batch + 1, {})) throw misuse("the table is still running");
+    return state_->checksums.at(batch);
 }
 
 void Job::close() {

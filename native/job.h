@@ -19,20 +19,23 @@ public:
     // Queues a table without blocking. `ordinal` is -1 for host memory. On a GPU the copies start
     // after the work now queued on `stream`, which may still use the memory's previous content.
     void add(std::shared_ptr<File> file, const std::vector<Copy>& table, Access access, int ordinal,
-             cuda::Stream stream);
+             cuda::Stream stream, Patterns patterns = {});
 
     // Starts a new job by reading what its first table will probably ask for, into idle slots.
     // A wrong guess costs time only.
     void guess(std::shared_ptr<File> file, std::uint64_t offset, std::uint64_t bytes, Access access,
-               int ordinal);
+               int ordinal, Patterns patterns = {});
+
+    // Starts the tables whose streams are ready, and returns whether that was all of them.
+    bool start();
 
     // Whether the first `batches` tables are complete. After it throws, close the job.
     bool wait(std::size_t batches, std::chrono::microseconds timeout);
 
     std::uint64_t finished_bytes();
 
-    // Every row's CRC32C in order, for a job with that setting whose tables are all complete.
-    std::vector<std::uint32_t> checksums();
+    // The CRC32C of each row of a complete table, for a job with that setting.
+    std::vector<std::uint32_t> checksums(std::size_t batch);
 
     // When this returns, nothing touches the job's memory or files any more.
     void close();

@@ -1,6 +1,7 @@
 // The Python binding. Its signatures are in src/tensorlift/_pump/_native.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 #include <sys/mman.h>
@@ -70,10 +71,21 @@ struct FileHandle {
 struct JobHandle {
     explicit JobHandle(Settings settings) : job(settings) {}
 
-    std::vector<nb::object> owners;
-    std::vector<std::shared_ptr<Borrowed>> memories;
+    // What a table needs until it is complete.
+    struct Owners {
+        nb::object tensors;
+        std::shared_ptr<Borrowed> file;
+    };
+
+    std::deque<Owners> owners;
+    std::size_t released = 0;
+    std::shared_ptr<Borrowed> guessed_file;
     Job job;
 };
+
+using PatternNumbers = std::map<std::size_t, std::vector<std::uint64_t>>;
+
+Patterns patterns_of(const PatternNumbers& numbers) { return {numbers.begin(), numbers.end()}; }
 
 const char* kind_name(Failure::Kind kind) {
     switch (kind) {
@@ -103,13 +115,22 @@ void bind_failure(nb::module_& module) {
         type);
 }
 
-void read_into(const FileHandle& self, std::uint64_t offset, nb::handle target) {
+void read_into(const FileHandle& self, std::uint64_t offset, nb::handle target,
+               const std::vector<std::uint64_t>& numbers) {
     FileHandle held{self.memory, self.get()};
+    File& file = *held.file;
     Borrowed memory(target, PyBUF_WRITABLE);
-    if (offset > held.file->size() || memory.size() > held.file->size() - offset) {
-        throw misuse("a read reaches past the end of its file");
-    }
-    without_gil([&] { held.file->read(offset, memory.data(), memory.size()); });
+    without_gil([&] {
+        if (numbers.empty()) {
+            file.check_range(offset, memory.size());
+            return file.read(offset, memory.data(), memory.size());
+        }
+        Pattern pattern(numbers);
+        pattern.check(file, offset, memory.size());
+        Scratch scratch;
+        gather(file, Access::buffered, offset, pattern, pattern.first(), memory.data(),
+               memory.size(), scratch);
+    });
 }
 
 auto map_privately(const FileHandle& self) {
@@ -149,7 +170,7 @@ void bind_file(nb::module_& module) {
 }
 
 void add(JobHandle& self, const FileHandle& file, nb::handle rows, Access access, int ordinal,
-         std::uintptr_t stream, nb::object owner) {
+         std::uintptr_t stream, nb::object owner, const PatternNumbers& numbers) {
     Borrowed memory(rows, PyBUF_SIMPLE);
     if (memory.size() % sizeof(Copy)) throw misuse("the table ends inside a row");
     std::vector<Copy> table(memory.size() / sizeof(Copy));
@@ -158,11 +179,18 @@ void add(JobHandle& self, const FileHandle& file, nb::handle rows, Access access
     std::shared_ptr<File> shared = file.get();
     bool writing = access == Access::write || access == Access::write_through;
     if (writing && file.memory && !file.memory->writable()) throw misuse("the file is read-only");
-    self.owners.push_back(std::move(owner));
-    self.memories.push_back(file.memory);
+    self.owners.push_back({std::move(owner), file.memory});
     without_gil([&] {
-        self.job.add(shared, table, access, ordinal, reinterpret_cast<cuda::Stream>(stream));
+        self.job.add(shared, table, access, ordinal, reinterpret_cast<cuda::Stream>(stream),
+                     patterns_of(numbers));
     });
+}
+
+bool wait_for(JobHandle& self, std::size_t batches, long microseconds) {
+    bool done = false;
+    without_gil([&] { done = self.job.wait(batches, std::chrono::microseconds(microseconds)); });
+    for (; done && self.released < batches; ++self.released) self.owners.pop_front();
+    return done;
 }
 
 void bind_job(nb::module_& module) {
@@ -180,24 +208,28 @@ void bind_job(nb::module_& module) {
         .def("add", add)
         .def("guess",
              [](JobHandle& self, const FileHandle& file, std::uint64_t offset, std::uint64_t bytes,
-                Access access, int ordinal) {
-                 self.memories.push_back(file.memory);
-                 self.job.guess(file.get(), offset, bytes, access, ordinal);
+                Access access, int ordinal, const PatternNumbers& numbers) {
+                 self.guessed_file = file.memory;
+                 self.job.guess(file.get(), offset, bytes, access, ordinal, patterns_of(numbers));
              })
-        .def("wait",
-             [](JobHandle& self, std::size_t batches, long microseconds) {
-                 bool done = false;
-                 without_gil([&] {
-                     done = self.job.wait(batches, std::chrono::microseconds(microseconds));
-                 });
-                 return done;
+        .def("start",
+             [](JobHandle& self) {
+                 bool all = false;
+                 without_gil([&] { all = self.job.start(); });
+                 return all;
              })
-        .def("checksums", [](JobHandle& self) { return self.job.checksums(); })
+        .def("wait", wait_for)
+        .def("checksums",
+             [](JobHandle& self, std::size_t batch) {
+                 std::vector<std::uint32_t> sums;
+                 without_gil([&] { sums = self.job.checksums(batch); });
+                 return sums;
+             })
         .def("finished_bytes", [](JobHandle& self) { return self.job.finished_bytes(); })
         .def("close", [](JobHandle& self) {
             without_gil([&] { self.job.close(); });
             self.owners.clear();
-            self.memories.clear();
+            self.guessed_file.reset();
         });
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 namespace tensorlift {
 
@@ -50,6 +51,15 @@ private:
     Mapping mapping_;
     std::byte* data_;
     std::size_t bytes_;
+};
+
+// A worker's own buffer, made on first use.
+class Scratch {
+public:
+    Buffer& get() { return buffer_ ? *buffer_ : buffer_.emplace(huge_page_bytes); }
+
+private:
+    std::optional<Buffer> buffer_;
 };
 
 }  // namespace tensorlift

@@ -64,19 +64,21 @@ void Pump::admit(Work& work, std::unique_ptr<Batch> batch, bool guess) {
     if (work.stopped) return;
     if (batch->gpu() && work.settings.slots == 0) throw misuse("a GPU job needs slots");
     std::uint64_t bytes = batch->uncut_bytes();
-    std::uint64_t useful = 1 + (work.admitted_bytes + bytes) / bytes_worth_a_thread;
+    std::uint64_t cost = batch->cost();
+    std::uint64_t useful = 1 + (work.admitted_cost + cost) / bytes_worth_a_thread;
     start_workers(std::min<std::uint64_t>(work.settings.threads, useful));
-    bool small = !guess && work.admitted_bytes + bytes <= small_job_bytes;
+    bool small = !guess && work.admitted_cost + cost <= small_job_bytes;
     if (batch->gpu() && !small) drop_guesses();
 
     work.guess = work.was_guess = guess;
     work.admitted_bytes += bytes;
+    work.admitted_cost += cost;
     if (bytes) work.uncut.push_back(batch.get());
     work.unfinished.push_back(std::move(batch));
     finish(work, {work.unfinished.back().get(), 0, 0, {}});
     lock.unlock();
     if (small) return;  // Its caller runs it, in `wait`.
-    bytes > bytes_worth_a_thread ? work_ready_.notify_all() : work_ready_.notify_one();
+    cost > bytes_worth_a_thread ? work_ready_.notify_all() : work_ready_.notify_one();
 }
 
 bool Pump::confirm(Work& work, const Batch& real) {
@@ -111,7 +113,7 @@ void Pump::drop_guesses() {
 
 bool Pump::wait(Work& work, std::size_t batches, std::chrono::microseconds timeout) {
     Lock lock(mutex_);
-    if (work.admitted_bytes <= small_job_bytes) {
+    if (work.admitted_cost <= small_job_bytes) {
         Scratch scratch;
         while (next_step(work) != Step::none) take_step(work, lock, scratch);
         if (next_work()) work_ready_.notify_one();
@@ -289,7 +291,7 @@ void Pump::move(Work& work, std::unique_ptr<Slot> slot, Lock& lock, Scratch& scr
     ++work.readers;
     bool done = unlocked(work, *chunk.batch, chunk.offset, lock, [&] {
         if (!slot) return move_on_host(chunk, scratch);
-        chunk.batch->writes() ? write_from_gpu(chunk, *slot) : read_to_slot(chunk, *slot);
+        chunk.batch->writes() ? write_from_gpu(chunk, *slot) : read_to_slot(chunk, *slot, scratch);
     });
     --work.readers;
     if (!slot || chunk.batch->writes()) {

@@ -48,6 +48,7 @@ struct Work {
     std::size_t readers = 0;     // Those of them that read or write the file.
     std::size_t finished_batches = 0;
     std::uint64_t admitted_bytes = 0;
+    std::uint64_t admitted_cost = 0;
     std::uint64_t cut_bytes = 0;
     std::uint64_t finished_bytes = 0;
     bool guess = false;  // Reads ahead, with slots that nobody else wants.

@@ -11,9 +11,6 @@
 namespace tensorlift {
 namespace {
 
-// Filling reads whole huge pages, which a small read should not wait for.
-constexpr std::uint64_t least_fill_bytes = 256 << 10;
-
 std::byte* host_pointer(std::uint64_t address) { return reinterpret_cast<std::byte*>(address); }
 
 // Where a chunk's pieces lie on the host: end to end in a buffer, or else at their own addresses.
@@ -85,6 +82,12 @@ void read_direct_to_host(const Chunk& chunk, Buffer& buffer) {
     }
 }
 
+void read_pattern(Chunk& chunk, std::byte* target, Scratch& scratch) {
+    gather(chunk.batch->file(), chunk.batch->access(), chunk.offset, *chunk.pattern, chunk.position,
+           target, chunk.bytes, scratch);
+    checksum(chunk, places_of(chunk, target), 0, chunk.pieces.size());
+}
+
 void write_out(Chunk& chunk, std::byte* buffer) {
     std::vector<iovec> places = places_of(chunk, buffer);
     checksum(chunk, places, 0, places.size());
@@ -113,12 +116,14 @@ void queue_copies(const Chunk& chunk, std::byte* host, cuda::Stream stream) {
 
 void move_on_host(Chunk& chunk, Scratch& scratch) {
     if (chunk.batch->writes()) return write_out(chunk, nullptr);
+    if (chunk.pattern) return read_pattern(chunk, host_pointer(chunk.pieces[0].address), scratch);
     if (chunk.batch->access() != Access::direct) return read_buffered(chunk, nullptr);
     read_direct_to_host(chunk, scratch.get());
     checksum(chunk, places_of(chunk, nullptr), 0, chunk.pieces.size());
 }
 
-void read_to_slot(Chunk& chunk, Slot& slot) {
+void read_to_slot(Chunk& chunk, Slot& slot, Scratch& scratch) {
+    if (chunk.pattern) return read_pattern(chunk, slot.data, scratch);
     if (chunk.batch->access() != Access::direct) return read_buffered(chunk, slot.data);
     std::byte* start = read_direct(*chunk.batch, chunk.offset, chunk.bytes, slot.data);
     checksum(chunk, places_of(chunk, start), 0, chunk.pieces.size());
@@ -136,7 +141,8 @@ void start_copies(const Chunk& chunk, Slot& slot) {
     Event& copied = slot.copied[&gpu];
     slot.stream = gpu.next_stream();
     try {
-        queue_copies(chunk, slot.data + chunk.batch->margin(chunk.offset), slot.stream);
+        std::uint64_t margin = chunk.pattern ? 0 : chunk.batch->margin(chunk.offset);
+        queue_copies(chunk, slot.data + margin, slot.stream);
         copied.record(slot.stream);
     } catch (const Failure&) {
         cuda::driver().cuStreamSynchronize(slot.stream);

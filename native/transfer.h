@@ -1,26 +1,15 @@
 // Moving one chunk. Workers call these without the pump's lock.
 #pragma once
 
-#include <optional>
-
 #include "batch.h"
 #include "ring.h"
 
 namespace tensorlift {
 
-// A worker's own buffer, made on first use.
-class Scratch {
-public:
-    Buffer& get() { return buffer_ ? *buffer_ : buffer_.emplace(huge_page_bytes); }
-
-private:
-    std::optional<Buffer> buffer_;
-};
-
 // Between the file and host memory, in the batch's direction.
 void move_on_host(Chunk& chunk, Scratch& scratch);
 
-void read_to_slot(Chunk& chunk, Slot& slot);
+void read_to_slot(Chunk& chunk, Slot& slot, Scratch& scratch);
 
 // If one of these throws, none of the chunk's copies is still running.
 void start_copies(const Chunk& chunk, Slot& slot);

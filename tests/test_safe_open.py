@@ -1,8 +1,8 @@
 """The safetensors-style calls behave as the reference's do."""
 
 import errno
+import pickle
 import time
-from pathlib import Path
 
 import pytest
 import safetensors
@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.files import (
     assert_same,
+    bytes_read_by_process,
     open_descriptors,
     pump_threads,
     random_tensor,
@@ -102,13 +103,10 @@ def test_missing_file_and_missing_tensor(model_file, tmp_path):
     with pytest.raises(FileNotFoundError) as caught:
         tensorlift.safe_open(tmp_path / "absent", "pt")
     assert str(caught.value) == f"No such file or directory: {tmp_path / 'absent'}"
-    assert caught.value.errno == errno.ENOENT
+    assert (caught.value.errno, caught.value.args) == (errno.ENOENT, (str(caught.value),))
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
     with pytest.raises(tensorlift.SafetensorError, match=r"^File does not contain tensor x$"):
         tensorlift.safe_open(model_file, "pt").get_tensor("x")
-
-
-def bytes_read_by_process():
-    return int(Path("/proc/self/io").read_text().split()[1])
 
 
 @pytest.mark.timeout(30)

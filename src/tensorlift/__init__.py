@@ -5,7 +5,11 @@ from tensorlift._api.checkpoint import open as open  # noqa: A004
 from tensorlift._api.records import Report, TensorInfo
 from tensorlift._api.save import save
 from tensorlift._api.writer import Writer
-from tensorlift._compat.safe_open import safe_open
+from tensorlift._compat.prefetch import PrefetchLoader
+from tensorlift._compat.raw import TensorSpec, deserialize, serialize, serialize_file
+from tensorlift._compat.safe_open import TensorMeta, safe_open
+from tensorlift._compat.safe_open import _safe_open_handle as _safe_open_handle
+from tensorlift._compat.slices import PySafeSlice
 from tensorlift._pump import IO
 from tensorlift._pump import release as _release
 from tensorlift.errors import (
@@ -25,15 +29,22 @@ __all__ = [
     "ChecksumError",
     "FormatError",
     "MismatchError",
+    "PrefetchLoader",
+    "PySafeSlice",
     "Report",
     "SafetensorError",
     "TensorInfo",
+    "TensorMeta",
+    "TensorSpec",
     "TransferError",
     "Writer",
+    "deserialize",
     "load",
     "release",
     "safe_open",
     "save",
+    "serialize",
+    "serialize_file",
 ]
 
 

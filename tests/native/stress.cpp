@@ -104,6 +104,49 @@ void load_once(Random& random, const char* path, void* stream) {
     ++completed;
 }
 
+// Loads part of a random grid of runs, and compares it with a plain walk over that grid.
+void gather_once(Random& random, const char* path) {
+    std::uint64_t runs[] = {1ull << random() % 4, 1 + random() % 3000, 1 + random() % 300'000};
+    std::uint64_t run = runs[random() % 3];
+    std::vector<std::uint64_t> numbers, starts = {0};
+    for (std::uint64_t extent = run, levels = 1 + random() % 3; levels > 0; --levels) {
+        std::uint64_t gaps[] = {random() % 9, random() % 9000, random() % 300'000};
+        std::uint64_t stride = extent + gaps[random() % 3];
+        std::uint64_t most = std::min(1 + (file_bytes - extent) / stride, 9000 / starts.size());
+        std::uint64_t count = 1 + random() % most;
+        for (std::size_t at = 0, inner = starts.size(); at < (count - 1) * inner; ++at) {
+            starts.push_back(starts[at] + stride);
+        }
+        extent += (count - 1) * stride;
+        numbers.insert(numbers.begin(), {count, stride});
+    }
+    std::uint64_t offset = random() % (file_bytes - starts.back() - run + 1);
+    std::vector<std::byte> expected;
+    for (std::uint64_t start : starts) {
+        expected.insert(expected.end(), &content[offset + start],
+                        content.data() + offset + start + run);
+    }
+    std::uint64_t first = random() % 2 ? 0 : random() % expected.size();
+    std::uint64_t bytes = expected.size() - first;
+    if (random() % 2) bytes = 1 + random() % bytes;
+    numbers.insert(numbers.begin(), {first, run});
+
+    auto file = random() % 4 ? std::make_shared<File>(open(path, O_RDONLY), file_bytes)
+                             : std::make_shared<File>(content.data(), file_bytes);
+    int ordinal = static_cast<int>(random() % 2) - 1;
+    Tensor tensor(ordinal, offset, bytes);
+    try {
+        Job job({1 + random() % 6, least_chunk_bytes << random() % 7, 1 + random() % 6});
+        job.add(file, {tensor.copy()}, static_cast<Access>(random() % 3), ordinal, nullptr,
+                {{0, Pattern(numbers)}});
+        while (!job.wait(1, std::chrono::milliseconds(5))) job.finished_bytes();
+    } catch (const Failure& failure) {
+        require(failure.kind == Failure::Kind::driver, "only injected faults fail a gather");
+        return;
+    }
+    require(std::memcmp(tensor.data, &expected[first], bytes) == 0, "gathered bytes match");
+}
+
 // Saves random stretches with checksums, loads them back with checksums, and compares.
 void round_trip_once(Random& random, const std::string& path) {
     int ordinal = static_cast<int>(random() % 3) - 1;
@@ -122,7 +165,7 @@ void round_trip_once(Random& random, const std::string& path) {
             job.add(file, table, static_cast<Access>(access), ordinal, nullptr);
             if (random() % 10 == 0) return;
             while (!job.wait(1, std::chrono::milliseconds(5))) job.finished_bytes();
-            require(job.checksums() == expected, "checksums match");
+            require(job.checksums(0) == expected, "checksums match");
             for (Tensor& tensor : tensors) {
                 require(std::memcmp(tensor.data, &content[tensor.offset], tensor.bytes) == 0,
                         "bytes match");
@@ -146,6 +189,7 @@ void run_caller(unsigned seed, const char* path, int rounds) {
             fake_fail(fallible[random() % std::size(fallible)], random() % 5, 1, 700);
         if (random() % 10 == 0) Pump::instance().release();
         load_once(random, path, stream);
+        gather_once(random, path);
         if (round % 5 == 0) round_trip_once(random, path + std::to_string(seed));
     }
 }
@@ -177,6 +221,20 @@ void check_bounds() {
         }
     }
     require(refused == static_cast<int>(outside.size()), "copies out of bounds are refused");
+
+    std::vector<std::vector<std::uint64_t>> bad_patterns = {
+        {0, 8},       {0, 0, 2, 8},          {0, 8, 2, 7},
+        {1, 8, 2, 8}, {0, 8, 2, file_bytes}, {0, 8, 3, 1ull << 63}};
+    refused = 0;
+    for (const auto& numbers : bad_patterns) {
+        try {
+            Job({1, least_chunk_bytes, 0})
+                .add(file, {tensor.copy()}, Access::buffered, -1, nullptr, {{0, Pattern(numbers)}});
+        } catch (const Failure& failure) {
+            refused += failure.kind == Failure::Kind::misuse;
+        }
+    }
+    require(refused == static_cast<int>(bad_patterns.size()), "bad patterns are refused");
 }
 
 }  // namespace

@@ -98,6 +98,10 @@ def assert_same(found, expected):
         assert identical, name
 
 
+def bytes_read_by_process():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
 def open_descriptors():
     return len(os.listdir("/proc/self/fd"))
 

@@ -4,13 +4,14 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Self
 
 from tensorlift._api.devices import device_for
-from tensorlift._api.loader import Loader, Request
+from tensorlift._api.loader import Loader, Routes, warn_of_narrowing
+from tensorlift._api.loading import Loading
+from tensorlift._api.progress import progress_bar
 from tensorlift._api.records import Report, TensorInfo
-from tensorlift._frameworks import Tensor
+from tensorlift._frameworks import FRAMEWORKS, Tensor
 from tensorlift._pump import IO
 from tensorlift._pump.settings import checked_io
 from tensorlift._storage.shards import Location, Shard, open_shards
@@ -92,13 +93,19 @@ class Checkpoint(Mapping[str, TensorInfo]):
     ) -> dict[str, Tensor]:
         """Loads tensors. The arguments are those of `tensorlift.load`."""
         started = time.perf_counter()
+        if framework not in FRAMEWORKS:
+            raise ValueError(f"framework must be one of {FRAMEWORKS}, not {framework!r}")
         names = None if select is None else self._selected(select)
         with self._borrowed_shards() as shards:
-            requests = self._requests(shards, names)
-            expected = [(request.shard, sum(request.sizes)) for request in requests]
-            loader = Loader(expected, device_for(self._name, framework, device), self._io)
-            tensors, report = loader.load(requests, progress, verify)
-        self._report = replace(report, seconds=time.perf_counter() - started)
+            target, routes = device_for(self._name, framework, device), Routes(self._io)
+            in_order = self if names is None else sorted(names, key=self._position)
+            reads = [routes.read(shards[self._shard_of[name]], name, target) for name in in_order]
+            warn_of_narrowing(reads, [target])
+            loader, total = Loader.for_reads(reads, routes), sum(read.nbytes for read in reads)
+            with progress_bar(progress, "Loading", total) as report:
+                tensors = Loading(loader, reads, verify=verify, report=report).take_all()
+        route = routes.of({read.device for read in reads} or [target])
+        self._report = Report(route, total, time.perf_counter() - started, loader.cache)
         return tensors if names is None else {name: tensors[name] for name in names}
 
     def close(self) -> None:
@@ -129,14 +136,6 @@ class Checkpoint(Mapping[str, TensorInfo]):
         if unknown := [name for name in names if name not in self._shard_of]:
             raise MismatchError(f"{printable(self._name)}: it has no tensor {listed(unknown)}.")
         return names
-
-    def _requests(self, shards: list[Shard], names: list[str] | None) -> list[Request]:
-        if names is None:
-            return [Request.of(shard, list(shard.header.entries)) for shard in shards]
-        wanted: dict[int, list[str]] = {}
-        for name in sorted(names, key=self._position):
-            wanted.setdefault(self._shard_of[name], []).append(name)
-        return [Request.of(shards[number], held) for number, held in wanted.items()]
 
     def _position(self, name: str) -> tuple[int, tuple[int, int]]:
         number = self._shard_of[name]
@@ -181,7 +180,7 @@ def load(
         location: As for `open`, and so are `variant` and `io`.
         device: Whatever the framework takes for a device. The default is the CPU.
         select: The names to load. The default is all, in the order of the data.
-        framework: "torch" or "numpy".
+        framework: "torch", "numpy" or "jax".
         verify: Checks each tensor against its stored checksum, and raises where there is none.
         progress: Shows a progress bar on standard error.
     """

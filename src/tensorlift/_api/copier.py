@@ -1,9 +1,10 @@
 """Copying tensors into files, through the pump in reverse."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tensorlift._api.devices import pump_reaches
+from tensorlift._api.progress import Reporter
 from tensorlift._format.header import LENGTH_BYTES
 from tensorlift._format.layout import Layout
 from tensorlift._frameworks import Block, Outgoing
@@ -37,7 +38,7 @@ class Copier:
         *,
         checksums: bool = False,
         durable: bool = False,
-        report: Callable[[int], None] | None = None,
+        report: Reporter = None,
     ) -> None:
         self.checksums: dict[str, int] = {}
         self._location = location
@@ -115,7 +116,8 @@ class Copier:
                     job.add(file, batch.table, self._access, batch.owners, gpu, stream)
                 job.wait(self._report_done)
                 if self._summing:
-                    self._take_checksums(list(batches.values()), job.checksums())
+                    for number, batch in enumerate(batches.values()):
+                        self._take_checksums(batch, job.checksums(number))
             finally:
                 job.close()
         except Failure as failure:
@@ -140,9 +142,8 @@ class Copier:
         if self._scratch_bytes >= _MOST_SCRATCH_BYTES:
             self.run()
 
-    def _take_checksums(self, batches: list[_Batch], of_rows: list[int]) -> None:
-        rows = (row for b in batches for row in zip(b.names, b.table[1::4], strict=True))
-        for (name, size), checksum in zip(rows, of_rows, strict=True):
+    def _take_checksums(self, batch: _Batch, of_rows: list[int]) -> None:
+        for name, size, checksum in zip(batch.names, batch.table[1::4], of_rows, strict=True):
             if name is not None:
                 self.checksums[name] = extend_checksum(self.checksums[name], checksum, size)
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeAlias
+
+# Takes the bytes done so far. None where no bar is wanted.
+Reporter: TypeAlias = Callable[[int], None] | None
 
 
 @contextmanager
-def progress_bar(shown: bool, label: str, total: int) -> Iterator[Callable[[int], None] | None]:
-    """Gives a function that takes the bytes done so far, or None where no bar is wanted."""
+def progress_bar(shown: bool, label: str, total: int) -> Iterator[Reporter]:
     if not shown:
         yield None
         return

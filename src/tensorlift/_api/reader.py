@@ -1,65 +1,137 @@
 """One file whose tensors are asked for a few at a time."""
 
 import threading
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from tensorlift._api.devices import PLACING_ERRORS, cannot_place, device_for
-from tensorlift._api.loader import Loader, Request
+from tensorlift._api.devices import PLACING_ERRORS, cannot_place
+from tensorlift._api.loader import Loader, Routes, warn_of_narrowing
+from tensorlift._api.loading import Loading, finished, place_of
+from tensorlift._api.reads import Into, Read
+from tensorlift._format.packing import item_bytes
 from tensorlift._frameworks import Device, Tensor
+from tensorlift._plan.regions import Region, region_of
 from tensorlift._plan.walk import Walk
-from tensorlift._pump import IO, Failure, Stop
-from tensorlift._storage.failures import explain
+from tensorlift._pump import IO, Failure, Job, Stop
+from tensorlift._storage.failures import explain, explain_read
 from tensorlift._storage.shards import Shard
 
 
 class TensorReader:
-    """Touches neither the framework nor the data before the first read."""
+    """Touches neither a framework nor the data before the first read. Threads may share it."""
 
-    def __init__(self, shard: Shard, framework: str, device: object, *, lazy: bool) -> None:
-        """`lazy` gives torch tensors that are views of one private mapping of the file."""
+    def __init__(self, shard: Shard) -> None:
         self.header = shard.header
+        self.name = shard.source.name
         self._shard = shard
-        self._framework = framework
-        self._device_name = device
-        self._lazy = lazy
+        self._routes = Routes(IO())
+        self._loaders: dict[Device, Loader] = {}
+        self._guesses: dict[object, Job] = {}  # One at most. `pop` hands it to one thread only.
         self._mapping: Any = None
         self._mapping_lock = threading.Lock()
 
-    def read(self, names: list[str]) -> dict[str, Tensor]:
-        if self._lazy:
-            return self._views(names)
-        return self._loader.load([Request.of(self._shard, names)])[0]
+    def shape_of(self, name: str, device: Device) -> tuple[int, ...]:
+        try:
+            return device.shape_of(self.header.entries[name])
+        except PLACING_ERRORS as error:
+            raise cannot_place(self.name, name, device, error) from error
 
-    def read_one(self, name: str) -> Tensor:
-        if self._lazy:
-            return self._views([name])[name]
-        then = self._walk.step(name) if self._device.kind == "cuda" else None
-        return self._loader.load_one(self._shard, name, self.header.entries[name], then)
+    def region_of(self, name: str, device: Device, index: Any) -> Region:
+        size = item_bytes(self.header.entries[name].dtype)
+        return region_of(self.shape_of(name, device), size, index)
+
+    def start(self, regions: Mapping[str, Region | None], device: Device, io: IO) -> Loading:
+        routes = Routes(io)
+        reads = [routes.read(self._shard, name, device, part) for name, part in regions.items()]
+        warn_of_narrowing(reads, [device])
+        return Loading(Loader.for_reads(reads, routes), reads)
+
+    def read_all(self, device: Device) -> dict[str, Tensor]:
+        return self.start(dict.fromkeys(self.header.entries), device, IO()).take_all()
+
+    def read(
+        self, name: str, device: Device, region: Region | None = None, cast: str | None = None
+    ) -> Tensor:
+        read = self._routes.read(self._shard, name, device, region, cast)
+        warn_of_narrowing([read], [device])
+        if read.direct:
+            return self._read_directly(read, self._loader_for(device))
+        return Loading(self._loader_for(device), [read]).take_all()[name]
+
+    def read_rows(self, name: str, device: Device, rows: Sequence[int]) -> Tensor:
+        """Some rows of a torch tensor, stacked."""
+        first = self.region_of(name, device, rows[0])
+        whole = first._replace(shape=(len(rows), *first.shape), nbytes=len(rows) * first.nbytes)
+        stacked = self._routes.read(self._shard, name, device, whole)
+        tensor, address, _ = place_of(stacked)
+        reads = []
+        for place, row in enumerate(rows):
+            into = Into(tensor[place], address + place * first.nbytes)
+            region = first._replace(start=row * first.nbytes)
+            reads.append(self._routes.read(self._shard, name, device, region, into=into))
+        Loading(self._loader_for(device), reads).take_all()
+        return tensor
+
+    def views(self, names: Sequence[str], device: Device) -> dict[str, Tensor]:
+        """torch tensors on the CPU that are views of one private mapping of the file."""
+        from tensorlift._frameworks.torch import view_of_mapping
+
+        mapping, entries, data_start = self._mapped(), self.header.entries, self.header.data_start
+        views = {}
+        for name in names:
+            try:
+                views[name] = view_of_mapping(mapping, data_start, entries[name])
+            except PLACING_ERRORS as error:
+                raise cannot_place(self.name, name, device, error) from error
+        return views
+
+    def _loader_for(self, device: Device) -> Loader:
+        if device not in self._loaders:
+            expected = [(self._shard, self._shard.source.size)]
+            self._loaders[device] = Loader(expected, [device], self._routes)
+        return self._loaders[device]
+
+    def _read_directly(self, read: Read, loader: Loader) -> Tensor:
+        """As short as can be, since the link idles between two of these calls."""
+        source, access = self._shard.source, loader.access[self.header]
+        gpu = loader.gpu_of(read.device)
+        held: list[Tensor] = []
+        try:
+            job = self._guesses.pop((read.name, read.region), None) or Job(loader.settings)
+            try:
+                held += place_of(read)
+                offset, pattern = read.source()
+                table, patterns = [offset, read.nbytes, *held[1:]], {0: pattern} if pattern else {}
+                job.add(source.file, table, access, held, gpu, read.device.stream(), patterns)
+                if gpu is not None:
+                    self._guess(read, loader, gpu)
+                job.wait()
+            finally:
+                job.close()
+            source.check_unchanged()
+            return finished(read, held[0])
+        except Failure as failure:
+            raise explain_read(Stop(*failure.args), self._shard) from None
+        finally:
+            held.clear()  # A traceback keeps its frames' variables, and with them the memory.
+
+    def _guess(self, last: Read, loader: Loader, gpu: int) -> None:
+        """Reads what comes next into the ring only, so that a wrong guess takes no GPU memory."""
+        expected = self._walk.step(last.name, last.region)
+        if expected is None or expected in self._guesses:
+            return
+        read = self._routes.read(self._shard, expected[0], last.device, expected[1])
+        if read.nbytes:
+            offset, pattern = read.source()
+            guess, access = Job(loader.settings), loader.access[self.header]
+            patterns = {0: pattern} if pattern else {}
+            guess.guess(self._shard.source.file, offset, read.nbytes, access, gpu, patterns)
+            self._guesses = {expected: guess}  # Last: another thread may take it at once.
 
     @cached_property
     def _walk(self) -> Walk:
         return Walk(self.header.entries)
-
-    @cached_property
-    def _device(self) -> Device:
-        return device_for(self._shard.source.name, self._framework, self._device_name)
-
-    @cached_property
-    def _loader(self) -> Loader:
-        return Loader([(self._shard, self._shard.source.size)], self._device, IO())
-
-    def _views(self, names: list[str]) -> dict[str, Tensor]:
-        from tensorlift._frameworks.torch import view_of_mapping
-
-        mapping, entries = self._mapped(), self.header.entries
-        views = {}
-        for name in names:
-            try:
-                views[name] = view_of_mapping(mapping, self.header.data_start, entries[name])
-            except PLACING_ERRORS as error:
-                raise cannot_place(self._shard.source.name, name, self._device, error) from error
-        return views
 
     def _mapped(self) -> Any:
         source = self._shard.source

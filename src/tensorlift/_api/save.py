@@ -1,15 +1,16 @@
 """`save`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from io import BytesIO
 from itertools import chain
 from typing import Any, Literal, overload
 
 from tensorlift._api import background
 from tensorlift._api.copier import Copier
-from tensorlift._api.progress import progress_bar
+from tensorlift._api.progress import Reporter, progress_bar
 from tensorlift._api.save_plan import (
     Destination,
     Target,
@@ -20,11 +21,12 @@ from tensorlift._api.save_plan import (
     find_ties,
     lay_out,
 )
+from tensorlift._format.header import IN_MEMORY
 from tensorlift._format.layout import Layout
 from tensorlift._frameworks import Outgoing, state_of
 from tensorlift._pump import IO, File
 from tensorlift._pump.settings import checked_io
-from tensorlift._storage.sink import LocalSink
+from tensorlift._storage.sink import LocalSink, Place
 from tensorlift._storage.stream import write_stream
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
@@ -79,7 +81,7 @@ def save(
     """Saves tensors. A path then holds the whole new checkpoint, or after a failure a whole one.
 
     Args:
-        tensors: A mapping of name to torch tensor or NumPy array, or a torch module.
+        tensors: A mapping of name to torch tensor, NumPy array or JAX array, or a torch module.
         location: A name that ends in ".safetensors" is one file, and any other name is a folder.
             A writable file object gets one file's bytes.
         metadata: Strings to keep in each file's header.
@@ -120,7 +122,24 @@ def save(
     return None
 
 
-_Reporter = Callable[[int], None] | None
+def save_plainly(
+    tensors: Mapping[str, Outgoing], path: str | None, metadata: Mapping[str, str] | None
+) -> bytes:
+    """One file as safetensors saves it: any name, no ties, no sync. Without a path, its bytes."""
+    target = Target(path, Place(path, None)) if path is not None else Target(IN_MEMORY, None)
+    check_names(tensors, target)
+    specs = {name: tensor.spec for name, tensor in tensors.items()}
+    layout = Layout(specs, copy_metadata(metadata, target), checksums=False)
+    if path is not None:
+        _Save(path, target, [layout], IO(), False, False).to_path(tensors, None)
+        return b""
+    # A BytesIO gives its content as bytes without a copy.
+    content = BytesIO()
+    content.seek(layout.size - 1)
+    content.write(b"\0")
+    with closing(File.in_memory(content.getbuffer())) as file:
+        Copier(target.name, IO()).fill([file], [layout], tensors)
+    return content.getvalue()
 
 
 @dataclass(frozen=True)
@@ -132,12 +151,12 @@ class _Save:
     checksums: bool
     durable: bool
 
-    def to_path(self, tensors: Mapping[str, Outgoing], report: _Reporter) -> None:
+    def to_path(self, tensors: Mapping[str, Outgoing], report: Reporter) -> None:
         with closing(self._open_sink()) as sink:
             self._copier(self.checksums, report).fill(sink.files, self.layouts, tensors)
             sink.commit()
 
-    def to_stream(self, tensors: Mapping[str, Outgoing], report: _Reporter) -> None:
+    def to_stream(self, tensors: Mapping[str, Outgoing], report: Reporter) -> None:
         (layout,) = self.layouts
         first_pass = self._copier(checksums=True)
         if self.checksums:
@@ -147,7 +166,7 @@ class _Save:
         data = self._copier(report=report).windows(layout, tensors)
         write_stream(self.location, chain([layout.header(first_pass.checksums)], data))
 
-    def in_background(self, tensors: Mapping[str, Outgoing], report: _Reporter) -> Future[None]:
+    def in_background(self, tensors: Mapping[str, Outgoing], report: Reporter) -> Future[None]:
         background.wait_for_earlier_saves()
         with ExitStack() as held:
             # Locked now, so that saves land in the order of their calls and bad paths raise here.
@@ -180,7 +199,7 @@ class _Save:
         assert self.target.place
         return LocalSink(self.target.place, self.layouts, self.durable)
 
-    def _copier(self, checksums: bool = False, report: _Reporter = None) -> Copier:
+    def _copier(self, checksums: bool = False, report: Reporter = None) -> Copier:
         return Copier(
             self.target.name, self.io, checksums=checksums, durable=self.durable, report=report
         )

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from typing import Any
 
 from tensorlift.errors import SafetensorError
 
@@ -12,15 +13,14 @@ _FRAMEWORKS = {
     "pytorch": "torch",
     "np": "numpy",
     "numpy": "numpy",
+    "jax": "jax",
+    "flax": "jax",
+    "tf": "tensorflow",
+    "tensorflow": "tensorflow",
+    "mlx": "mlx",
+    "paddle": "paddle",
 }
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu|npu|xla|mlu|musa|hpu|meta)(?::(.*))?", re.DOTALL)
-
-
-class MissingFileError(FileNotFoundError):
-    """Has an errno and a file name, yet reads as the reference's error does."""
-
-    def __str__(self) -> str:
-        return f"No such file or directory: {self.filename}"
 
 
 def parse_filename(filename: str | os.PathLike[str]) -> str:
@@ -31,6 +31,8 @@ def parse_filename(filename: str | os.PathLike[str]) -> str:
 
 
 def parse_framework(framework: str) -> str:
+    if not isinstance(framework, str):
+        raise TypeError(f"framework must be a str, not {type(framework).__name__}")
     if framework not in _FRAMEWORKS:
         raise SafetensorError(f"framework {framework} is invalid")
     return _FRAMEWORKS[framework]
@@ -41,12 +43,26 @@ def check_backend(backend: str) -> None:
         raise SafetensorError(f'backend "{backend}" is invalid (expected one of: "mmap", "pread")')
 
 
-def parse_device(device: object, framework: str) -> str | int:
+def parse_device(device: object, framework: str) -> Any:
     """Spells the CPU as "cpu", and bare "cuda" as "cuda:0", which is what the reference means."""
+    if framework == "jax":
+        # The reference gives JAX arrays on the default device, whatever it calls that.
+        return "default" if device is None or device == "cpu" else device
+    if framework == "paddle" and isinstance(device, str):
+        device = re.sub("^gpu", "cuda", device)
     parsed = "cpu" if device is None else _parse_device(device)
-    if parsed != "cpu" and framework != "torch":
+    if parsed != "cpu" and framework not in ("torch", "paddle"):
         raise SafetensorError(f"Device {parsed} is not supported for framework {framework}")
     return parsed
+
+
+def not_contiguous(name: str) -> str:
+    return (
+        f"You are trying to save a non contiguous tensor: `{name}` which is not allowed. It either "
+        "means you are trying to save tensors which are reference of each other in which case it's "
+        "recommended to save only the full tensors, and reslice at load time, or simply call "
+        "`.contiguous()` on your tensor to pack it before saving."
+    )
 
 
 def _parse_device(device: object) -> str | int:

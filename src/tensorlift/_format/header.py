@@ -36,7 +36,7 @@ class Header:
         except InvalidJSONError as error:
             self._refuse("invalid JSON in header", f"{printable(str(error))}. {_DAMAGED}")
         self._metadata = metadata
-        self._entries = _in_data_order(entries)
+        self._entries = MappingProxyType(_in_data_order(entries))
         self._check_coverage(self._check_layout(), size)
 
     @property
@@ -50,7 +50,7 @@ class Header:
     @property
     def entries(self) -> Mapping[str, Entry]:
         """In the order of the data."""
-        return MappingProxyType(self._entries)
+        return self._entries
 
     def name_at(self, offset: int) -> str | None:
         """The tensor that holds a byte of the file."""

@@ -8,27 +8,27 @@ from typing import Any
 
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.layout import Spec
-from tensorlift._frameworks.base import Device, Tensor, UnsupportedError
+from tensorlift._frameworks.base import Device, Tensor, UnsupportedError, Window
 from tensorlift._frameworks.outgoing import Block, Outgoing
 
 __all__ = [
+    "FRAMEWORKS",
     "Block",
     "Device",
     "Outgoing",
     "Tensor",
     "UnsupportedError",
+    "Window",
     "borrow",
     "declare",
     "open_device",
     "state_of",
 ]
 
-_FRAMEWORKS = ("torch", "numpy")
+FRAMEWORKS = ("torch", "numpy", "jax")  # The safetensors-style calls have three more.
 
 
 def open_device(framework: str, device: object) -> Device:
-    if framework not in _FRAMEWORKS:
-        raise ValueError(f"framework must be one of {_FRAMEWORKS}, not {framework!r}")
     try:
         adapter = importlib.import_module(f"{__name__}.{framework}")
     except ModuleNotFoundError as error:
@@ -55,7 +55,11 @@ def borrow(value: Any) -> Outgoing:
         from tensorlift._frameworks.numpy import OutgoingArray
 
         return OutgoingArray(value)
-    raise TypeError(f"it is a {type(value).__name__}, not a torch tensor or a NumPy array")
+    if _is(value, "jax", "Array"):
+        from tensorlift._frameworks import jax
+
+        return jax.borrow(value)
+    raise TypeError(f"it is a {type(value).__name__}, not a torch tensor or a NumPy or JAX array")
 
 
 def state_of(tensors: Any) -> tuple[Mapping[str, Any], set[str]]:

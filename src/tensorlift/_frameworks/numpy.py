@@ -9,7 +9,7 @@ import numpy as np
 from tensorlift._format.dtypes import CODES, DTYPES
 from tensorlift._format.entries import Entry
 from tensorlift._format.layout import Spec
-from tensorlift._frameworks.base import Device, Tensor, UnsupportedError
+from tensorlift._frameworks.base import Device, Tensor, UnsupportedError, Window
 from tensorlift._frameworks.outgoing import WINDOW_BYTES, Block, Outgoing
 from tensorlift._plan.windows import windows
 
@@ -17,7 +17,7 @@ from tensorlift._plan.windows import windows
 def open_device(device: object) -> Device:
     if device is not None and str(device) != "cpu":
         raise ValueError(f"NumPy arrays live on the CPU, not on {device!r}")
-    return NumpyDevice()
+    return _CPU
 
 
 @functools.cache
@@ -37,16 +37,25 @@ class NumpyDevice(Device):
     name = "cpu"
     kind = "host"
 
+    def shape_of(self, entry: Entry) -> tuple[int, ...]:
+        numpy_dtype(entry.dtype)
+        return entry.shape
+
     def allocate(self, entry: Entry) -> tuple[Tensor, int, int]:
         array = np.empty(entry.shape, numpy_dtype(entry.dtype))
         return array, array.ctypes.data, array.nbytes
 
-    def write(self, tensor: Tensor, start: int, content: memoryview) -> None:
-        tensor.reshape(-1).view(np.uint8)[start : start + len(content)] = content
+    def write(self, tensor: Tensor, window: Window, content: Any, code: str) -> None:
+        target = tensor[(*window, ...)]
+        with np.errstate(all="ignore"):
+            target[...] = content.view(numpy_dtype(code)).reshape(target.shape)
+
+
+_CPU = NumpyDevice()
 
 
 def spec_of(dtype: Any, shape: tuple[int, ...]) -> Spec:
-    name = np.dtype(dtype).name
+    name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
     if name not in CODES:
         raise UnsupportedError(f"safetensors has no dtype for {name}")
     return Spec(CODES[name], shape)

@@ -7,7 +7,11 @@ import torch
 
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.entries import Entry
-from tensorlift._frameworks.base import Device, Tensor, UnsupportedError
+from tensorlift._format.packing import packed_shape
+from tensorlift._frameworks.base import Device, Tensor, UnsupportedError, Window
+
+# Copies go through these, which every device can copy and which keep the bits of a NaN.
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def open_device(device: Any) -> "TorchDevice":
@@ -31,12 +35,11 @@ def torch_dtype(code: str) -> torch.dtype:
 
 
 def torch_shape(entry: Entry) -> tuple[int, ...]:
-    """The header counts 4-bit values where torch counts pairs of them."""
-    if entry.dtype != "F4":
+    if entry.dtype != "F4" or not entry.shape:
         return entry.shape
-    if entry.shape[-1] % 2:
+    if (shape := packed_shape(entry)) is None:
         raise UnsupportedError("torch packs F4 values in pairs, and the last dimension is odd")
-    return (*entry.shape[:-1], entry.shape[-1] // 2)
+    return shape
 
 
 def view_of_mapping(mapping: Any, data_start: int, entry: Entry) -> torch.Tensor:
@@ -56,6 +59,10 @@ class TorchDevice(Device):
         self.name = str(device)
         self.kind = "host" if device.type == "cpu" else "meta" if device.type == "meta" else "other"
 
+    def shape_of(self, entry: Entry) -> tuple[int, ...]:
+        torch_dtype(entry.dtype)
+        return torch_shape(entry)
+
     def allocate(self, entry: Entry) -> tuple[Tensor, int, int]:
         dtype = torch_dtype(entry.dtype)
         tensor = torch.empty(torch_shape(entry), dtype=dtype, device=self._device)
@@ -65,9 +72,13 @@ class TorchDevice(Device):
         """Contiguous, and on this device."""
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
 
-    def write(self, tensor: Tensor, start: int, content: memoryview) -> None:
-        source = torch.frombuffer(content, dtype=torch.uint8)
-        tensor.view(-1).view(torch.uint8)[start : start + len(content)].copy_(source)
+    def write(self, tensor: Tensor, window: Window, content: Any, code: str) -> None:
+        target = tensor.detach()[window]
+        values = content if isinstance(content, torch.Tensor) else torch.from_numpy(content)
+        dtype = torch_dtype(code)
+        if dtype == target.dtype and not (target.is_conj() or target.is_neg()):
+            target = target.view(dtype := INTEGERS[dtype.itemsize])
+        target.copy_(values.view(dtype).view(target.shape))
 
 
 class CudaDevice(TorchDevice):
@@ -81,6 +92,9 @@ class CudaDevice(TorchDevice):
 
     def stream(self) -> int:
         return int(torch.cuda.current_stream(self.ordinal).cuda_stream)
+
+    def synchronize(self) -> None:
+        torch.cuda.current_stream(self.ordinal).synchronize()
 
     def shares_host_memory(self) -> bool:
         return bool(getattr(torch.cuda.get_device_properties(self._device), "is_integrated", False))

@@ -8,24 +8,20 @@ import torch
 
 from tensorlift._format.dtypes import CODES
 from tensorlift._format.layout import Spec
+from tensorlift._format.packing import header_shape
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.base import UnsupportedError
 from tensorlift._frameworks.outgoing import WINDOW_BYTES, Block, Outgoing
 from tensorlift._plan.windows import windows
-
-# Copies go through these, which every device can copy and which keep the bits of a NaN.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def spec_of(dtype: torch.dtype, shape: tuple[int, ...]) -> Spec:
     code = CODES.get(str(dtype).removeprefix("torch."))
     if code is None:
         raise UnsupportedError(f"safetensors has no dtype for {dtype}")
-    if code != "F4":
-        return Spec(code, shape)
-    if not shape:
+    if code == "F4" and not shape:
         raise UnsupportedError("a pair of F4 values needs at least one dimension")
-    return Spec(code, (*shape[:-1], 2 * shape[-1]))
+    return Spec(code, header_shape(code, shape))
 
 
 def state_of(module: torch.nn.Module) -> tuple[Mapping[str, Any], set[str]]:
@@ -66,7 +62,9 @@ class OutgoingTensor(Outgoing):
             yield Block(tensor, tensor.data_ptr(), tensor.nbytes, gpu, stream)
             return
         for window in windows(tensor.shape, WINDOW_BYTES // tensor.itemsize):
-            values = tensor[window].resolve_conj().resolve_neg().view(_INTEGERS[tensor.itemsize])
+            values = (
+                tensor[window].resolve_conj().resolve_neg().view(adapter.INTEGERS[tensor.itemsize])
+            )
             copy = (self._device if reachable else adapter.open_device("cpu")).empty_like(values)
             copy.copy_(values)
             yield Block(copy, copy.data_ptr(), copy.nbytes, gpu, stream, scratch=True)

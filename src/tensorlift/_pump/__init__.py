@@ -3,7 +3,7 @@
 import atexit
 
 from tensorlift._pump._native import Access, Failure, File, address_of, crc32c, release
-from tensorlift._pump.job import Job, Stop, extend_checksum, gpu_problem, stop_for_exit
+from tensorlift._pump.job import Job, Pattern, Stop, extend_checksum, gpu_problem, stop_for_exit
 from tensorlift._pump.settings import IO
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Failure",
     "File",
     "Job",
+    "Pattern",
     "Stop",
     "address_of",
     "crc32c",

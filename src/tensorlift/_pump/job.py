@@ -5,8 +5,8 @@ import threading
 import time
 import weakref
 from array import array
-from collections.abc import Callable, Iterable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal, NamedTuple, TypeAlias
 
 from tensorlift._pump import _native
 from tensorlift._pump.settings import Settings
@@ -14,6 +14,10 @@ from tensorlift._pump.settings import Settings
 # Python runs signal handlers between waits, so this is how long Ctrl-C can take.
 _WAIT_MICROSECONDS = 50_000
 _EXIT_PATIENCE_SECONDS = 2
+
+# Runs of bytes that lie apart in the file: the first byte wanted, counting those of the runs alone,
+# the length of a run, and then a count and a stride for each level of their grid, outermost first.
+Pattern: TypeAlias = tuple[int, ...]
 
 _callers: weakref.WeakKeyDictionary["Job", threading.Thread] = weakref.WeakKeyDictionary()
 
@@ -73,20 +77,28 @@ class Job:
         owners: Iterable[object],
         gpu: int | None = None,
         stream: int = 0,
+        patterns: Mapping[int, Pattern] | None = None,
     ) -> None:
         """Queues rows of (file offset, bytes, address, length of the memory there).
 
-        `owners` keep that memory alive, and are held until the job is closed.
+        `owners` keep that memory alive, and are held until it is filled. `patterns` holds those
+        of the rows that have one, by their number.
         """
         _callers[self] = threading.current_thread()
         rows = array("Q", table)
-        self._native.add(file, rows, access, -1 if gpu is None else gpu, stream, tuple(owners))
+        ordinal = -1 if gpu is None else gpu
+        self._native.add(file, rows, access, ordinal, stream, tuple(owners), patterns or {})
         self._batches += 1
 
-    def wait(self, report: Callable[[int], None] | None = None) -> None:
-        """Returns when every batch is complete, passing the bytes done so far to `report`."""
+    def start(self, patiently: bool = False) -> None:
+        """Lets batches run without a `wait`. `patiently` waits for their streams to allow that."""
+        while not self._native.start() and patiently:
+            time.sleep(0.0002)
+
+    def wait(self, report: Callable[[int], None] | None = None, batches: int | None = None) -> None:
+        """Returns when the first batches are complete, passing the bytes done to `report`."""
         done = False
         while not done:
-            done = self._native.wait(self._batches, _WAIT_MICROSECONDS)
+            done = self._native.wait(batches or self._batches, _WAIT_MICROSECONDS)
             if report:
                 report(self._native.finished_bytes())

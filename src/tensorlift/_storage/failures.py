@@ -1,10 +1,19 @@
 """Wording the pump's failures."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tensorlift._pump import Stop
-from tensorlift._text import printable
+from tensorlift._text import printable, quoted
 from tensorlift.errors import TransferError, _system_error
+
+if TYPE_CHECKING:
+    from tensorlift._storage.shards import Shard
+
+
+def explain_read(stop: Stop, shard: "Shard") -> BaseException:
+    name = shard.header.name_at(stop.offset)
+    part = "its tensors" if name is None else f"tensor {quoted(name)}"
+    return explain(stop, shard.source.name, "load", part)
 
 
 def explain(stop: Stop, file: str, verb: Literal["load", "save"], part: str) -> BaseException:

@@ -25,11 +25,18 @@ class Source:
     @classmethod
     def from_path(cls, path: str) -> Self:
         # Without O_NONBLOCK, opening a FIFO would wait for a writer.
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        except PermissionError as error:
+            advice = "Give this user the right to read the file and to enter its folders"
+            raise PermissionError(error.errno, f"{error.strerror}. {advice}", path) from None
         try:
             status = os.fstat(descriptor)
             if stat.S_ISDIR(status.st_mode):
-                raise IsADirectoryError(errno.EISDIR, "Is a folder, not a safetensors file", path)
+                cause = (
+                    "Is a folder, not a safetensors file. Pass a file in it, or use tensorlift.load"
+                )
+                raise IsADirectoryError(errno.EISDIR, cause, path)
             if not stat.S_ISREG(status.st_mode):
                 raise FormatError(
                     f"{printable(path)}: this is a pipe or a device, not a regular file. "
@@ -58,7 +65,7 @@ class Source:
     def read(self, offset: int, length: int) -> bytearray:
         content = bytearray(length)
         try:
-            self.file.read_into(offset, content)
+            self.file.read_into(offset, content, ())
         except Failure as failure:
             raise explain(Stop(*failure.args), self.name, "load", "its header") from None
         return content

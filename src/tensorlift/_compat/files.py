@@ -1,0 +1,86 @@
+"""Opening and saving one file, with the reference's errors."""
+
+import errno
+import functools
+import os
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from typing import Any
+
+from tensorlift._api.save import save_plainly
+from tensorlift._compat import arguments
+from tensorlift._compat.handle import Handle
+from tensorlift._frameworks import Outgoing, Tensor, UnsupportedError
+from tensorlift._storage.shards import Shard, local_path, open_shard
+from tensorlift._text import printable, quoted
+from tensorlift.errors import TransferError, _both
+
+
+def open_file(filename: str | os.PathLike[str]) -> Shard:
+    path = arguments.parse_filename(filename)
+    try:
+        return open_shard(path)
+    except FileNotFoundError:
+        raise _worded(errno.ENOENT, path, f"No such file or directory: {path}", False) from None
+
+
+def open_content(data: bytes) -> Shard:
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise TypeError(f"a file's content is bytes, not {type(data).__name__}")
+    return open_shard(data)
+
+
+def load_content(data: bytes, framework: str, device: object = "cpu") -> dict[str, Tensor]:
+    device = arguments.parse_device(device, framework)
+    shard = open_content(data)
+    with closing(shard.source):
+        return Handle(shard, framework, device, "pread").tensors()
+
+
+def borrow_each(
+    values: Mapping[str, Any], borrow: Callable[[Any], Outgoing]
+) -> dict[str, Outgoing]:
+    borrowed = {}
+    for name, value in values.items():
+        try:
+            borrowed[name] = borrow(value)
+        except UnsupportedError as error:
+            kind = _both(TransferError, ValueError)
+            raise kind(f"Error while serializing: tensor {quoted(str(name))}: {error}.") from None
+    return borrowed
+
+
+def save_as(
+    tensors: Mapping[str, Outgoing], filename: str | None, metadata: Mapping[str, str] | None
+) -> bytes:
+    """Without a name, returns the file's bytes."""
+    path = None if filename is None else local_path(arguments.parse_filename(filename))
+    try:
+        return save_plainly(tensors, path, metadata)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        number = error.errno
+        text = (
+            f"Error while serializing: I/O error: {os.strerror(number)} (os error {number}): "
+            f"{printable(str(path))}: {error.strerror}"
+        )
+        raise _worded(number, path, text, True) from None
+
+
+def _worded(number: int, path: str | None, text: str, ours: bool) -> OSError:
+    """An OSError with its errno and path, whose text and `args` are as the reference has them."""
+    error = _worded_class(number, ours)(text)
+    error.errno, error.strerror, error.filename = number, os.strerror(number), path
+    return error
+
+
+@functools.cache
+def _worded_class(number: int, ours: bool) -> type[OSError]:
+    kind: type = type(OSError(number, ""))
+    members = {
+        "__str__": lambda self: self.args[0],
+        "__reduce__": lambda self: (_worded, (self.errno, self.filename, self.args[0], ours)),
+        "__module__": __name__,
+    }
+    return type(kind.__name__, (_both(TransferError, kind) if ours else kind,), members)

@@ -1,0 +1,47 @@
+"""The object that `get_slice` returns."""
+
+from typing import Any
+
+from tensorlift._compat.handle import Handle
+from tensorlift._compat.strict_index import checked_index
+from tensorlift._frameworks import Tensor
+from tensorlift._plan.regions import as_integer
+
+
+class PySafeSlice:
+    """A tensor that has not been read. Indexing it reads the selected bytes, also after a close."""
+
+    def __init__(self, handle: Handle, name: str) -> None:
+        self._handle = handle
+        self._name = name
+
+    def get_shape(self) -> list[int]:
+        """As the header gives it."""
+        return list(self._handle.entries[self._name].shape)
+
+    def get_dtype(self) -> str:
+        """The header's code, such as "BF16"."""
+        return self._handle.entries[self._name].dtype
+
+    def __getitem__(self, index: Any) -> Tensor:
+        handle, name = self._handle, self._name
+        if handle.framework == "torch":
+            from tensorlift._compat.torch_slices import slice_of
+
+            return slice_of(handle, name, index)
+        items = index if isinstance(index, tuple) else (index,)
+        # Paddle does its own indexing in the reference, and so takes more than the others.
+        if any(isinstance(item, bool) for item in items) or (
+            handle.framework == "paddle" and not all(map(_is_plain, items))
+        ):
+            return handle.tensor(name)[index]
+        if handle.framework != "paddle":
+            index = checked_index(index, self.get_shape())
+        device = handle.device
+        return handle.reader.read(name, device, handle.reader.region_of(name, device, index))
+
+
+def _is_plain(item: Any) -> bool:
+    if isinstance(item, slice):
+        return item.step is None or item.step > 0
+    return item is None or item is ... or as_integer(item) is not None

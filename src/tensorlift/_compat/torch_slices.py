@@ -1,0 +1,78 @@
+"""Slices for torch, which equal torch's own indexing of the whole tensor."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from tensorlift._compat.handle import Handle
+from tensorlift._frameworks.torch import INTEGERS
+from tensorlift._plan.regions import Region
+
+# Above this share of the rows, one long read is quicker than a read for each.
+_MOST_ROWS_SHARE = 0.25
+
+
+def slice_of(handle: Handle, name: str, index: Any) -> Any:
+    if handle.lazy:
+        return _indexed(handle.tensor(name), index)
+    reader, device = handle.reader, handle.device
+    shape = reader.shape_of(name, device)
+    if region := _region(handle, name, index):
+        return reader.read(name, device, region)
+
+    # One element stands for the tensor, so that a bad index raises torch's error before any read.
+    stand_in = torch.empty((), dtype=torch.uint8, device="cpu").expand(shape)
+    first, *rest = (index or (...,)) if isinstance(index, tuple) else (index,)
+    if (rows := _rows(first, shape)) is not None:
+        needed, places = torch.unique(rows, return_inverse=True)
+        if 0 < len(needed) <= _MOST_ROWS_SHARE * shape[0]:
+            source, index = reader.read_rows(name, device, needed.tolist()), (places, *rest)
+            return _owning(_indexed(source, index))
+    if not any(isinstance(item, list | torch.Tensor) for item in (first, *rest)):
+        stand_in[index]
+    return _owning(_indexed(handle.tensor(name), index))
+
+
+def _region(handle: Handle, name: str, index: Any) -> Region | None:
+    """None for an index that selects no grid, or that torch should refuse in its own words."""
+    if isinstance(index, list) and not index:
+        index = slice(0, 0)
+    try:
+        return handle.reader.region_of(name, handle.device, index)
+    except (IndexError, TypeError, ValueError):
+        return None
+
+
+def _rows(item: Any, shape: tuple[int, ...]) -> torch.Tensor | None:
+    """The rows that an item lists, if it is such a list and all of them exist."""
+    if isinstance(item, list) and all(type(row) is int and abs(row) < 1 << 62 for row in item):
+        item = torch.tensor(item, dtype=torch.int64, device="cpu")
+    if not (shape and isinstance(item, torch.Tensor) and item.dtype in (torch.int32, torch.int64)):
+        return None
+    rows = item.cpu()
+    if not rows.numel() or not -shape[0] <= rows.min() <= rows.max() < shape[0]:
+        return None
+    return rows.long() % shape[0]
+
+
+def _indexed(tensor: torch.Tensor, index: Any) -> torch.Tensor:
+    # Under `with torch.device(...)`, torch would put a list of indices on that device.
+    with torch.device("cpu") if _has_list(index) else nullcontext():
+        try:
+            return tensor[index]
+        except NotImplementedError:  # torch cannot gather every dtype, such as packed F4.
+            return tensor.view(INTEGERS[tensor.itemsize])[index].view(tensor.dtype)
+
+
+def _has_list(index: Any) -> bool:
+    return any(isinstance(item, list) for item in (index if type(index) is tuple else (index,)))
+
+
+def _owning(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_contiguous() or tensor.untyped_storage().nbytes() != tensor.nbytes:
+        packed = tensor.view(INTEGERS[tensor.itemsize]).clone(memory_format=torch.contiguous_format)
+        tensor = packed.view(tensor.dtype)
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
+    return tensor

@@ -1,0 +1,90 @@
+"""From an index to the bytes of a tensor that it selects."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class Region(NamedTuple):
+    """Equal runs of bytes on a grid, which laid end to end are the result in row-major order."""
+
+    shape: tuple[int, ...]
+    nbytes: int
+    start: int  # Of the first run, from the start of the tensor.
+    run: int
+    levels: tuple[int, ...]  # A count and a stride for each, outermost first. Empty for one run.
+
+
+def region_of(shape: Sequence[int], item_bytes: int, index: Any) -> Region:
+    """Indexes as NumPy does, with integers, slices of positive step, None and one ellipsis."""
+    result: list[int] = []
+    ranges: list[range] = []
+    for item in _spelled_out(index, len(shape)):
+        if item is None:
+            result.append(1)
+            continue
+        ranges.append(_range_of(item, len(ranges), shape[len(ranges)]))
+        if isinstance(item, slice):
+            result.append(len(ranges[-1]))
+    nbytes = item_bytes * math.prod(result)
+    if not nbytes:
+        return Region(tuple(result), 0, 0, 0, ())
+
+    start, run, pitch = 0, item_bytes, item_bytes
+    levels: list[int] = []
+    for size, taken in zip(reversed(shape), reversed(ranges), strict=True):
+        start += taken.start * pitch
+        count, stride = len(taken), taken.step * pitch
+        if not levels and stride == run:
+            run *= count
+        elif levels and stride == levels[0] * levels[1]:
+            levels[0] *= count
+        elif count > 1:
+            levels[:0] = (count, stride)
+        pitch *= size
+    return Region(tuple(result), nbytes, start, run, tuple(levels))
+
+
+def as_integer(item: Any) -> int | None:
+    """The number that an item of an index stands for. Booleans and arrays index differently."""
+    if type(item) is int:
+        return item
+    dtype = str(getattr(item, "dtype", ""))
+    if (
+        isinstance(item, bool)
+        or getattr(item, "ndim", 0) != 0
+        or dtype.endswith(("bool", "torch.uint8"))
+    ):
+        return None
+    try:
+        return operator.index(item)
+    except TypeError:
+        return None
+
+
+def _spelled_out(index: Any, rank: int) -> list[Any]:
+    items = list(index) if isinstance(index, tuple) else [index]
+    ellipses = [place for place, item in enumerate(items) if item is ...]
+    if len(ellipses) > 1:
+        raise IndexError("an index may have only one ellipsis")
+    given = sum(item is not None for item in items) - len(ellipses)
+    if given > rank:
+        raise IndexError(f"{given} indices are too many for {rank} dimension(s)")
+    place = ellipses[0] if ellipses else len(items)
+    items[place : place + 1] = [slice(None)] * (rank - given)
+    return items
+
+
+def _range_of(item: Any, dimension: int, size: int) -> range:
+    if isinstance(item, slice):
+        taken = range(size)[item]
+        if taken.step < 0:
+            raise ValueError("a slice's step must be positive")
+        return taken
+    number = as_integer(item)
+    if number is None:
+        raise TypeError(f"an index takes integers, slices, None and ..., not {type(item).__name__}")
+    if not -size <= number < size:
+        raise IndexError(f"index {number} is out of range for dimension {dimension} of size {size}")
+    return range(number % size, number % size + 1)
