@@ -39,10 +39,11 @@ Batch::Batch(std::shared_ptr<File> file, const std::vector<Copy>& table, Pattern
         std::uint64_t alignment = file_->direct_alignment();
         if (alignment == 0 || least_chunk_bytes % alignment) access_ = Access::buffered;
     }
-    if (gpu_) {
-        join_neighbours();
-    } else if (!writes()) {
-        for (const Row& row : rows_) prefer_huge_pages(row.address, row.bytes);
+    if (gpu_) join_neighbours();
+    auto memory = reinterpret_cast<std::uint64_t>(file_->memory());
+    for (const Row& row : rows_) {
+        if (!gpu_ && !writes()) prefer_huge_pages(row.address, row.bytes);
+        if (memory && writes()) prefer_huge_pages(memory + row.offset, row.bytes);
     }
 }
 

@@ -157,6 +157,11 @@ void bind_file(nb::module_& module) {
                         return FileHandle{memory,
                                           std::make_shared<File>(memory->data(), memory->size())};
                     })
+        .def_static("at_address",
+                    [](std::uintptr_t address, std::uint64_t size) {
+                        auto memory = reinterpret_cast<std::byte*>(address);
+                        return FileHandle{nullptr, std::make_shared<File>(memory, size)};
+                    })
         .def("share", [](const FileHandle& self) { return FileHandle{self.memory, self.get()}; })
         .def("fileno", [](const FileHandle& self) { return self.get()->descriptor(); })
         .def("reserve",

@@ -45,9 +45,21 @@ def test_save_job_checks_what_was_written_and_leaves_nothing(model_file, tmp_pat
     assert list(tmp_path.iterdir()) == [model_file]
 
 
+def test_each_kind_of_work_is_checked(tmp_path):
+    checkpoints.write_checkpoint({"a.weight": (64, 32), "a.bias": (64,)}, tmp_path)
+    jobs = ["columns", "jax", "into", "cast", "stream"]
+    options = [word for job in jobs for word in ("--job", job)]
+    result = bench(tmp_path, *options, "--repeats", 1, "--json", "--loader", "tensorlift.[ls]")
+    assert result.returncode == 0, result.stdout + result.stderr
+    results = json.loads(result.stdout)["jobs"]
+    assert [job["bytes"] for job in results] == [640, *[4224] * 4]
+    rows = [row for job in results for row in job["rows"] if row["loader"] != "link"]
+    assert [row["bytes_correct"] for row in rows] == [True] * 7
+
+
 def test_wrong_bytes_fail_the_row(model_file):
     files = [str(model_file)]
-    expected = digest.digests_of_files(files, "cpu") | {"head": "something else"}
+    expected = digest.expected_of_files(files, "cpu")["whole"].digests | {"head": "something else"}
     task = Task(files[0], files, "cpu", 1)
     (row,) = Rounds(make_job("host", False), task, expected, 1, None, print).run([LOAD], 1)
     assert row.summary()["bytes_correct"] is False
@@ -58,7 +70,7 @@ def test_wrong_bytes_fail_the_row(model_file):
 @pytest.mark.parametrize("position", [0, 7, 16 << 20, (16 << 20) + 2])
 def test_digest_sees_one_flipped_bit(tmp_path, position):
     tensors = {"w": random_tensor(((16 << 20) + 3,), torch.uint8)}
-    expected = digest.digests_of_files([write_file(tmp_path / "w", tensors)], "cpu")
+    expected = digest.expected_of_files([write_file(tmp_path / "w", tensors)], "cpu")["whole"][0]
     assert digest.digests_of_tensors(tensors) == expected
     tensors["w"][position] ^= 0x80
     assert digest.digests_of_tensors(tensors) != expected

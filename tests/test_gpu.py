@@ -133,3 +133,36 @@ def test_save_sees_work_queued_on_its_stream_and_takes_no_gpu_memory(tmp_path, w
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
     assert future is None or future.result() is None
     assert_same(tensorlift.load(tmp_path, verify=True), {"w": torch.ones(16 << 20)})
+
+
+def test_filling_waits_for_queued_work_and_takes_no_memory(model_file, tensors):
+    target = {name: torch.empty_like(tensor, device="cuda") for name, tensor in tensors.items()}
+    start_afresh()
+    before = torch.cuda.memory_allocated()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(LONG_KERNEL_CYCLES)
+        target["head"].zero_()
+        tensorlift.load_into(target, model_file)
+    assert torch.cuda.max_memory_allocated() == before
+    assert_same(target, tensors)
+
+
+def test_cast_has_the_bits_of_to_in_bounded_scratch(tmp_path):
+    weights = random_tensor((1 << 20,), torch.bfloat16).repeat(200)
+    tensorlift.save({"w": weights}, path := tmp_path / "w.safetensors", durable=False)
+    start_afresh()
+    before = torch.cuda.memory_allocated()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        loaded = tensorlift.load(path, device="cuda", dtype=torch.half)["w"]
+        assert torch.cuda.current_stream().query()
+    assert torch.cuda.max_memory_allocated() - before - loaded.nbytes <= 256 << 20
+    assert torch.equal(loaded.view(torch.int16), weights.cuda().half().view(torch.int16))
+
+
+def test_stream_never_overwrites_what_the_consumer_has_queued_work_on(tmp_path):
+    tensors = {f"t{n:02}": random_tensor((2 << 20,), torch.uint8, n) for n in range(24)}
+    path, copies = write_file(tmp_path / "w.safetensors", tensors), {}
+    for name, tensor in tensorlift.stream(path, device="cuda", read_ahead_bytes=6 << 20):
+        torch.cuda._sleep(LONG_KERNEL_CYCLES // 50)
+        copies[name] = tensor.clone()
+    assert_same(copies, tensors)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import torch
 from huggingface_hub import hf_hub_download
 from support.files import assert_same
 
@@ -62,3 +63,25 @@ def test_diffusers_loads_a_sharded_save(tmp_path, variant):
     assert len(tensorlift.open(tmp_path).files) > 2
     loaded = UNet2DModel.from_pretrained(tmp_path, variant=variant)
     assert_same(loaded.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("on_meta", [False, True])
+@pytest.mark.parametrize("repository", ["openai-community/gpt2", "google-t5/t5-small"])
+def test_filled_model_gives_the_logits_of_from_pretrained(repository, on_meta):
+    import transformers
+
+    t5, tokens = "t5" in repository, torch.tensor([[5, 60, 700, 1]])
+    kind = transformers.AutoModelForSeq2SeqLM if t5 else transformers.AutoModelForCausalLM
+    expected = kind.from_pretrained(repository)
+    with torch.device("meta"):
+        model = kind.from_config(expected.config).eval()
+    if not on_meta:
+        model.to_empty(device="cpu").tie_weights()
+    path = hf_hub_download(repository, "model.safetensors")
+    rename = None if t5 else "transformer.{}".format
+    missing, unused = tensorlift.load_into(model, path, strict=False, rename=rename, device="cpu")
+    assert (missing, len(unused)) == ([], 1 if t5 else 12)
+    # Kernels round differently on the misaligned views that from_pretrained leaves of gpt2.
+    expected._apply(torch.clone)
+    inputs = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if t5 else {})
+    assert torch.equal(model(**inputs).logits, expected(**inputs).logits)

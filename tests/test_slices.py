@@ -117,13 +117,13 @@ def test_next_layers_slice_is_read_ahead(tmp_path, fake_gpu):
     path = write_file(tmp_path / "w.safetensors", tensors)
     index, size = np.s_[:, 4096:8192], 2048 * 4096
     with tensorlift.safe_open(path, "pt", "cuda") as file:
-        file.get_slice("layer.0")[index]
         before = bytes_read_by_process()
+        file.get_slice("layer.0")[index]
         file.get_slice("layer.1")[index]
-        while bytes_read_by_process() - before < size + size // 4:
+        while bytes_read_by_process() - before < 2 * size + (1 << 20):
             time.sleep(0.01)
         found = file.get_slice("layer.2")[index]
-        assert bytes_read_by_process() - before < 2 * size + (1 << 20)
+        assert bytes_read_by_process() - before < 3 * size + (1 << 20)
     assert fake_gpu.count("copied_bytes") == 3 * size
     assert_same({"w": found}, {"w": tensors["layer.2"][index]})
 

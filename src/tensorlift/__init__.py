@@ -1,7 +1,9 @@
 """Load safetensors checkpoints onto a GPU as fast as the hardware allows."""
 
-from tensorlift._api.checkpoint import Checkpoint, load
-from tensorlift._api.checkpoint import open as open  # noqa: A004
+from tensorlift._api.checkpoint import Checkpoint
+from tensorlift._api.move import move
+from tensorlift._api.opening import load, load_into, stream
+from tensorlift._api.opening import open as open  # noqa: A004
 from tensorlift._api.records import Report, TensorInfo
 from tensorlift._api.save import save
 from tensorlift._api.writer import Writer
@@ -10,6 +12,7 @@ from tensorlift._compat.raw import TensorSpec, deserialize, serialize, serialize
 from tensorlift._compat.safe_open import TensorMeta, safe_open
 from tensorlift._compat.safe_open import _safe_open_handle as _safe_open_handle
 from tensorlift._compat.slices import PySafeSlice
+from tensorlift._plan.parts import Part
 from tensorlift._pump import IO
 from tensorlift._pump import release as _release
 from tensorlift.errors import (
@@ -29,6 +32,7 @@ __all__ = [
     "ChecksumError",
     "FormatError",
     "MismatchError",
+    "Part",
     "PrefetchLoader",
     "PySafeSlice",
     "Report",
@@ -40,11 +44,14 @@ __all__ = [
     "Writer",
     "deserialize",
     "load",
+    "load_into",
+    "move",
     "release",
     "safe_open",
     "save",
     "serialize",
     "serialize_file",
+    "stream",
 ]
 
 

@@ -105,6 +105,9 @@ class FakeGpu:
             def empty_like(self, tensor):
                 return gpu.empty(tensor.shape, tensor.dtype, self.ordinal)
 
+            def empty_with_layout(self, tensor):
+                return self.empty_like(tensor).as_strided(tensor.shape, tensor.stride()).detach()
+
             def stream(self):
                 return gpu.stream
 

@@ -1,22 +1,33 @@
-"""An open checkpoint, and the calls that open one."""
+"""An open checkpoint."""
 
 import threading
-import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Self
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any, Self, cast
 
-from tensorlift._api.devices import device_for
-from tensorlift._api.loader import Loader, Routes, warn_of_narrowing
+from tensorlift._api.call import Call
+from tensorlift._api.filling import Filling
+from tensorlift._api.loader import warn_of_narrowing
 from tensorlift._api.loading import Loading
-from tensorlift._api.progress import progress_bar
+from tensorlift._api.matching import IncompatibleKeys, Matching, Rename
+from tensorlift._api.reads import Read
 from tensorlift._api.records import Report, TensorInfo
-from tensorlift._frameworks import FRAMEWORKS, Tensor
+from tensorlift._api.selection import (
+    CASTABLE,
+    DeviceMap,
+    Select,
+    cast_code,
+    indices_of,
+    selected_region,
+)
+from tensorlift._api.target import Target
+from tensorlift._frameworks import Tensor
 from tensorlift._pump import IO
-from tensorlift._pump.settings import checked_io
-from tensorlift._storage.shards import Location, Shard, open_shards
+from tensorlift._storage.shards import Shard
 from tensorlift._text import listed, printable
-from tensorlift.errors import FormatError, MismatchError, SafetensorError
+from tensorlift.errors import FormatError, SafetensorError
+
+READ_AHEAD_BYTES = 512 << 20
 
 
 class Checkpoint(Mapping[str, TensorInfo]):
@@ -86,27 +97,72 @@ class Checkpoint(Mapping[str, TensorInfo]):
         self,
         *,
         device: object = None,
-        select: Iterable[str] | None = None,
+        dtype: object = None,
+        select: Select = None,
         framework: str = "torch",
         verify: bool = False,
         progress: bool = False,
     ) -> dict[str, Tensor]:
         """Loads tensors. The arguments are those of `tensorlift.load`."""
-        started = time.perf_counter()
-        if framework not in FRAMEWORKS:
-            raise ValueError(f"framework must be one of {FRAMEWORKS}, not {framework!r}")
-        names = None if select is None else self._selected(select)
-        with self._borrowed_shards() as shards:
-            target, routes = device_for(self._name, framework, device), Routes(self._io)
-            in_order = self if names is None else sorted(names, key=self._position)
-            reads = [routes.read(shards[self._shard_of[name]], name, target) for name in in_order]
-            warn_of_narrowing(reads, [target])
-            loader, total = Loader.for_reads(reads, routes), sum(read.nbytes for read in reads)
-            with progress_bar(progress, "Loading", total) as report:
-                tensors = Loading(loader, reads, verify=verify, report=report).take_all()
-        route = routes.of({read.device for read in reads} or [target])
-        self._report = Report(route, total, time.perf_counter() - started, loader.cache)
-        return tensors if names is None else {name: tensors[name] for name in names}
+        with self._call(device, framework, progress) as call:
+            indices = indices_of(select, self._shard_of, self._name)
+            names = indices if select is None else sorted(indices, key=self._position)
+            reads = self._reads(call, names, indices, cast_code(dtype))
+            loader, report = call.begin(reads)
+            tensors = Loading(loader, reads, verify=verify, report=report).take_all()
+        return tensors if select is None else {name: tensors[name] for name in indices}
+
+    def stream(
+        self,
+        *,
+        read_ahead_bytes: int = READ_AHEAD_BYTES,
+        device: object = None,
+        dtype: object = None,
+        select: Select = None,
+        framework: str = "torch",
+        verify: bool = False,
+        progress: bool = False,
+    ) -> Generator[tuple[str, Tensor], None, None]:
+        """Yields tensors as they arrive. The arguments are those of `tensorlift.stream`."""
+        if not isinstance(read_ahead_bytes, int | float) or not read_ahead_bytes >= 0:
+            raise ValueError(f"read_ahead_bytes must be 0 or more, not {read_ahead_bytes!r}")
+
+        def tensors() -> Generator[tuple[str, Tensor] | None, None, None]:
+            with self._call(device, framework, progress) as call:
+                indices = indices_of(select, self._shard_of, self._name)
+                reads = self._reads(call, indices, indices, cast_code(dtype))
+                loader, report = call.begin(reads)
+                options: Any = {"verify": verify, "read_ahead": read_ahead_bytes, "report": report}
+                with closing(Loading(loader, reads, **options)) as loading:
+                    yield None
+                    yield from iter(loading.take, None)
+
+        # The first step is taken here, so that bad arguments raise at the call.
+        next(iterator := tensors())
+        return cast(Generator[tuple[str, Tensor], None, None], iterator)
+
+    def load_into(
+        self,
+        target: Any,
+        *,
+        select: Select = None,
+        strict: bool = True,
+        rename: Rename = None,
+        device: object = None,
+        verify: bool = False,
+        progress: bool = False,
+    ) -> IncompatibleKeys:
+        """Fills tensors in place. The arguments are those of `tensorlift.load_into`."""
+        with self._call(device, "numpy" if device is None else "torch", progress) as call:
+            filled = Target(target)
+            shard_of = {name: call.shards[number] for name, number in self._shard_of.items()}
+            indices = indices_of(select, shard_of, self._name)
+            matching = Matching(filled, shard_of, indices, rename, can_create=device is not None)
+            matching.check(self._name, strict)
+            filling = Filling(matching.pairs, shard_of, self._position, call.devices, call.routes)
+            loader, report = call.begin(filling.reads)
+            filling.run(filled, loader, verify, report)
+        return matching.keys
 
     def close(self) -> None:
         """Closes the files. Loads that are running finish first, and loaded tensors stay valid."""
@@ -116,26 +172,33 @@ class Checkpoint(Mapping[str, TensorInfo]):
                 shard.source.close()
 
     @contextmanager
-    def _borrowed_shards(self) -> Iterator[list[Shard]]:
+    def _call(self, device: object, framework: str, progress: bool) -> Iterator[Call]:
         with self._lock:
             if self._closed:
                 raise SafetensorError(f"File is closed: {printable(self._name)}")
             shards = [Shard(source.share(), header) for source, header in self._shards]
-        try:
-            yield shards
-        finally:
-            for shard in shards:
-                shard.source.close()
+        with Call(shards, self._io, progress) as call:
+            call.devices = DeviceMap(device, framework, self._name)
+            yield call
+        self._report = call.report()
 
-    def _selected(self, select: Iterable[str]) -> list[str]:
-        if isinstance(select, Mapping) and any(index is not ... for index in select.values()):
-            raise TypeError("select= takes whole tensors: names, or a mapping of name to `...`")
-        names = [select] if isinstance(select, str) else list(dict.fromkeys(select))
-        if not all(isinstance(name, str) for name in names):
-            raise TypeError("select= takes the names of tensors, as strings")
-        if unknown := [name for name in names if name not in self._shard_of]:
-            raise MismatchError(f"{printable(self._name)}: it has no tensor {listed(unknown)}.")
-        return names
+    def _reads(
+        self, call: Call, names: Iterable[str], indices: Mapping[str, Any], code: str | None
+    ) -> list[Read]:
+        call.devices.check_covers(indices)
+        reads = []
+        for name in names:
+            shard, device, index = (
+                call.shards[self._shard_of[name]],
+                call.devices[name],
+                indices[name],
+            )
+            region = None if index is ... else selected_region(shard, name, device, index)
+            stored = code and shard.header.entries[name].dtype
+            wanted = code if stored in CASTABLE and stored != code else None
+            reads.append(call.routes.read(shard, name, device, region, wanted))
+        warn_of_narrowing(reads, call.devices.used)
+        return reads
 
     def _position(self, name: str) -> tuple[int, tuple[int, int]]:
         number = self._shard_of[name]
@@ -146,45 +209,4 @@ class Checkpoint(Mapping[str, TensorInfo]):
         return FormatError(
             f"{printable(shard.source.name)}: it repeats {listed(repeated)}, already seen in "
             f"{printable(self[repeated[0]].file)}. Files of one checkpoint hold different tensors."
-        )
-
-
-def open(location: Location, *, variant: str | None = None, io: IO | None = None) -> Checkpoint:
-    """Opens a checkpoint and reads its headers, but no tensor data.
-
-    Args:
-        location: A safetensors file, a shard index, a model folder, a list of files, or a file's
-            content as `bytes`, `bytearray` or `memoryview`.
-        variant: Picks one of a folder's checkpoints, such as "fp16".
-        io: Tuning. The defaults are the fast settings.
-    """
-    io = checked_io(io)
-    name, shards = open_shards(location, variant)
-    return Checkpoint(name, shards, io)
-
-
-def load(
-    location: Location,
-    *,
-    device: object = None,
-    select: Iterable[str] | None = None,
-    framework: str = "torch",
-    verify: bool = False,
-    progress: bool = False,
-    variant: str | None = None,
-    io: IO | None = None,
-) -> dict[str, Tensor]:
-    """Loads a checkpoint. The tensors are complete on return, and each owns its memory.
-
-    Args:
-        location: As for `open`, and so are `variant` and `io`.
-        device: Whatever the framework takes for a device. The default is the CPU.
-        select: The names to load. The default is all, in the order of the data.
-        framework: "torch", "numpy" or "jax".
-        verify: Checks each tensor against its stored checksum, and raises where there is none.
-        progress: Shows a progress bar on standard error.
-    """
-    with open(location, variant=variant, io=io) as checkpoint:
-        return checkpoint.load(
-            device=device, select=select, framework=framework, verify=verify, progress=progress
         )

@@ -45,7 +45,7 @@ class Routes(dict[Device, Route]):
         as_stored = into.address is not None if into else cast is None
         device = device.serving(result, as_stored and self[device] == "gpu")
         direct = as_stored and self[device] != "framework"
-        return Read(shard, name, entry, region, nbytes, result, device, direct, into)
+        return Read(shard, name, entry, region, nbytes, result, device, direct, into, name)
 
     def of(self, devices: Iterable[Device]) -> Route:
         """The one route that a report names."""

@@ -86,7 +86,7 @@ class Loading:
             self._top_up()
             if self._job:
                 self._job.start()
-            return read.name, tensor
+            return read.label, tensor
 
     def take_all(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
@@ -94,7 +94,7 @@ class Loading:
             with self._guarded():
                 while self._advance():
                     self._ahead -= sum(read.new_bytes for read, _ in self._ready)
-                    tensors.update((read.name, tensor) for read, tensor in self._ready)
+                    tensors.update((read.label, tensor) for read, tensor in self._ready)
                     self._ready.clear()
                 self._settle()
         except BaseException:
@@ -184,7 +184,7 @@ class Loading:
                 patterns[row] = pattern
         self._in_pieces = tensors[-1] if slab and position + nbytes < read.nbytes else None
         if not slab:
-            self.unreliable.update(read.name for read in step.reads if read.into)
+            self.unreliable.update(read.label for read in step.reads if read.into)
         if self._job:
             owners, gpu = [slab] if slab else tensors, self._loader.gpu_of(device)
             access = self._loader.access[shard.header]
@@ -206,7 +206,7 @@ class Loading:
         for row in complete:
             read = step.reads[row]
             self._ready.append((read, finished(read, tensors[row])))
-            self.unreliable.discard(read.name)
+            self.unreliable.discard(read.label)
         tensors.clear()
         if slab:
             self._scratch.give_back(slab)
@@ -236,7 +236,7 @@ class Loading:
         content = queued.slab.content[place : place + nbytes]
         self._unsettled.add(read.device)
         if read.into:
-            self.unreliable.add(read.name)
+            self.unreliable.add(read.label)
         try:
             read.device.write(queued.tensors[row], window, content, read.entry.dtype)
         except PLACING_ERRORS as error:

@@ -38,7 +38,8 @@ class Read(msgspec.Struct, eq=False):
     direct: (
         bool  # Whether the file's bytes land in the tensor as they are, or pass through scratch.
     )
-    into: Into | None = None
+    into: Into | None
+    label: str  # What the caller knows it by.
 
     @property
     def new_bytes(self) -> int:

@@ -60,7 +60,17 @@ def adapter() -> Shapes:
     return shapes
 
 
-SHAPES: dict[str, Callable[[], Shapes]] = {"dense": dense, "moe": moe, "adapter": adapter}
+def tiny(count: int) -> Shapes:
+    return {f"model.layers.{number}.weight": (4, 4) for number in range(count)}
+
+
+SHAPES: dict[str, Callable[[], Shapes]] = {
+    "dense": dense,
+    "moe": moe,
+    "adapter": adapter,
+    "tiny-20k": lambda: tiny(20_000),
+    "tiny-100k": lambda: tiny(100_000),
+}
 
 
 def dense_within(budget: int) -> Shapes:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -24,10 +23,10 @@ class Task:
     files: list[str]
     device: str
     nbytes: int
-    # For a save: the empty folder to write in, what to write, and what is still being written.
-    output: str = ""
-    tensors: Tensors = field(default_factory=dict)
-    unfinished: list[Future[None]] = field(default_factory=list)
+    output: str = ""  # For a save: the empty folder to write in.
+    count: int = 1  # Of the tensors.
+    load_seconds: float = 0  # What the last plain load of this job took.
+    state: dict[str, Any] = field(default_factory=dict)  # From a contender's `prepare`.
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,8 @@ class Contender:
     Attributes:
         run: Returns the tensors. A probe of the hardware returns None, or its own timing.
         module: Is imported before the clock starts.
+        prepare: Runs before the clock starts.
+        collect: After the clock stops, turns the result into torch tensors, or into their digests.
         checked: Whether the tensors must hold the file's bytes.
     """
 
@@ -46,6 +47,8 @@ class Contender:
     module: str = "tensorlift"
     environment: Mapping[str, str] = field(default_factory=dict)
     checked: bool = True
+    prepare: Callable[[Task], None] | None = None
+    collect: Callable[[Task, Any], Tensors] | None = None
 
     @property
     def name(self) -> str:
@@ -83,7 +86,7 @@ def _link_seconds(task: Task) -> float:
     return min(timings) * task.nbytes / size
 
 
-def _allocate_only(task: Task) -> Tensors:
+def allocate_only(task: Task) -> Tensors:
     return {
         name: torch.empty(torch_shape(entry), dtype=torch_dtype(entry.dtype), device=task.device)
         for file in task.files
@@ -100,7 +103,7 @@ def _load(task: Task, verify: bool = False) -> Tensors:
 
 
 LINK = Contender("link", "pinned copy", _link_seconds, checked=False)
-ALLOCATION = Contender("torch.empty", "no copy", _allocate_only, checked=False)
+ALLOCATION = Contender("torch.empty", "no copy", allocate_only, checked=False)
 DISK = [
     Contender("disk", "O_DIRECT", partial(_read_disk, threads=32, direct=True), checked=False),
     Contender("disk", "buffered", partial(_read_disk, threads=16, direct=False), checked=False),

@@ -1,10 +1,11 @@
 """Which contenders meet, and in what state they find the page cache."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from tensorlift._bench import contenders as ours
-from tensorlift._bench import peers
+from tensorlift._bench import drop_in, models, peers
 from tensorlift._bench.contenders import Contender
 from tensorlift._bench.saving import SAVERS
 
@@ -16,12 +17,55 @@ class Job:
     device: str
     cache: Literal["cached", "cold", "small-pages"]
     contenders: list[Contender]
+    cut: str = "whole"
+    # Where the job makes new tensors, whose memory is not counted as extra.
+    makes: Literal["device", "host", "nothing"] = "device"
+
+    @property
+    def fills_host(self) -> bool:
+        return self.makes == "host" or (self.makes == "device" and self.device == "cpu")
+
+    @property
+    def fills_gpu(self) -> bool:
+        return self.makes == "device" and self.device != "cpu"
 
 
 def make_job(name: str, gpu: bool) -> Job:
-    if name == "save":
-        device, origin = ("cuda:0", "the GPU") if gpu else ("cpu", "host memory")
-        return Job(name, f"saving from {origin}", device, "cached", SAVERS)
+    device, place = ("cuda:0", "the GPU") if gpu else ("cpu", "host memory")
+    link = [ours.LINK] if gpu else []
+    cached = partial(Job, name, device=device, cache="cached")
+    match name:
+        case "save":
+            return cached(f"saving from {place}", contenders=SAVERS, makes="nothing")
+        case "rows" | "columns":
+            field = [*link, *drop_in.slicers(("rows", "columns").index(name))]
+            return cached(f"one eighth of the {name}, to {place}", contenders=field, cut=name)
+        case "jax":
+            return cached(f"into JAX, to {place}", contenders=[*link, *drop_in.INTO_JAX])
+        case "cpu":
+            return Job(name, "load_file on the CPU", "cpu", "cached", drop_in.ON_THE_CPU)
+        case "keys":
+            return Job(name, "listing the names", "cpu", "cached", drop_in.LISTERS)
+        case "into":
+            field = [*link, *models.FILLERS]
+            return cached(f"filling a model in {place}", contenders=field, makes="nothing")
+        case "cast":
+            return cached(f"cast, to {place}", contenders=[*link, *models.CASTERS], cut="fp16")
+        case "stream":
+            field = [ours.LOAD, models.OUR_STREAM, *(models.PEER_STREAMS if gpu else ())]
+            return cached(f"streaming to {place}", contenders=field, makes="nothing")
+        case "move" | "move-back" if not gpu:
+            raise ValueError(f"the job {name} needs a GPU")
+        case "move":
+            return cached("moving a model to the GPU", contenders=[*link, *models.movers(False)])
+        case "move-back":
+            return cached(
+                "moving a model from the GPU", contenders=models.movers(True), makes="host"
+            )
+    return _plain_load(name, gpu)
+
+
+def _plain_load(name: str, gpu: bool) -> Job:
     if name == "host" or not gpu:
         device, target, probes = "cpu", "into host memory", []
         calls, others = [ours.LOAD, ours.VERIFY], peers.TO_HOST

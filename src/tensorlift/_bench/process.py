@@ -48,9 +48,9 @@ class TrialProcess:
     def wait_until_ready(self) -> None:
         self._ready = bool(self._hear(_START_SECONDS))
 
-    def run(self) -> dict[str, Any]:
+    def run(self, load_seconds: float) -> dict[str, Any]:
         """Returns once the process is gone, so that its memory is free for the next."""
-        self._say("go")
+        self._say(str(load_seconds))
         answer = self._hear(self._patience) if self._ready else ""
         self._process.kill()
         self._process.wait()

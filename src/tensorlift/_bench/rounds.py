@@ -20,10 +20,17 @@ _HOPELESS_SECONDS = 0.25
 # Nor is a slow peer that took this many times as long as the fastest loader.
 _FAR_BEHIND = 7
 _SLOW_SECONDS = 10
-_MEMORY_FIGURES = ("host_bytes", "gpu_bytes", "gpu_allocated_bytes", "gpu_reserved_bytes")
+_MEMORY_FIGURES = (
+    "extra_host_bytes",
+    "extra_gpu_bytes",
+    "host_bytes",
+    "gpu_bytes",
+    "gpu_allocated_bytes",
+    "gpu_reserved_bytes",
+)
 
 
-@dataclass
+@dataclass(eq=False)
 class Row:
     contender: Contender
     warm_up: float | None = None
@@ -60,34 +67,41 @@ class Rounds:
         rows = [Row(contender) for contender in contenders]
         if self.job.cache == "small-pages":
             disk.evict(self.task.files)
-        self._round(rows, "warm-up")
-        for number in range(1, repeats + 1):
-            self._round(_shuffled(_worth_repeating(rows), number), f"round {number} of {repeats}")
-        return rows
-
-    def _round(self, rows: list[Row], label: str) -> None:
-        for start in range(0, len(rows), self.at_once):
-            group = rows[start : start + self.at_once]
-            self.announce(f"{self.job.title}: {label}: starting processes")
+        turns = [(row, 0) for row in rows]
+        turns += [(row, n) for n in range(1, repeats + 1) for row in _shuffled(rows, n)]
+        # Processes start together, since none may be importing while another is timed.
+        while group := [turn for turn in turns if self._is_due(rows, *turn)][: self.at_once]:
+            turns = turns[turns.index(group[-1]) + 1 :]
+            self.announce(f"{self.job.title}: starting processes")
             with ExitStack() as stack:
-                processes = [stack.enter_context(closing(self._start(row))) for row in group]
+                processes = [stack.enter_context(closing(self._start(*turn))) for turn in group]
                 for process in processes:
                     process.wait_until_ready()
-                for row, process in zip(group, processes, strict=True):
-                    self.announce(f"{self.job.title}: {label}: {row.contender.name}")
-                    try:
-                        self._prepare_cache(row.contender)
-                        self._record(row, process.run())
-                    except TrialError as error:
-                        row.error = str(error)
-                    if self.task.output:
-                        for written in Path(self.task.output).iterdir():
-                            written.unlink()
+                for (row, number), process in zip(group, processes, strict=True):
+                    if self._is_due(rows, row, number):
+                        label = f"round {number} of {repeats}" if number else "warm-up"
+                        self.announce(f"{self.job.title}: {label}: {row.contender.name}")
+                        self._take_turn(rows, row, process)
+        return rows
 
-    def _start(self, row: Row) -> TrialProcess:
+    def _is_due(self, rows: list[Row], row: Row, number: int) -> bool:
+        warming_up = any(it.warm_up is None and not it.error for it in rows)
+        return not row.error and (not number or warming_up or row in _worth_repeating(rows))
+
+    def _take_turn(self, rows: list[Row], row: Row, process: TrialProcess) -> None:
+        loads = (it.summary()["median_seconds"] for it in rows if it.contender is LOAD)
+        try:
+            self._prepare_cache(row.contender)
+            self._record(row, process.run(next(loads, None) or 0))
+        except TrialError as error:
+            row.error = str(error)
+        if self.task.output:
+            for written in Path(self.task.output).iterdir():
+                written.unlink()
+
+    def _start(self, row: Row, number: int) -> TrialProcess:
         import_from = self.prefetch_from if row.contender.loader == PREFETCH else None
-        warming_up = row.warm_up is None
-        return TrialProcess(self.job.name, row.contender, self.task, warming_up, import_from)
+        return TrialProcess(self.job.name, row.contender, self.task, number == 0, import_from)
 
     def _prepare_cache(self, contender: Contender) -> None:
         files = self.task.files
@@ -121,6 +135,8 @@ def _worth_repeating(rows: list[Row]) -> list[Row]:
         if contender.loader.startswith("tensorlift"):
             return False
         own_best = min(other for rival, other in warmed if rival.loader == contender.loader)
+        if contender.setting.endswith("load_file"):  # Different work, not a different setting.
+            own_best = seconds
         far_behind = contender.checked and seconds > max(_SLOW_SECONDS, _FAR_BEHIND * fastest)
         return far_behind or seconds > own_best + _HOPELESS_SECONDS
 

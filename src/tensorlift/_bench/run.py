@@ -16,13 +16,14 @@ import torch
 import tensorlift
 from tensorlift._bench import checkpoints
 from tensorlift._bench.contenders import LOAD, LOAD_AGAIN, VERIFY, Contender, Task
-from tensorlift._bench.digest import digests_of_files
+from tensorlift._bench.digest import expected_of_files
 from tensorlift._bench.jobs import Job, make_job
 from tensorlift._bench.peers import installed_versions
 from tensorlift._bench.rounds import Rounds
 from tensorlift._format.checksums import CHECKSUM_KEY
 from tensorlift._pump.machine import available_memory, usable_cpus
 
+_PROBES = ("link", "disk")
 _LARGEST_WITHOUT_GPU = 2 * 10**9
 _PROCESS_BYTES = 1 << 30  # About what a waiting process takes, on the host and on the GPU.
 
@@ -43,7 +44,7 @@ def run_benchmark(
     versions = installed_versions(import_from)
     names = dict.fromkeys(jobs or (["cached", "host", "cold"] if gpu else ["cached", "cold"]))
     fields = [(job := make_job(name, gpu), _field(job, loaders, versions)) for name in names]
-    if not any(contender.checked for _, field in fields for contender in field):
+    if all(it.loader in _PROBES for _, field in fields for it in field):
         raise ValueError(f"no installed loader matches {', '.join(map(repr, loaders))}")
 
     results = []
@@ -53,17 +54,19 @@ def run_benchmark(
             has_checksums = all(CHECKSUM_KEY in (it or {}) for it in checkpoint.files.values())
             nbytes = sum(info.nbytes for info in checkpoint.values())
         announce("reading the bytes that every loader must produce")
-        digests = digests_of_files(files, "cuda" if gpu else "cpu")
+        expected = expected_of_files(
+            files, "cuda" if gpu else "cpu", {job.cut for job, _ in fields}
+        )
         torch.cuda.empty_cache()
         for job, field in fields:
             field = [contender for contender in field if has_checksums or contender is not VERIFY]
-            with _scratch_folder(scratch) if job.name == "save" else nullcontext("") as output:
-                task = Task(str(location), files, job.device, nbytes, output)
+            digests, kept = expected[job.cut]
+            with _scratch_folder(scratch) if "save" in job.name else nullcontext("") as output:
+                task = Task(str(location), files, job.device, kept, output, len(digests))
                 rounds = Rounds(job, task, digests, _at_once(nbytes, gpu), import_from, announce)
                 rows = [row.summary() for row in rounds.run(field, repeats)]
-            results.append(
-                {"job": job.name, "title": job.title, "device": job.device, "rows": rows}
-            )
+            facts = {"job": job.name, "title": job.title, "device": job.device, "bytes": kept}
+            results.append(facts | {"rows": rows})
 
     return {
         "machine": _machine(gpu),
@@ -80,7 +83,7 @@ def run_benchmark(
 
 def _field(job: Job, patterns: Sequence[str], versions: dict[str, str | None]) -> list[Contender]:
     def wanted(contender: Contender) -> bool:
-        if not patterns or contender.loader in ("link", "disk"):
+        if not patterns or contender.loader in _PROBES:
             return True
         name = (LOAD if contender is LOAD_AGAIN else contender).name.lower()
         return any(fnmatch.fnmatchcase(name, f"{pattern.lower()}*") for pattern in patterns)

@@ -5,6 +5,7 @@ import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import tensorlift
@@ -14,12 +15,13 @@ _WRITE_BYTES = 4 << 20
 
 
 def _save(task: Task, **options: Any) -> None:
-    tensorlift.save(task.tensors, task.output, **options)
+    tensorlift.save(task.state["tensors"], task.output, **options)
 
 
 def _save_later(task: Task) -> None:
     """The clock stops when the caller may go on. Python waits for the rest before the check."""
-    task.unfinished.append(tensorlift.save(task.tensors, task.output, durable=False, wait=False))
+    tensors = task.state["tensors"]
+    task.state["future"] = tensorlift.save(tensors, task.output, durable=False, wait=False)
 
 
 def _save_file(task: Task) -> None:
@@ -27,7 +29,9 @@ def _save_file(task: Task) -> None:
     save_file = importlib.import_module("safetensors.torch").save_file
     with tensorlift.open(task.location) as checkpoint:
         for number, file in enumerate(checkpoint.files):
-            shard: Tensors = {n: task.tensors[n] for n, it in checkpoint.items() if it.file == file}
+            shard: Tensors = {
+                n: task.state["tensors"][n] for n, it in checkpoint.items() if it.file == file
+            }
             save_file(shard, os.path.join(task.output, f"{number}.safetensors"))
 
 
@@ -46,8 +50,23 @@ def _write_disk(task: Task, direct: bool) -> None:
         list(pool.map(os.fsync, descriptors))
 
 
+def _load_tensors(task: Task) -> None:
+    task.state["tensors"] = tensorlift.load(task.location, device=task.device)
+    tensorlift.release()  # The save pays for its own ring and threads.
+
+
+def load_saved(task: Task, _: object) -> Tensors:
+    if "future" in task.state:
+        task.state["future"].result()
+    task.state.clear()
+    return tensorlift.load(sorted(Path(task.output).glob("*.safetensors")), device=task.device)
+
+
+_saver = partial(Contender, prepare=_load_tensors, collect=load_saved)
+
+
 def _ours(setting: str, **options: Any) -> Contender:
-    return Contender("tensorlift.save", setting, partial(_save, **options))
+    return _saver("tensorlift.save", setting, partial(_save, **options))
 
 
 SAVERS = [
@@ -56,6 +75,6 @@ SAVERS = [
     _ours("durable"),
     _ours("durable=False", durable=False),
     _ours("durable=False, checksums", durable=False, checksums=True),
-    Contender("tensorlift.save", "wait=False, until it returns", _save_later),
-    Contender("safetensors", "save_file", _save_file, "safetensors.torch"),
+    _saver("tensorlift.save", "wait=False, until it returns", _save_later),
+    _saver("safetensors", "save_file", _save_file, "safetensors.torch"),
 ]

@@ -23,8 +23,8 @@ def render(results: dict[str, Any]) -> Iterator[RenderableType]:
         f"{checkpoint['tensors']:,} tensors in {checkpoint['files']} file(s)"
     )
     for job in results["jobs"]:
-        yield Text(f"\n{job['title'].capitalize().replace('gpu', 'GPU')}", style="bold")
-        yield _table(job, checkpoint["bytes"])
+        yield Text(f"\n{job['title']}", style="bold")
+        yield _table(job)
         yield from (_text(f"{r['name']} failed: {r['error']}") for r in job["rows"] if r["error"])
     yield _text(
         "\nSeconds are medians, and 'once' marks a setting that ran in the warm-up only. "
@@ -36,7 +36,8 @@ def _text(words: str) -> Text:
     return Text("\n".join(map(printable, words.split("\n"))))
 
 
-def _table(job: dict[str, Any], nbytes: int) -> Table:
+def _table(job: dict[str, Any]) -> Table:
+    nbytes = job["bytes"]
     rows = [row for row in job["rows"] if not row["error"]]
     on_gpu = job["device"] != "cpu"
     limit = "disk" if job["job"] in ("cold", "save") else "link"
@@ -55,13 +56,13 @@ def _table(job: dict[str, Any], nbytes: int) -> Table:
             "Spread": f"{min(timings):.3f}-{max(timings):.3f}" if timings else "once",
             "GB/s": f"{nbytes / seconds / 1e9:.1f}" if seconds else "",
             f"Of {limit}": f"{floor / seconds:.0%}" if floor else "",
-            "+Host": _mebibytes(row["host_bytes"], 0),
-            "+GPU": _mebibytes(row["gpu_bytes"], 0 if job["job"] == "save" else nbytes),
+            "+Host": _mebibytes(row["extra_host_bytes"]),
+            "+GPU": _mebibytes(row["extra_gpu_bytes"]),
             "Bytes": "right" if row["bytes_correct"] else "",
         }
         table.add_row(Text(row["name"]), *(cells[column] for column in columns))
     return table
 
 
-def _mebibytes(peak: int | None, beyond: int) -> str:
-    return "" if peak is None else f"{max(0, peak - beyond) / 2**20:,.0f}"
+def _mebibytes(peak: int | None) -> str:
+    return "" if peak is None else f"{peak / 2**20:,.0f}"

@@ -1,8 +1,10 @@
 """One timed run, in a process of its own.
 
-The process reads its orders as a line of JSON, gets ready, says so, and waits for a second line.
+The process reads its orders as a line of JSON, gets ready, says so, and waits for a second line,
+which holds the seconds of the last plain load.
 """
 
+import dataclasses
 import gc
 import importlib
 import json
@@ -17,7 +19,6 @@ from typing import Any
 
 import torch
 
-import tensorlift
 from tensorlift._bench.contenders import Contender, Task
 from tensorlift._bench.digest import digests_of_tensors
 from tensorlift._bench.jobs import make_job
@@ -36,28 +37,22 @@ def main() -> None:
     torch.zeros(1, device=task.device).item()
     gc.collect()
     print("ready", file=answers)
-    if sys.stdin.readline():
-        run = measure_save if task.output else measure
-        print(json.dumps(run(contender, task, orders["watch_gpu"])), file=answers)
+    if line := sys.stdin.readline():
+        task = dataclasses.replace(task, load_seconds=float(line))
+        figures = measure(contender, task, orders["watch_gpu"])
+        for figure, tensors_there in (("host_bytes", job.fills_host), ("gpu_bytes", job.fills_gpu)):
+            if figure in figures:
+                figures[f"extra_{figure}"] = max(0, figures[figure] - task.nbytes * tensors_there)
+        print(json.dumps(figures), file=answers)
     os._exit(0)  # Tearing down gigabytes in order only makes the benchmark longer.
 
 
-def measure_save(contender: Contender, task: Task, watch_gpu: bool) -> dict[str, Any]:
-    if contender.checked:
-        task.tensors.update(tensorlift.load(task.location, device=task.device))
-        tensorlift.release()  # The save pays for its own ring and threads.
-    _, figures = _timed(contender, task, watch_gpu)
-    if not contender.checked:
-        return {"seconds": figures["seconds"]}
-    for future in task.unfinished:
-        future.result()
-    task.tensors.clear()
-    saved = sorted(Path(task.output).glob("*.safetensors"))
-    return figures | {"digests": digests_of_tensors(tensorlift.load(saved, device=task.device))}
-
-
-def _timed(contender: Contender, task: Task, watch_gpu: bool) -> tuple[Any, dict[str, Any]]:
+def measure(contender: Contender, task: Task, watch_gpu: bool) -> dict[str, Any]:
     on_gpu = task.device != "cpu"
+    if contender.prepare:
+        contender.prepare(task)
+    if on_gpu:
+        torch.cuda.synchronize()
     figures: dict[str, Any] = {}
     with _host_peak(figures), _gpu_peak(figures, on_gpu, watch_gpu):
         started = time.perf_counter()
@@ -65,19 +60,15 @@ def _timed(contender: Contender, task: Task, watch_gpu: bool) -> tuple[Any, dict
         if on_gpu:
             torch.cuda.synchronize()
         figures["seconds"] = time.perf_counter() - started
-    return result, figures
-
-
-def measure(contender: Contender, task: Task, watch_gpu: bool) -> dict[str, Any]:
-    result, figures = _timed(contender, task, watch_gpu)
+    if contender.collect:
+        result = contender.collect(task, result)
     if not isinstance(result, dict):
         return {"seconds": result or figures["seconds"]}
-    if task.device == "cpu" and "host_bytes" in figures:
-        figures["host_bytes"] = max(0, figures["host_bytes"] - task.nbytes)
     if contender.checked:
-        if any(tensor.device != torch.device(task.device) for tensor in result.values()):
+        tensors = {name: it for name, it in result.items() if isinstance(it, torch.Tensor)}
+        if any(tensor.device != torch.device(task.device) for tensor in tensors.values()):
             raise RuntimeError(f"some tensors are not on {task.device}")
-        figures["digests"] = digests_of_tensors(result)
+        figures["digests"] = result | digests_of_tensors(tensors)
     return figures
 
 
@@ -104,7 +95,7 @@ def _gpu_peak(figures: dict[str, Any], on_gpu: bool, watch: bool) -> Iterator[No
         yield
         return
     torch.cuda.reset_peak_memory_stats()
-    reserved = torch.cuda.memory_reserved()
+    allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
     free = [torch.cuda.mem_get_info()[0]]
     over = threading.Event()
 
@@ -117,7 +108,7 @@ def _gpu_peak(figures: dict[str, Any], on_gpu: bool, watch: bool) -> Iterator[No
     yield
     over.set()
     watcher.join()
-    figures["gpu_allocated_bytes"] = torch.cuda.max_memory_allocated()
+    figures["gpu_allocated_bytes"] = torch.cuda.max_memory_allocated() - allocated
     figures["gpu_reserved_bytes"] = torch.cuda.max_memory_reserved() - reserved
     figures["gpu_bytes"] = max(
         free[0] - min(*free, torch.cuda.mem_get_info()[0]), figures["gpu_reserved_bytes"]

@@ -13,6 +13,8 @@ class Shape(StrEnum):
     DENSE = "dense"
     MOE = "moe"
     ADAPTER = "adapter"
+    TINY_20K = "tiny-20k"
+    TINY_100K = "tiny-100k"
 
 
 class JobName(StrEnum):
@@ -21,6 +23,16 @@ class JobName(StrEnum):
     COLD = "cold"
     SMALL_PAGES = "small-pages"
     SAVE = "save"
+    ROWS = "rows"
+    COLUMNS = "columns"
+    JAX = "jax"
+    CPU = "cpu"
+    KEYS = "keys"
+    INTO = "into"
+    CAST = "cast"
+    STREAM = "stream"
+    MOVE = "move"
+    MOVE_BACK = "move-back"
 
 
 def bench(

@@ -9,11 +9,13 @@ from typing import Any
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.layout import Spec
 from tensorlift._frameworks.base import Device, Tensor, UnsupportedError, Window
+from tensorlift._frameworks.destination import Destination
 from tensorlift._frameworks.outgoing import Block, Outgoing
 
 __all__ = [
     "FRAMEWORKS",
     "Block",
+    "Destination",
     "Device",
     "Outgoing",
     "Tensor",
@@ -21,6 +23,8 @@ __all__ = [
     "Window",
     "borrow",
     "declare",
+    "is_instance",
+    "name_of_dtype",
     "open_device",
     "state_of",
 ]
@@ -40,22 +44,22 @@ def open_device(framework: str, device: object) -> Device:
     return opened
 
 
-def _is(value: object, framework: str, *names: str) -> bool:
+def is_instance(value: object, framework: str, *names: str) -> bool:
     """Imports nothing: a value cannot belong to a framework that is not loaded yet."""
     module = sys.modules.get(framework)
     return module is not None and isinstance(value, operator.attrgetter(*names)(module))
 
 
 def borrow(value: Any) -> Outgoing:
-    if _is(value, "torch", "Tensor"):
+    if is_instance(value, "torch", "Tensor"):
         from tensorlift._frameworks.torch_outgoing import OutgoingTensor
 
         return OutgoingTensor(value)
-    if _is(value, "numpy", "ndarray", "generic"):
+    if is_instance(value, "numpy", "ndarray", "generic"):
         from tensorlift._frameworks.numpy import OutgoingArray
 
         return OutgoingArray(value)
-    if _is(value, "jax", "Array"):
+    if is_instance(value, "jax", "Array"):
         from tensorlift._frameworks import jax
 
         return jax.borrow(value)
@@ -64,7 +68,7 @@ def borrow(value: Any) -> Outgoing:
 
 def state_of(tensors: Any) -> tuple[Mapping[str, Any], set[str]]:
     """The named values of a mapping or a module, and the names best left out where tied."""
-    if _is(tensors, "torch", "nn.Module"):
+    if is_instance(tensors, "torch", "nn.Module"):
         from tensorlift._frameworks import torch_outgoing
 
         return torch_outgoing.state_of(tensors)
@@ -74,13 +78,22 @@ def state_of(tensors: Any) -> tuple[Mapping[str, Any], set[str]]:
     return dict(tensors), set()
 
 
+def name_of_dtype(dtype: Any) -> str:
+    """As torch spells it, for a dtype of any framework. A string stays as it is."""
+    if isinstance(dtype, str) or is_instance(dtype, "torch", "dtype"):
+        return str(dtype).removeprefix("torch.")
+    import numpy
+
+    return str(numpy.dtype(dtype).name)
+
+
 def declare(dtype: Any, shape: tuple[int, ...]) -> tuple[Spec, str | None]:
     """The header's description of a tensor, and the framework that its dtype belongs to."""
     if isinstance(dtype, str):
         if dtype not in DTYPES:
             raise UnsupportedError(f"{dtype!r} is not one of the codes {', '.join(DTYPES)}")
         return Spec(dtype, shape), None
-    if _is(dtype, "torch", "dtype"):
+    if is_instance(dtype, "torch", "dtype"):
         from tensorlift._frameworks import torch_outgoing
 
         return torch_outgoing.spec_of(dtype, shape), "torch"

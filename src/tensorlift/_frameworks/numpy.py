@@ -10,6 +10,7 @@ from tensorlift._format.dtypes import CODES, DTYPES
 from tensorlift._format.entries import Entry
 from tensorlift._format.layout import Spec
 from tensorlift._frameworks.base import Device, Tensor, UnsupportedError, Window
+from tensorlift._frameworks.destination import Destination, layout_of
 from tensorlift._frameworks.outgoing import WINDOW_BYTES, Block, Outgoing
 from tensorlift._plan.windows import windows
 
@@ -52,6 +53,23 @@ class NumpyDevice(Device):
 
 
 _CPU = NumpyDevice()
+
+
+def destination_of(array: Any) -> Destination:
+    if not array.flags.writeable:
+        raise UnsupportedError("it is read-only")
+    if array.dtype.name not in CODES or hasattr(array, "mask"):
+        raise UnsupportedError("it is a masked array, or of a dtype that safetensors lacks")
+    extent, dense, overlapping = layout_of(array.shape, array.strides, array.itemsize)
+    if overlapping:
+        raise UnsupportedError("several of its elements may share one place in memory")
+    first = array.ctypes.data
+    steps = zip(array.shape, array.strides, strict=True)
+    start = first + sum(min(0, (size - 1) * step) for size, step in steps)
+    identity = (first, array.dtype, array.shape, array.strides)
+    packed = array.flags.c_contiguous and array.dtype.isnative
+    span = range(start, start + extent)
+    return Destination(array, _CPU, array.shape, array.dtype.name, identity, span, dense, packed)
 
 
 def spec_of(dtype: Any, shape: tuple[int, ...]) -> Spec:

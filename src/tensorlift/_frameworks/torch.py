@@ -72,13 +72,20 @@ class TorchDevice(Device):
         """Contiguous, and on this device."""
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
 
+    def empty_with_layout(self, tensor: torch.Tensor) -> torch.Tensor:
+        """With the same strides, and on this device."""
+        options: Any = {"dtype": tensor.dtype, "device": self._device}
+        return torch.empty_strided(tensor.shape, tensor.stride(), **options)
+
     def write(self, tensor: Tensor, window: Window, content: Any, code: str) -> None:
-        target = tensor.detach()[window]
         values = content if isinstance(content, torch.Tensor) else torch.from_numpy(content)
         dtype = torch_dtype(code)
-        if dtype == target.dtype and not (target.is_conj() or target.is_neg()):
-            target = target.view(dtype := INTEGERS[dtype.itemsize])
-        target.copy_(values.view(dtype).view(target.shape))
+        # Only in this mode may every tensor be written, whichever mode it was made in.
+        with torch.inference_mode():
+            target = tensor.detach()[window]
+            if dtype == target.dtype and not (target.is_conj() or target.is_neg()):
+                target = target.view(dtype := INTEGERS[dtype.itemsize])
+            target.copy_(values.view(dtype).view(target.shape))
 
 
 class CudaDevice(TorchDevice):

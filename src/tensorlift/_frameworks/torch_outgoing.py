@@ -40,7 +40,7 @@ class OutgoingTensor(Outgoing):
     framework = "torch"
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        _check_has_data(tensor)
+        check_has_data(tensor)
         self._tensor = tensor = tensor.detach()
         self.spec = spec_of(tensor.dtype, tuple(tensor.shape))
         self._device = adapter.device_of(tensor)
@@ -70,13 +70,19 @@ class OutgoingTensor(Outgoing):
             yield Block(copy, copy.data_ptr(), copy.nbytes, gpu, stream, scratch=True)
 
 
-def _check_has_data(tensor: torch.Tensor) -> None:
+def check_plain(tensor: torch.Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         raise UnsupportedError("it is sparse or nested; make it dense first")
-    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
-        raise UnsupportedError("it holds no data: it is on the meta device, or not initialised")
+    if torch.nn.parameter.is_lazy(tensor):
+        raise UnsupportedError("it holds no data: it is not initialised")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise UnsupportedError(f"a {type(tensor).__name__} is not plain data; pass a plain tensor")
+
+
+def check_has_data(tensor: torch.Tensor) -> None:
+    check_plain(tensor)
+    if tensor.is_meta:
+        raise UnsupportedError("it holds no data: it is on the meta device")
     if tensor.numel() and (tensor.is_cpu or tensor.is_cuda):
         # Sharding libraries free a storage and keep its tensor.
         last = sum(

@@ -16,12 +16,14 @@ def explain_read(stop: Stop, shard: "Shard") -> BaseException:
     return explain(stop, shard.source.name, "load", part)
 
 
-def explain(stop: Stop, file: str, verb: Literal["load", "save"], part: str) -> BaseException:
+def explain(
+    stop: Stop, file: str, verb: Literal["load", "save", "move"], part: str
+) -> BaseException:
     """The error for a failure that came while loading or saving `part` of a file."""
     if stop.kind == "exiting":
         return SystemExit()  # Ends a daemon thread without a traceback.
     if stop.kind == "system":
-        doing = "loading" if verb == "load" else "saving"
+        doing = verb.removesuffix("e") + "ing"
         return _system_error(stop.errno, f"{doing} {part} ({stop.detail})", file)
     if stop.kind == "end_of_file":
         cause = (

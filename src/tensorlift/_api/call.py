@@ -1,0 +1,37 @@
+"""One load from a checkpoint, from its borrowed files to its report."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from tensorlift._api.loader import Loader, Routes
+from tensorlift._api.progress import Reporter, progress_bar
+from tensorlift._api.reads import Read
+from tensorlift._api.records import Report
+from tensorlift._api.selection import DeviceMap
+from tensorlift._pump import IO
+from tensorlift._storage.shards import Shard
+
+
+class Call(ExitStack):
+    """Has its own handles on the files, so that closing the checkpoint does not disturb it."""
+
+    devices: DeviceMap
+
+    def __init__(self, shards: list[Shard], io: IO, progress: bool) -> None:
+        super().__init__()
+        self._started = time.perf_counter()
+        self._progress = progress
+        self.shards = shards
+        self.routes = Routes(io)
+        for shard in shards:
+            self.callback(shard.source.close)
+
+    def begin(self, reads: Sequence[Read]) -> tuple[Loader, Reporter]:
+        loader = Loader.for_reads(reads, self.routes)
+        self._cache, self._bytes = loader.cache, sum(read.nbytes for read in reads)
+        self._route = self.routes.of({read.device for read in reads} or self.devices.used)
+        return loader, self.enter_context(progress_bar(self._progress, "Loading", self._bytes))
+
+    def report(self) -> Report:
+        return Report(self._route, self._bytes, time.perf_counter() - self._started, self._cache)

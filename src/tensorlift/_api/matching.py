@@ -1,0 +1,170 @@
+"""Pairing a checkpoint's tensors with a target's. Every mismatch is found before any write."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from tensorlift._api.selection import selected_region
+from tensorlift._api.target import Target
+from tensorlift._format.dtypes import CODES, DTYPES
+from tensorlift._frameworks import Destination, UnsupportedError
+from tensorlift._plan.regions import Region
+from tensorlift._storage.shards import Shard
+from tensorlift._text import printable, quoted
+from tensorlift.errors import MismatchError
+
+Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None] | None
+
+
+class IncompatibleKeys(NamedTuple):
+    """As `load_state_dict` returns them, in the target's names."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Pair(NamedTuple):
+    names: list[str]  # In the target. More than one where they are tied.
+    stored: str  # In the file.
+    region: Region
+    destination: Destination
+
+
+class Matching:
+    def __init__(
+        self,
+        target: Target,
+        shard_of: Mapping[str, Shard],
+        indices: Mapping[str, Any],
+        rename: Rename,
+        can_create: bool,
+    ) -> None:
+        """`can_create` says that tensors on the meta device have somewhere to go."""
+        self._target, self._shard_of, self._indices = target, shard_of, indices
+        self._rename, self._can_create = _as_function(rename), can_create
+        self._problems: list[str] = []
+        self._pairs: dict[Hashable, Pair] = {}
+        self._refused: set[str] = set()
+        sources = self._sources()
+        # Of several tensors for one place the last wins, as in `load_state_dict`.
+        for name in target.state:
+            if name in sources:
+                self._pair(name, sources[name])
+        missing = self._fill_ties([name for name in target.state if name not in sources])
+        self.keys = IncompatibleKeys(
+            missing, [name for name in sources if name not in target.state]
+        )
+
+    @property
+    def pairs(self) -> list[Pair]:
+        """In the order of the target."""
+        return list(self._pairs.values())
+
+    def check(self, location: str, strict: bool) -> None:
+        problems = list(self._problems)
+        if strict:
+            kinds = ("Missing from the checkpoint", "Not in the target")
+            for kind, names in zip(kinds, self.keys, strict=True):
+                if names:
+                    problems.append(f"{kind}: {', '.join(map(quoted, names))}.")
+        if problems:
+            start = f"{printable(location)}: it does not fit the target, which is unchanged."
+            raise MismatchError("\n  ".join([start, *problems]))
+
+    def _sources(self) -> dict[str, str]:
+        sources: dict[str, str] = {}
+        for stored in self._indices:
+            name = self._rename(stored)
+            if name is not None and not isinstance(name, str):
+                raise TypeError(f"rename= must give a str or None, not {type(name).__name__}")
+            if name is not None and (first := sources.setdefault(name, stored)) != stored:
+                both = f"{quoted(first)} and {quoted(stored)}"
+                self._problems.append(f"{quoted(name)}: both {both} are renamed to it.")
+        return sources
+
+    def _pair(self, name: str, stored: str) -> None:
+        shard = self._shard_of[stored]
+        try:
+            destination = self._target.destination(name)
+            region = selected_region(shard, stored, destination.device, self._indices[stored])
+            _check_fits(shard.header.entries[stored].dtype, region, destination)
+            if destination.device.kind == "meta" and not self._can_create:
+                raise UnsupportedError("it is on the meta device; pass device= to create it")
+        except (UnsupportedError, MismatchError) as error:
+            cause = str(error).removeprefix(f"{printable(shard.source.name)}: ").removesuffix(".")
+            self._problems.append(f"{quoted(name)}: {cause}.")
+            self._refused.add(name)
+            return
+        earlier = self._pairs.pop(destination.identity, None)
+        names = [*(earlier.names if earlier else ()), name]
+        self._pairs[destination.identity] = Pair(names, stored, region, destination)
+
+    def _fill_ties(self, names: list[str]) -> list[str]:
+        """Returns those that no tie fills, be it the target's own or one that the file records."""
+        recorded = self._recorded_ties() if names else {}
+        covers = _Covers([pair.destination for pair in self._pairs.values()] if names else [])
+        refused = {id(self._target.state[name]) for name in self._refused}
+        missing = []
+        for name in sorted(names, key=lambda name: name not in recorded):
+            try:
+                destination = self._target.destination(name)
+            except UnsupportedError:
+                destination = None
+            if destination and destination.identity in self._pairs:
+                self._pairs[destination.identity].names.append(name)
+            elif id(self._target.state[name]) in refused or (destination and destination in covers):
+                pass
+            elif name in recorded:
+                self._pair(name, recorded[name])
+            elif name not in self._target.optional:
+                missing.append(name)
+        return missing
+
+    def _recorded_ties(self) -> dict[str, str]:
+        ties = {}
+        for header in {shard.header for shard in self._shard_of.values()}:
+            for dropped, kept in (header.metadata or {}).items():
+                if kept in self._indices and dropped not in self._shard_of:
+                    try:
+                        ties[self._rename(dropped) or ""] = kept
+                    except LookupError:  # A function need only know the stored names.
+                        continue
+        return ties
+
+
+class _Covers:
+    """The memory of tensors that have no gaps. A view inside one is filled with it."""
+
+    def __init__(self, destinations: list[Destination]) -> None:
+        spans = sorted((d.device.name, d.span.start, d.span.stop) for d in destinations if d.dense)
+        self._starts = [(device, start) for device, start, _ in spans]
+        self._reaches = list(itertools.accumulate(((device, end) for device, _, end in spans), max))
+
+    def __contains__(self, view: Destination) -> bool:
+        place = bisect.bisect(self._starts, (view.device.name, view.span.start))
+        return bool(
+            view.span and place and self._reaches[place - 1] >= (view.device.name, view.span.stop)
+        )
+
+
+def _as_function(rename: Rename) -> Callable[[str], str | None]:
+    if rename is None or isinstance(rename, Mapping):
+        table = rename or {}
+        return lambda name: table.get(name, name)
+    if not callable(rename):
+        raise TypeError(f"rename= takes a mapping or a function, not {type(rename).__name__}")
+    return rename
+
+
+def _check_fits(code: str, region: Region, destination: Destination) -> None:
+    if region.shape != destination.shape:
+        raise UnsupportedError(
+            f"the checkpoint gives shape {list(region.shape)}, and the target has "
+            f"{list(destination.shape)}"
+        )
+    wanted = CODES.get(destination.dtype)
+    loses_imaginary = code == "C64" and not destination.dtype.startswith("complex")
+    uncreatable = wanted is None and destination.device.kind == "meta"
+    if wanted != code and ("F4" in (code, wanted) or loses_imaginary or uncreatable):
+        raise UnsupportedError(f"{DTYPES[code].name} cannot be cast to {destination.dtype}")

@@ -1,0 +1,145 @@
+"""Moving torch modules and mappings, with the copies done in bulk by someone else."""
+
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tensorlift._frameworks import torch as adapter
+from tensorlift._frameworks.base import UnsupportedError
+from tensorlift._frameworks.destination import layout_of
+from tensorlift._frameworks.torch_outgoing import check_has_data
+
+# Copies those tensors that it can, and returns the copies by the id of their originals.
+CopyMany: TypeAlias = Callable[[Sequence[torch.Tensor], adapter.TorchDevice], dict[int, Any]]
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_bytes(tensor: torch.Tensor) -> bool:
+    """Whether a copy of one range of memory moves it. Subclasses may do more in their `to`."""
+    if type(tensor) not in _PLAIN or tensor.is_quantized or tensor.grad_fn is not None:
+        return False
+    try:
+        check_has_data(tensor)
+    except UnsupportedError:
+        return False
+    dense = tensor.is_contiguous() or layout_of(tensor.shape, tensor.stride(), 1)[1]
+    return dense and not (tensor.is_conj() or tensor.is_neg())
+
+
+def modules_of(target: Any) -> list[torch.nn.Module]:
+    """A module itself, or the components of a diffusers pipeline."""
+    if isinstance(target, torch.nn.Module):
+        return [target]
+    components = getattr(target, "components", None)
+    if not isinstance(components, Mapping) or not callable(getattr(target, "to", None)):
+        raise TypeError(
+            "move takes a module, a diffusers pipeline, a tensor or a mapping that can change, "
+            f"not {type(target).__name__}"
+        )
+    return [part for part in components.values() if isinstance(part, torch.nn.Module)]
+
+
+class BulkMoves(TorchFunctionMode):
+    """While a module's own `to` runs, answers its call for each tensor from one bulk copy.
+
+    So `to` keeps all of its rules, and the module is unchanged if the copy fails.
+    """
+
+    def __init__(self, modules: Iterable[torch.nn.Module], copy_many: CopyMany) -> None:
+        super().__init__()
+        self._copy_many = copy_many
+        self._waiting: dict[int, list[torch.Tensor]] = {}
+        self._moved: dict[tuple[object, ...], Any] = {}
+        self._originals: list[torch.Tensor] = []  # So that their ids stay their own.
+        for module in modules:
+            tensors = [*module.parameters(), *module.buffers()]
+            tensors += [it.grad for it in module.parameters() if it.grad is not None]
+            self._waiting.update(dict.fromkeys(map(id, tensors), tensors))
+            self._originals += tensors
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.cpu):
+            moved = self._answer(func.__name__, args[0], args[1:], kwargs)
+            if moved is not None:
+                return moved
+        return func(*args, **kwargs)
+
+    def _answer(self, verb: str, tensor: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        request = _request(verb, args, kwargs)
+        if request is None or (tensor.requires_grad and torch.is_grad_enabled()):
+            return None
+        device, dtype = request
+        if _is_cast(tensor, dtype):
+            return None
+        if group := self._waiting.get(id(tensor)):
+            wanted = [it for it in group if self._waiting.pop(id(it), None) is not None]
+            wanted = [it for it in wanted if not _is_cast(it, dtype)]
+            copies = self._copy_many(wanted, adapter.open_device(device))
+            self._moved.update({(key, device): copy for key, copy in copies.items()})
+        return self._moved.get((id(tensor), device))
+
+
+def _request(
+    verb: str, args: Any, kwargs: dict[str, Any]
+) -> tuple[torch.device, torch.dtype | None] | None:
+    """The device and dtype of a plain move, or None for any other call."""
+    if verb == "to" and len(args) <= 3 and kwargs.keys() <= {"device", "dtype", "non_blocking"}:
+        device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
+        return None if device is None else (device, dtype)
+    if kwargs or len(args) > (verb == "cuda"):
+        return None
+    named = args[0] if args and args[0] is not None else verb
+    device = torch.device("cuda", named) if isinstance(named, int) else torch.device(named)
+    return (device, None) if device.type == verb else None
+
+
+def _is_cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> bool:
+    return dtype not in (None, tensor.dtype) and (tensor.is_floating_point() or tensor.is_complex())
+
+
+def move_mapping(tensors: MutableMapping[Any, Any], device: Any, copy_many: CopyMany) -> None:
+    """Tensors that are one view of one memory stay so. Other values are left alone."""
+    found = {key: it for key, it in tensors.items() if isinstance(it, torch.Tensor)}
+    views = {key: _view_of(it) for key, it in found.items()}
+    originals = {views[key]: it for key, it in found.items()}
+    grads = {id(it): it.grad for it in found.values() if it.is_leaf and it.grad is not None}
+    sources = [*originals.values(), *grads.values()]
+    copies = copy_many(sources, adapter.open_device(device))
+    for it in sources:
+        if id(it) not in copies:
+            with torch.set_grad_enabled(not it.is_leaf):
+                copies[id(it)] = it.to(device)
+
+    made: dict[int, torch.Tensor] = {}
+    for key, tensor in found.items():
+        if id(tensor) not in made:
+            grad = copies[id(grads[id(tensor)])] if id(tensor) in grads else None
+            made[id(tensor)] = _moved(tensor, copies[id(originals[views[key]])], grad)
+        tensors[key] = made[id(tensor)]
+
+
+def _view_of(tensor: torch.Tensor) -> object:
+    if not is_bytes(tensor) or not tensor.numel() or not (tensor.is_cpu or tensor.is_cuda):
+        return id(tensor)
+    layout = (tensor.dtype, tensor.shape, tensor.stride())
+    return tensor.device, tensor.data_ptr(), layout, type(tensor), tensor.requires_grad
+
+
+def _moved(tensor: torch.Tensor, copy: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor:
+    if copy is tensor or not tensor.is_leaf:
+        return copy
+    if not isinstance(tensor, torch.nn.Parameter):
+        tensor = copy.detach().requires_grad_() if tensor.requires_grad else copy
+    elif torch._has_compatible_shallow_copy_type(tensor, copy):
+        tensor.data = copy
+    else:
+        tensor = torch.nn.Parameter(copy, tensor.requires_grad)
+    if grad is not None:
+        tensor.grad = grad
+    return tensor
