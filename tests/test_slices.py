@@ -128,14 +128,39 @@ def test_next_layers_slice_is_read_ahead(tmp_path, fake_gpu):
     assert_same({"w": found}, {"w": tensors["layer.2"][index]})
 
 
-@settings(max_examples=25)
-@given(cuts=st.lists(st.integers(0, 3), min_size=6, max_size=6))
-def test_reading_ahead_never_changes_a_slice(tmp_path, cuda, cuts):
-    indices = [..., np.s_[:, :1000], np.s_[:, 1000:2000], np.s_[100:]]
-    tensors = {f"layer.{n}": random_tensor((300, 7001), torch.uint8, n) for n in range(6)}
+@pytest.mark.timeout(30)
+def test_habitual_loop_is_loaded_ahead_in_bounded_memory(tmp_path, fake_gpu):
+    tensors = {f"layer.{n:03}": random_tensor((2, 1 << 20), torch.uint8, n) for n in range(90)}
+    path, live = write_file(tmp_path / "w", tensors), fake_gpu.count("live_bytes")
+    with tensorlift.safe_open(path, "pt", "cuda") as file:
+        for number, (name, tensor) in enumerate(list(tensors.items())[:20]):
+            assert_same({name: file.get_slice(name)[1:]}, {name: tensor[1:]})
+            assert fake_gpu.count("live_bytes") - live <= 64 << 20
+            while number == 3 and fake_gpu.count("copied_bytes") < 50 << 20:
+                time.sleep(0.01)
+    assert fake_gpu.count("live_bytes") == live
+
+
+def test_loading_ahead_gives_way_on_a_full_gpu(tmp_path, fake_gpu):
+    tensors = {f"layer.{n:02}": random_tensor((1 << 20,), torch.uint8, n) for n in range(30)}
+    fake_gpu.capacity = fake_gpu.count("live_bytes") + (1 << 20)
+    with tensorlift.safe_open(write_file(tmp_path / "w", tensors), "pt", "cuda") as file:
+        for name, tensor in tensors.items():
+            assert_same({name: file.get_tensor(name)}, {name: tensor})
+
+
+@settings(max_examples=40)
+@given(
+    habit=st.integers(0, 3),
+    changes=st.dictionaries(st.integers(0, 13), st.integers(0, 4), max_size=4),
+)
+def test_reading_ahead_never_changes_a_slice(tmp_path, cuda, habit, changes):
+    indices = [..., np.s_[:, :1000], np.s_[:, 1000:2000], np.s_[100:], None]
+    tensors = {f"layer.{n:02}": random_tensor((160, 7001), torch.uint8, n) for n in range(14)}
     with tensorlift.safe_open(write_file(tmp_path / "w", tensors), "pt", cuda) as file:
-        for (name, tensor), cut in zip(tensors.items(), cuts, strict=True):
-            assert_same({name: file.get_slice(name)[indices[cut]]}, {name: tensor[indices[cut]]})
+        for number, (name, tensor) in enumerate(tensors.items()):
+            if (index := indices[changes.get(number, habit)]) is not None:
+                assert_same({name: file.get_slice(name)[index]}, {name: tensor[index]})
 
 
 def test_slices_without_the_pump(model_file, tensors, device, monkeypatch):

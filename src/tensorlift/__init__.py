@@ -1,5 +1,6 @@
 """Load safetensors checkpoints onto a GPU as fast as the hardware allows."""
 
+from tensorlift._api.ahead import stop_all as _stop_loading_ahead
 from tensorlift._api.checkpoint import Checkpoint
 from tensorlift._api.move import move
 from tensorlift._api.opening import load, load_into, stream
@@ -60,4 +61,5 @@ def release() -> None:
 
     The next call makes them again.
     """
+    _stop_loading_ahead()
     _release()

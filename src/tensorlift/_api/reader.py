@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from tensorlift._api.ahead import MOST_BYTES, Ahead
 from tensorlift._api.devices import PLACING_ERRORS, cannot_place
 from tensorlift._api.loader import Loader, Routes, warn_of_narrowing
 from tensorlift._api.loading import Loading, finished, place_of
@@ -17,11 +18,17 @@ from tensorlift._pump import IO, Failure, Job, Stop
 from tensorlift._storage.failures import explain, explain_read
 from tensorlift._storage.shards import Shard
 
+_HABIT_STEPS = 2
+_LEAST_AHEAD = 4
+
 
 class TensorReader:
     """Touches neither a framework nor the data before the first read. Threads may share it."""
 
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: Shard, *, predicts: bool = True) -> None:
+        """`predicts` reads ahead for a caller who takes tensors in order."""
+        self._predicts = predicts
+        self._ahead = Ahead()
         self.header = shard.header
         self.name = shard.source.name
         self._shard = shard
@@ -55,9 +62,14 @@ class TensorReader:
     ) -> Tensor:
         read = self._routes.read(self._shard, name, device, region, cast)
         warn_of_narrowing([read], [device])
+        loader = self._loader_for(device)
+        if self._predicts and self._routes[device] == "gpu":
+            self._walk.step(name, read.region)
+            if (tensor := self._ahead.take(read)) is not None:
+                return tensor
         if read.direct:
-            return self._read_directly(read, self._loader_for(device))
-        return Loading(self._loader_for(device), [read]).take_all()[name]
+            return self._read_directly(read, loader)
+        return Loading(loader, [read]).take_all()[name]
 
     def read_rows(self, name: str, device: Device, rows: Sequence[int]) -> Tensor:
         """Some rows of a torch tensor, stacked."""
@@ -104,7 +116,7 @@ class TensorReader:
                 offset, pattern = read.source()
                 table, patterns = [offset, read.nbytes, *held[1:]], {0: pattern} if pattern else {}
                 job.add(source.file, table, access, held, gpu, read.device.stream(), patterns)
-                if gpu is not None:
+                if gpu is not None and self._predicts and not self._load_ahead(read, loader):
                     self._guess(read, loader, gpu)
                 job.wait()
             finally:
@@ -116,9 +128,27 @@ class TensorReader:
         finally:
             held.clear()  # A traceback keeps its frames' variables, and with them the memory.
 
+    def _load_ahead(self, last: Read, loader: Loader) -> bool:
+        """Starts on the rest of a loop that has become a habit, where its tensors are small."""
+        if (
+            self._walk.streak >= _HABIT_STEPS
+            and self._ahead.may_start
+            and last.nbytes <= MOST_BYTES
+        ):
+            reads = []
+            for name, region in self._walk.habitual():
+                read = self._routes.read(self._shard, name, last.device, region)
+                if read.nbytes > MOST_BYTES or read.device is not last.device:
+                    break
+                reads.append(read)
+            if len(reads) >= _LEAST_AHEAD:
+                self._guesses = {}
+                self._ahead.start(loader, reads)
+        return self._ahead.running
+
     def _guess(self, last: Read, loader: Loader, gpu: int) -> None:
-        """Reads what comes next into the ring only, so that a wrong guess takes no GPU memory."""
-        expected = self._walk.step(last.name, last.region)
+        """Reads a large tensor into the ring only, so that a wrong guess takes no GPU memory."""
+        expected = self._walk.next_large()
         if expected is None or expected in self._guesses:
             return
         read = self._routes.read(self._shard, expected[0], last.device, expected[1])

@@ -25,7 +25,7 @@ class Into(NamedTuple):
     address: int | None  # Where it is contiguous and of the file's dtype.
 
 
-class Read(msgspec.Struct, eq=False):
+class Read(msgspec.Struct, eq=False, gc=False):
     """One tensor of a file, or a region of it, on its way to a device."""
 
     shard: Shard

@@ -89,10 +89,15 @@ def _instant_items(task: Task) -> _Items:
         yield from file.tensors()
 
 
-def _fast_items(task: Task, **options: Any) -> _Items:
+def _fast_items(batch_bytes: int | None, task: Task) -> _Items:
     from fastsafetensors import ParallelLoader
 
-    options |= {"nogds": True, "bbuf_size_kb": 64 << 10, "borrowed_tensors": True}
+    options: Any = {
+        "max_batch_bytes": batch_bytes,
+        "nogds": True,
+        "bbuf_size_kb": 64 << 10,
+        "borrowed_tensors": True,
+    }
     loader = ParallelLoader(None, task.files, device=task.device, use_tqdm_on_load=False, **options)
     yield from loader.iterate_weights()
     loader.close()
@@ -133,14 +138,11 @@ PEER_STREAMS = [
         _streamer(
             "fastsafetensors",
             setting,
-            partial(_fast_items, **options),
+            partial(_fast_items, batch_bytes),
             "fastsafetensors",
             FASTSAFETENSORS_ODIRECT="0",
         )
-        for setting, options in {
-            "by shard": {},
-            "batches of 1 GiB": {"max_batch_bytes": 1 << 30},
-        }.items()
+        for setting, batch_bytes in (("by shard", None), ("batches of 1 GiB", 1 << 30))
     ),
 ]
 

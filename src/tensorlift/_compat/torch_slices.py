@@ -21,17 +21,23 @@ def slice_of(handle: Handle, name: str, index: Any) -> Any:
     if region := _region(handle, name, index):
         return reader.read(name, device, region)
 
-    # One element stands for the tensor, so that a bad index raises torch's error before any read.
-    stand_in = torch.empty((), dtype=torch.uint8, device="cpu").expand(shape)
+    # On a GPU, an index out of range would ruin the whole process. So one element on the CPU stands
+    # for the tensor, and a bad index raises torch's own error there.
+    index = _on_the_cpu(index)
+    _indexed(torch.empty((), dtype=torch.uint8, device="cpu").expand(shape), index)
     first, *rest = (index or (...,)) if isinstance(index, tuple) else (index,)
     if (rows := _rows(first, shape)) is not None:
         needed, places = torch.unique(rows, return_inverse=True)
-        if 0 < len(needed) <= _MOST_ROWS_SHARE * shape[0]:
-            source, index = reader.read_rows(name, device, needed.tolist()), (places, *rest)
-            return _owning(_indexed(source, index))
-    if not any(isinstance(item, list | torch.Tensor) for item in (first, *rest)):
-        stand_in[index]
+        if len(needed) <= _MOST_ROWS_SHARE * shape[0]:
+            source = reader.read_rows(name, device, needed.tolist())
+            return _owning(_indexed(source, (places, *rest)))
     return _owning(_indexed(handle.tensor(name), index))
+
+
+def _on_the_cpu(index: Any) -> Any:
+    if isinstance(index, tuple):
+        return tuple(map(_on_the_cpu, index))
+    return index.cpu() if isinstance(index, torch.Tensor) else index
 
 
 def _region(handle: Handle, name: str, index: Any) -> Region | None:
@@ -50,10 +56,9 @@ def _rows(item: Any, shape: tuple[int, ...]) -> torch.Tensor | None:
         item = torch.tensor(item, dtype=torch.int64, device="cpu")
     if not (shape and isinstance(item, torch.Tensor) and item.dtype in (torch.int32, torch.int64)):
         return None
-    rows = item.cpu()
-    if not rows.numel() or not -shape[0] <= rows.min() <= rows.max() < shape[0]:
+    if not item.numel() or not -shape[0] <= item.min() <= item.max() < shape[0]:
         return None
-    return rows.long() % shape[0]
+    return item.long() % shape[0]
 
 
 def _indexed(tensor: torch.Tensor, index: Any) -> torch.Tensor:

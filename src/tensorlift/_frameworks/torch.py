@@ -98,7 +98,8 @@ class CudaDevice(TorchDevice):
         self.kind = "cuda"
 
     def stream(self) -> int:
-        return int(torch.cuda.current_stream(self.ordinal).cuda_stream)
+        # A tenth of the cost of `current_stream`, which shows in a loop over small tensors.
+        return int(torch._C._cuda_getCurrentRawStream(self.ordinal))
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.ordinal).synchronize()
