@@ -77,6 +77,9 @@ public:
     void sum_into(std::uint32_t* checksums) { checksums_ = checksums; }
 
     std::size_t number = 0;  // Its place in the job, for errors.
+    // Until its caller's stream has passed this, the memory may still be in use. Waiting on the
+    // host keeps one caller's queue from holding up the shared streams, and lets Ctrl-C end it.
+    std::unique_ptr<Event> gate;
 
 private:
     struct Row : Copy {

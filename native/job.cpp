@@ -33,23 +33,24 @@ void Job::add(std::shared_ptr<File> file, const std::vector<Copy>& table, Access
     std::size_t number = state().batches;
     try {
         Gpu* gpu = ordinal < 0 ? nullptr : &Gpu::get(ordinal);
-        Held held;
+        std::unique_ptr<Event> gate;
         if (gpu) {
             Gpu::Scope scope(*gpu);
-            held.gate = Event::behind(stream);
+            gate = Event::behind(stream);
         }
-        held.batch =
+        auto batch =
             std::make_unique<Batch>(std::move(file), table, std::move(patterns), access, gpu);
-        held.batch->number = number;
+        batch->number = number;
+        batch->gate = std::move(gate);
         if (state_->work.settings.checksums) {
-            held.batch->sum_into(state_->checksums.emplace_back(table.size()).data());
+            batch->sum_into(state_->checksums.emplace_back(table.size()).data());
         }
-        bool confirmed = state_->guessing && confirm_guess(held);
+        bool confirmed = state_->guessing && confirm_guess(*batch);
         ++state_->batches;
-        if (!confirmed) state_->held.push_back(std::move(held));
+        if (!confirmed) state_->held.push_back(std::move(batch));
         // Host batches start with the wait. Page faults and the caller's next allocations would
         // otherwise queue on the lock of the address space.
-        if (gpu) admit_ready();
+        if (gpu) start();
     } catch (Failure& failure) {
         failure.batch = number;
         throw;
@@ -68,51 +69,35 @@ void Job::guess(std::shared_ptr<File> file, std::uint64_t offset, std::uint64_t 
 }
 
 // Where the guess is of no use, the job starts afresh.
-bool Job::confirm_guess(const Held& real) {
+bool Job::confirm_guess(const Batch& real) {
     state_->guessing = false;
     bool ready = true;
     if (real.gate) {
         // Callers often leave a short copy or cast queued. Slots must not wait for anything longer.
-        Gpu::Scope scope(*real.batch->gpu());
+        Gpu::Scope scope(*real.gpu());
         for (int polls = 0; !(ready = real.gate->reached()) && polls < 5; ++polls) {
             std::this_thread::sleep_for(gate_poll);
         }
     }
-    if (ready && pump_.confirm(state_->work, *real.batch)) return true;
+    if (ready && pump_.confirm(state_->work, real)) return true;
     Settings settings = state_->work.settings;
     close();
     begin(settings);
     return false;
 }
 
-void Job::admit_ready() {
-    while (!state_->held.empty()) {
-        Held& next = state_->held.front();
-        if (next.gate) {
-            Gpu::Scope scope(*next.batch->gpu());
-            if (!next.gate->reached()) return;
-        }
-        std::unique_ptr<Batch> batch = std::move(next.batch);
+void Job::start() {
+    while (!state().held.empty()) {
+        std::unique_ptr<Batch> batch = std::move(state_->held.front());
         state_->held.pop_front();
         pump_.admit(state_->work, std::move(batch));
     }
 }
 
-bool Job::start() {
-    state();
-    admit_ready();
-    return state_->held.empty();
-}
-
 bool Job::wait(std::size_t batches, std::chrono::microseconds timeout) {
     if (batches > state().batches) throw misuse("the job has fewer batches");
-    auto deadline = std::chrono::steady_clock::now() + timeout;
-    do {
-        admit_ready();
-        if (state_->held.empty()) return pump_.wait(state_->work, batches, timeout);
-        if (pump_.wait(state_->work, batches, std::min(timeout, gate_poll))) return true;
-    } while (std::chrono::steady_clock::now() < deadline);
-    return false;
+    start();
+    return pump_.wait(state_->work, batches, timeout);
 }
 
 std::uint64_t Job::finished_bytes() { return pump_.finished_bytes(state().work); }

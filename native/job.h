@@ -26,8 +26,8 @@ public:
     void guess(std::shared_ptr<File> file, std::uint64_t offset, std::uint64_t bytes, Access access,
                int ordinal, Patterns patterns = {});
 
-    // Starts the tables whose streams are ready, and returns whether that was all of them.
-    bool start();
+    // Starts the tables for host memory, which otherwise start with the first wait.
+    void start();
 
     // Whether the first `batches` tables are complete. After it throws, close the job.
     bool wait(std::size_t batches, std::chrono::microseconds timeout);
@@ -41,17 +41,10 @@ public:
     void close();
 
 private:
-    // A batch that waits for its caller's stream. Waiting here, and not on the GPU, keeps one
-    // caller's queue from holding up the shared copy streams, and lets Ctrl-C end the wait.
-    struct Held {
-        std::unique_ptr<Batch> batch;
-        std::unique_ptr<Event> gate;
-    };
-
     struct State {
         explicit State(Settings settings) : work(settings) {}
         Work work;
-        std::deque<Held> held;
+        std::deque<std::unique_ptr<Batch>> held;  // For the host, and not started yet.
         std::deque<std::vector<std::uint32_t>> checksums;
         std::size_t batches = 0;
         bool guessing = false;
@@ -59,8 +52,7 @@ private:
 
     State& state();
     void begin(Settings settings);
-    bool confirm_guess(const Held& real);
-    void admit_ready();
+    bool confirm_guess(const Batch& real);
 
     Pump& pump_;
     std::unique_ptr<State> state_;

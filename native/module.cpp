@@ -217,12 +217,7 @@ void bind_job(nb::module_& module) {
                  self.guessed_file = file.memory;
                  self.job.guess(file.get(), offset, bytes, access, ordinal, patterns_of(numbers));
              })
-        .def("start",
-             [](JobHandle& self) {
-                 bool all = false;
-                 without_gil([&] { all = self.job.start(); });
-                 return all;
-             })
+        .def("start", [](JobHandle& self) { without_gil([&] { self.job.start(); }); })
         .def("wait", wait_for)
         .def("checksums",
              [](JobHandle& self, std::size_t batch) {

@@ -22,6 +22,7 @@ std::atomic<Pump*> current_pump{nullptr};
 
 const Failure::Kind exiting = Failure::Kind::exiting;
 
+constexpr std::chrono::microseconds gate_nap{100};
 constexpr std::uint64_t bytes_worth_a_thread = 1 << 20;
 // Below this, the fixed cost of each copy loses more than an early start gains.
 constexpr std::uint64_t least_efficient_chunk_bytes = 2 << 20;
@@ -73,11 +74,12 @@ void Pump::admit(Work& work, std::unique_ptr<Batch> batch, bool guess) {
     work.guess = work.was_guess = guess;
     work.admitted_bytes += bytes;
     work.admitted_cost += cost;
+    bool gated = batch->gate != nullptr;
     if (bytes) work.uncut.push_back(batch.get());
     work.unfinished.push_back(std::move(batch));
     finish(work, {work.unfinished.back().get(), 0, 0, {}});
     lock.unlock();
-    if (small) return;  // Its caller runs it, in `wait`.
+    if (small && !gated) return;  // Its caller runs it, in `wait`.
     cost > bytes_worth_a_thread ? work_ready_.notify_all() : work_ready_.notify_one();
 }
 
@@ -115,7 +117,9 @@ bool Pump::wait(Work& work, std::size_t batches, std::chrono::microseconds timeo
     Lock lock(mutex_);
     if (work.admitted_cost <= small_job_bytes) {
         Scratch scratch;
-        while (next_step(work) != Step::none) take_step(work, lock, scratch);
+        for (Step step; (step = next_step(work)) != Step::none && step != Step::watch_gate;) {
+            take_step(work, lock, scratch);
+        }
         if (next_work()) work_ready_.notify_one();
     }
     auto over = [&] { return work.stopped ? work.drained() : work.finished_batches >= batches; };
@@ -212,7 +216,10 @@ void Pump::run_worker(std::uint64_t generation) {
 
 Pump::Step Pump::next_step(const Work& work) const {
     if (!work.staged.empty() && !work.guess) return Step::send_staged;
-    if (!work.stopped && !work.uncut.empty() && work.readers < work.settings.threads) {
+    if (!work.stopped && !work.uncut.empty() && work.uncut.front()->gate) {
+        // Earlier copies come first, unless another worker is seeing to those.
+        if (!work.watching_gate && (work.flights.empty() || work.awaiting)) return Step::watch_gate;
+    } else if (!work.stopped && !work.uncut.empty() && work.readers < work.settings.threads) {
         if (!work.uncut.front()->gpu()) return Step::move_on_host;
         // A guess leaves one slot for the small jobs that do not end it.
         if (ring_.free_slots() > (work.guess ? 1 : 0)) return Step::use_slot;
@@ -230,7 +237,7 @@ Work* Pump::next_work() const {
         if (work->guess && has_step) guess = work;
         if (work->guess) continue;
         if (has_step) return work;
-        slots_wanted |= !work->stopped && !work->uncut.empty();
+        slots_wanted |= !work->stopped && !work->uncut.empty() && !work->uncut.front()->gate;
     }
     return slots_wanted ? nullptr : guess;
 }
@@ -268,6 +275,7 @@ void Pump::take_step(Work& work, Lock& lock, Scratch& scratch) {
         case Step::send_staged: send(work, pop_front(work.staged), lock); break;
         case Step::await_gpu: await(work, pop_front(work.flights), lock); break;
         case Step::grow_ring: grow_ring(work, lock); break;
+        case Step::watch_gate: watch_gate(work, lock); break;
         case Step::none: break;
     }
     --work.workers;
@@ -283,6 +291,21 @@ void Pump::grow_ring(Work& work, Lock& lock) {
     unlocked(work, *work.uncut.front(), 0, lock,
              [&] { made = make_slots(count, bytes, gpu, work.settings.threads); });
     ring_.end_growth(count, std::move(made));
+    work_ready_.notify_all();
+}
+
+// One look and at most one nap, so that a worker soon turns to other jobs, or sees a stop.
+void Pump::watch_gate(Work& work, Lock& lock) {
+    Batch& batch = *work.uncut.front();
+    bool reached = false;
+    work.watching_gate = true;
+    unlocked(work, batch, 0, lock, [&] {
+        Gpu::Scope scope(*batch.gpu());
+        if (!(reached = batch.gate->reached())) std::this_thread::sleep_for(gate_nap);
+    });
+    work.watching_gate = false;
+    if (!reached) return;
+    batch.gate.reset();
     work_ready_.notify_all();
 }
 

@@ -52,6 +52,7 @@ struct Work {
     std::uint64_t cut_bytes = 0;
     std::uint64_t finished_bytes = 0;
     bool guess = false;  // Reads ahead, with slots that nobody else wants.
+    bool watching_gate = false;
     bool was_guess = false;
     bool stopped = false;
     std::optional<Failure> failure;
@@ -81,7 +82,7 @@ public:
 
 private:
     using Lock = std::unique_lock<std::mutex>;
-    enum class Step { none, move_on_host, use_slot, send_staged, grow_ring, await_gpu };
+    enum class Step { none, move_on_host, use_slot, send_staged, grow_ring, await_gpu, watch_gate };
 
     void stop(Work& work, std::optional<Failure> failure = std::nullopt);
     void drop_guesses();
@@ -94,6 +95,7 @@ private:
     Work* next_work() const;
     void take_step(Work& work, Lock& lock, Scratch& scratch);
     void grow_ring(Work& work, Lock& lock);
+    void watch_gate(Work& work, Lock& lock);
     void move(Work& work, std::unique_ptr<Slot> slot, Lock& lock, Scratch& scratch);
     void await(Work& work, Work::Flight flight, Lock& lock);
     bool send(Work& work, Work::Flight flight, Lock& lock);

@@ -59,6 +59,8 @@ def test_module_against_the_real_framework(tmp_path, run_python, framework):
         part = tensorlift.safe_open("all", framework).get_slice("counting")[1:4, ::2]
         assert type(part) is type(reference)
         assert np.array_equal(part, np.asarray(reference)[1:4, ::2])
+        flagged = tensorlift.safe_open("all", framework).get_slice("counting")[True]
+        assert np.array_equal(flagged, np.asarray(reference)[True])
         assert ours.save({"w": reference[1:3]}) == theirs.save({"w": reference[1:3]})
         with pytest.raises(tensorlift.MismatchError, match="f4: .*'packed'"):
             ours.load_file("f4")

@@ -14,6 +14,7 @@ from support.indices import shapes
 from torch import nn
 
 import tensorlift
+import tensorlift.torch
 from tensorlift import MismatchError, Part, load_into
 
 
@@ -249,6 +250,43 @@ def test_damaged_or_shrunk_file_marks_tied_names_too(tmp_path):
         with pytest.raises(tensorlift.TransferError):
             checkpoint.load_into(model, device="cpu")
     assert all(parameter.is_meta for parameter in model.parameters())
+
+
+def test_views_of_a_damaged_tensor_are_unreliable_too(tmp_path):
+    tensorlift.save({"all": torch.ones(4)}, path := tmp_path / "w.safetensors", checksums=True)
+    flat = torch.zeros(5)
+    target = {"all": flat[:4], "inside": flat[2:3], "beside": flat[4:]}
+    with pytest.raises(tensorlift.ChecksumError) as caught:
+        load_into(target, path.read_bytes()[:-1] + b"x", verify=True, strict=False)
+    assert caught.value.unreliable == ["all", "inside"]
+
+
+def test_only_identical_views_are_filled_from_a_recorded_tie(tmp_path):
+    square = torch.arange(16.0).view(4, 4)
+    views = {"a": square, "turned": square.T, "top": square[:2]}
+    tensorlift.torch.save_model(nn.ParameterDict(views), tmp_path / "w")
+    target = {name: torch.zeros(view.shape) for name, view in views.items()}
+    assert load_into(target, tmp_path / "w", strict=False) == (["top"], [])
+    assert torch.equal(target["turned"], square.T)
+
+
+def test_meta_mapping_keeps_its_ties_and_reports_what_stays_on_meta(tmp_path):
+    stored = network(0).state_dict()
+    del stored["2.weight"], stored["1.num_batches_tracked"]
+    with torch.device("meta"):
+        state = network(1).state_dict()
+    result = load_into(state, write_file(tmp_path / "w", stored), device="cpu", strict=False)
+    assert result == (["1.num_batches_tracked"], [])
+    assert state["2.weight"].data_ptr() == state["0.weight"].data_ptr() != 0
+
+
+def test_inside_init_empty_weights(saved):
+    from accelerate import init_empty_weights
+
+    with init_empty_weights():
+        model = network(1)
+        load_into(model, saved, device="cpu")
+    assert_same(model.state_dict(), network(0).state_dict())
 
 
 def test_weights_that_are_mapped_from_a_file(saved):

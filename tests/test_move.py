@@ -64,7 +64,9 @@ def test_mapping_keeps_ties_parameters_and_other_values(cuda):
     model = network()
     leaf = torch.ones(3, requires_grad=True)
     state = model.state_dict() | {"parameter": model[0].bias, "leaf": leaf, "step": 3}
+    state["alias"] = model[0].bias.detach()
     tensorlift.move(state, cuda)
+    assert state["alias"].data_ptr() == state["parameter"].data_ptr()
     assert (
         state["0.weight"].data_ptr() == state["1.weight"].data_ptr() != model[0].weight.data_ptr()
     )
@@ -96,6 +98,14 @@ def test_a_modules_own_to_has_its_say(fake_gpu):
     with pytest.raises(ValueError, match="stays"):
         tensorlift.move(Fixed(2, 2), "cuda")
     assert fake_gpu.count("copied_bytes") == 0
+
+
+def test_lone_tensor_is_left_as_it_is(cuda):
+    parameter = nn.Parameter(torch.ones(3))
+    address = parameter.data_ptr()
+    with torch.no_grad():
+        assert tensorlift.move(parameter, cuda).data_ptr() != address
+    assert parameter.data_ptr() == address
 
 
 def test_other_devices_and_targets():

@@ -43,7 +43,20 @@ def test_any_index_equals_indexing_the_whole(tmp_path, device, backend, data, sh
 
 
 unusual = st.sampled_from(
-    [None, True, False, [], [0], [1, -1, 1], [9], 1.5, np.int64(1), np.array([1, 0]), [[0], [1]]]
+    [
+        None,
+        True,
+        False,
+        [],
+        [0],
+        [1, -1, 1],
+        [9],
+        1.5,
+        np.int64(1),
+        np.array([1, 0]),
+        np.array(1, np.uint8),
+        [[0], [1]],
+    ]
 ) | st.sampled_from([1, [0, 1], [[1]], [True, False]]).map(torch.tensor)
 
 
@@ -56,7 +69,9 @@ def test_unusual_and_bad_indices_get_torchs_verdict(tmp_path, device, shape, ind
     part = tensorlift.safe_open(path, "pt", device, backend="pread").get_slice("w")
     found, expected = outcome(lambda: part[index]), outcome(lambda: tensor[index])
     if isinstance(expected, tuple):
-        assert found == expected
+        # With two ellipses, torch's own words change from call to call.
+        words = 1 if str(index).count("Ellipsis") > 1 else 2
+        assert found[:words] == expected[:words]
     else:
         assert_same({"w": found}, {"w": expected})
 
@@ -184,3 +199,40 @@ def test_slice_describes_its_tensor_as_the_header_does(tmp_path):
     part = tensorlift.safe_open(path, "pt").get_slice("w")
     assert (part.get_shape(), part.get_dtype()) == ([3, 8], "F4")
     assert isinstance(part, tensorlift.PySafeSlice)
+
+
+def start_a_habit(file):
+    for name in file.keys()[:5]:
+        part = file.get_slice(name)
+        part[:]
+    return part
+
+
+@pytest.fixture
+def layers(tmp_path):
+    tensors = {f"layer.{n:02}": random_tensor((4 << 20,), torch.uint8, n) for n in range(24)}
+    return write_file(tmp_path / "layers", tensors)
+
+
+def test_loading_ahead_is_bounded_for_the_process_and_ends_with_its_handle(layers, fake_gpu):
+    live = fake_gpu.count("live_bytes")
+    files = [tensorlift.safe_open(layers, "pt", "cuda") for _ in range(3)]
+    parts = list(map(start_a_habit, files))
+    assert 0 < fake_gpu.count("live_bytes") - live <= 64 << 20
+    files[-1].__exit__(None, None, None)
+    assert fake_gpu.count("live_bytes") == live
+    assert parts[-1][:].nbytes == 4 << 20
+
+
+def test_another_handle_gets_the_memory_that_was_loaded_ahead(layers, model_file, fake_gpu):
+    with tensorlift.safe_open(layers, "pt", "cuda") as idle:
+        start_a_habit(idle)
+        fake_gpu.capacity = fake_gpu.count("live_bytes")
+        assert tensorlift.safe_open(model_file, "pt", "cuda").get_tensor("head").nbytes == 6 << 20
+
+
+def test_loading_ahead_does_not_carry_inference_mode_over(layers, cuda):
+    with tensorlift.safe_open(layers, "pt", cuda) as file:
+        with torch.inference_mode():
+            start_a_habit(file)
+        assert not file.get_tensor("layer.05").is_inference()

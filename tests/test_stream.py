@@ -114,3 +114,19 @@ def test_exit_in_the_middle_of_a_stream(path, run_python):
     """
     result = run_python(script, path, cuda=True)
     assert (result.stdout, result.stderr) == ("layer.00\n", "")
+
+
+@pytest.mark.timeout(20)
+def test_reading_ahead_goes_on_once_the_consumers_kernels_end(path, fake_gpu):
+    fake_gpu.use_new_stream()
+    iterator = tensorlift.stream(path, device="cuda", read_ahead_bytes=MIB)
+    next(iterator)
+    fake_gpu.driver.fake_fill_later(fake_gpu.stream, None, 0, 100)
+    next(iterator)
+    while fake_gpu.count("copied_bytes") < 3 * MIB:
+        time.sleep(0.01)
+    assert next(iterator)[0] == "layer.02"
+
+
+def test_meta_tensors_come_once_each(path, layers):
+    assert [name for name, _ in tensorlift.stream(path, device="meta")] == list(layers)

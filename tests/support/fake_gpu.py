@@ -15,6 +15,7 @@ import torch
 from tensorlift._frameworks import torch as adapter
 
 NATIVE_TESTS = Path(__file__).parent.parent / "native"
+ALIAS = "cpu:7"
 ILLEGAL_ADDRESS = 700
 OUT_OF_MEMORY = 2
 
@@ -111,6 +112,11 @@ class FakeGpu:
             def stream(self):
                 return gpu.stream
 
+        def open_device(device, real=adapter.open_device):
+            # Other libraries would call CUDA for "cuda". This name is the CPU to them.
+            return real("cuda:0" if str(device) in ("cuda", "0", ALIAS) else device)
+
+        set_attribute(adapter, "open_device", open_device)
         set_attribute(adapter, "CudaDevice", FakeCudaDevice)
         set_attribute(adapter, "device_of", self.device_of)
         return self

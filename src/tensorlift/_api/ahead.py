@@ -24,11 +24,13 @@ _started: weakref.WeakSet["Ahead"] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_started.clear)
 
 
-def stop_all() -> None:
-    """These last as long as their handles, and so must not keep the ring alive."""
+def stop_all() -> bool:
+    """They last as long as their handles, and so must give way. Returns whether any was running."""
+    stopped = False
     with contextlib.suppress(KeyError):
         while True:
-            _started.pop().stop()
+            stopped |= _started.pop().stop()
+    return stopped
 
 
 class Ahead:
@@ -38,7 +40,7 @@ class Ahead:
         self._lock = threading.Lock()
         self._loading: Loading | None = None
         self._expected: deque[Read] = deque()
-        self._stream = 0
+        self._mode: object = None
         self._misses = 0
 
     @property
@@ -50,10 +52,11 @@ class Ahead:
         return self._loading is None and self._misses < _MOST_MISSES
 
     def start(self, loader: Loader, reads: Sequence[Read]) -> None:
+        stop_all()  # One at a time bounds the memory, however many handles are open.
         with self._lock:
             if self._loading is not None:
                 return
-            self._expected, self._stream = deque(reads), reads[0].device.stream()
+            self._expected, self._mode = deque(reads), reads[0].device.allocation_mode()
             self._loading = Loading(loader, reads, read_ahead=_READ_AHEAD_BYTES)
             _started.add(self)
             try:
@@ -70,7 +73,10 @@ class Ahead:
                 return None
             expected = self._expected.popleft()
             same = (expected.name, expected.region) == (read.name, read.region) and read.direct
-            if not same or (expected.device, self._stream) != (read.device, read.device.stream()):
+            if not same or (expected.device, self._mode) != (
+                read.device,
+                read.device.allocation_mode(),
+            ):
                 self._give_up()
                 return None
             try:
@@ -85,9 +91,11 @@ class Ahead:
                 self._stop()
             return taken[1] if taken else None
 
-    def stop(self) -> None:
+    def stop(self) -> bool:
         with self._lock:
-            self._stop()
+            if running := self.running:
+                self._give_up()
+            return running
 
     def _give_up(self) -> None:
         self._misses += 1

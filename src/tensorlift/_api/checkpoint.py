@@ -1,5 +1,6 @@
 """An open checkpoint."""
 
+import numbers
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -124,7 +125,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         progress: bool = False,
     ) -> Generator[tuple[str, Tensor], None, None]:
         """Yields tensors as they arrive. The arguments are those of `tensorlift.stream`."""
-        if not isinstance(read_ahead_bytes, int | float) or not read_ahead_bytes >= 0:
+        if not isinstance(read_ahead_bytes, numbers.Real) or not read_ahead_bytes >= 0:
             raise ValueError(f"read_ahead_bytes must be 0 or more, not {read_ahead_bytes!r}")
 
         def tensors() -> Generator[tuple[str, Tensor] | None, None, None]:

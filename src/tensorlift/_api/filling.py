@@ -53,12 +53,13 @@ class Filling:
                 filled |= loading.take_all()
             except BaseException as error:
                 filled.clear()
-                if any(read.into for read in self.reads):
-                    labels = [read.label for read in wave if read.label in loading.unreliable]
-                    _tell_of_damage(error, [n for label in labels for n in self._names[label]])
+                damaged = [read.label for read in wave if read.label in loading.unreliable]
+                names = target.sharing_memory([n for label in damaged for n in self._names[label]])
+                _tell_of_damage(error, names, any(read.into for read in self.reads))
                 raise
             done += sum(read.nbytes for read in wave)
-        target.install({read.label: filled[read.label] for read in self.reads if not read.into})
+        created = (read.label for read in self.reads if not read.into)
+        target.install({name: filled[label] for label in created for name in self._names[label]})
 
 
 def _read(pair: Pair, shard: Shard, devices: DeviceMap, routes: Routes) -> Read:
@@ -92,8 +93,10 @@ def _waves(pairs: Sequence[Pair]) -> list[list[Pair]]:
     return waves
 
 
-def _tell_of_damage(error: BaseException, names: list[str]) -> None:
+def _tell_of_damage(error: BaseException, names: list[str], in_place: bool) -> None:
     error.unreliable = names  # type: ignore[attr-defined]
+    if not in_place:
+        return
     text = "The target may be partly loaded, and each of its tensors is wholly old or wholly new."
     if names:
         text = (

@@ -66,12 +66,12 @@ class Loading:
         with self._guarded():
             self._job = Job(loader.settings, verify) if loader.pump else None
 
-    def start(self, patiently: bool = False) -> None:
-        """Sets the pump going on as much as the read-ahead allows. See `Job.start`."""
+    def start(self) -> None:
+        """Sets the pump going on as much as the read-ahead allows."""
         with self._guarded():
             self._top_up()
             if self._job:
-                self._job.start(patiently)
+                self._job.start()
 
     def take(self) -> tuple[str, Tensor] | None:
         """The next tensor, or None after the last."""

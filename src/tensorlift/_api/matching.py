@@ -1,7 +1,5 @@
 """Pairing a checkpoint's tensors with a target's. Every mismatch is found before any write."""
 
-import bisect
-import itertools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,6 +8,7 @@ from tensorlift._api.target import Target
 from tensorlift._format.dtypes import CODES, DTYPES
 from tensorlift._frameworks import Destination, UnsupportedError
 from tensorlift._plan.regions import Region
+from tensorlift._plan.spans import Spans
 from tensorlift._storage.shards import Shard
 from tensorlift._text import printable, quoted
 from tensorlift.errors import MismatchError
@@ -88,6 +87,8 @@ class Matching:
         try:
             destination = self._target.destination(name)
             region = selected_region(shard, stored, destination.device, self._indices[stored])
+            if (region.shape, destination.shape) == ((1,), ()):  # As old files store a scalar.
+                region = region._replace(shape=())
             _check_fits(shard.header.entries[stored].dtype, region, destination)
             if destination.device.kind == "meta" and not self._can_create:
                 raise UnsupportedError("it is on the meta device; pass device= to create it")
@@ -103,7 +104,9 @@ class Matching:
     def _fill_ties(self, names: list[str]) -> list[str]:
         """Returns those that no tie fills, be it the target's own or one that the file records."""
         recorded = self._recorded_ties() if names else {}
-        covers = _Covers([pair.destination for pair in self._pairs.values()] if names else [])
+        # A view inside a tensor that has no gaps is filled with it.
+        filled = (pair.destination for pair in self._pairs.values())
+        dense = Spans((it.device.name, it.span) for it in filled if it.dense)
         refused = {id(self._target.state[name]) for name in self._refused}
         missing = []
         for name in sorted(names, key=lambda name: name not in recorded):
@@ -113,13 +116,29 @@ class Matching:
                 destination = None
             if destination and destination.identity in self._pairs:
                 self._pairs[destination.identity].names.append(name)
-            elif id(self._target.state[name]) in refused or (destination and destination in covers):
+            elif id(self._target.state[name]) in refused or (
+                destination and dense.covers(destination.device.name, destination.span)
+            ):
                 pass
-            elif name in recorded:
+            elif name in recorded and self._has_shape_of(destination, recorded[name]):
                 self._pair(name, recorded[name])
-            elif name not in self._target.optional:
+            elif name not in self._target.optional or (
+                destination and destination.device.kind == "meta"
+            ):
                 missing.append(name)
         return missing
+
+    def _has_shape_of(self, destination: Destination | None, stored: str) -> bool:
+        """`save_model` also records a part of a tensor as a tie, without saying which part."""
+        if destination is None:
+            return False
+        shard, index = self._shard_of[stored], self._indices[stored]
+        try:
+            return (
+                selected_region(shard, stored, destination.device, index).shape == destination.shape
+            )
+        except MismatchError:
+            return False
 
     def _recorded_ties(self) -> dict[str, str]:
         ties = {}
@@ -131,21 +150,6 @@ class Matching:
                     except LookupError:  # A function need only know the stored names.
                         continue
         return ties
-
-
-class _Covers:
-    """The memory of tensors that have no gaps. A view inside one is filled with it."""
-
-    def __init__(self, destinations: list[Destination]) -> None:
-        spans = sorted((d.device.name, d.span.start, d.span.stop) for d in destinations if d.dense)
-        self._starts = [(device, start) for device, start, _ in spans]
-        self._reaches = list(itertools.accumulate(((device, end) for device, _, end in spans), max))
-
-    def __contains__(self, view: Destination) -> bool:
-        place = bisect.bisect(self._starts, (view.device.name, view.span.start))
-        return bool(
-            view.span and place and self._reaches[place - 1] >= (view.device.name, view.span.stop)
-        )
 
 
 def _as_function(rename: Rename) -> Callable[[str], str | None]:

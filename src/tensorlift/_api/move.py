@@ -1,17 +1,20 @@
 """`move`."""
 
 import itertools
+import math
+import sys
+import traceback
 from collections.abc import Iterable, MutableMapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from typing import Any, TypeVar
 
 from tensorlift._api.devices import device_for, pump_reaches
+from tensorlift._api.memory import MemoryCopies, Row
 from tensorlift._frameworks import Tensor, is_instance
 from tensorlift._plan.batches import Batcher
-from tensorlift._pump import IO, Access, Failure, File, Job, Stop
-from tensorlift._pump.settings import checked_io, choose_settings, choose_write_settings
-from tensorlift._storage.failures import explain
+from tensorlift._pump import IO
+from tensorlift._pump.settings import checked_io
 
 _Target = TypeVar("_Target")
 
@@ -28,9 +31,14 @@ def move(target: _Target, device: object, *, io: IO | None = None) -> _Target:
     from tensorlift._frameworks import torch_moving
 
     io = checked_io(io)
-    name = device_for(f"<{type(target).__name__}>", "torch", device).name
+    opened = device_for(f"<{type(target).__name__}>", "torch", device)
+    name = opened.name
     if is_instance(target, "torch", "Tensor"):
-        return move({"": target}, name, io=io)[""]
+        tensor: Tensor = target
+        recorded = tensor.requires_grad and sys.modules["torch"].is_grad_enabled()
+        copies = {} if recorded else _copy_many(io, [tensor], opened)
+        moved: _Target = copies[id(tensor)] if copies else tensor.to(name)
+        return moved
     if isinstance(target, MutableMapping) and not hasattr(target, "components"):
         torch_moving.move_mapping(target, name, partial(_copy_many, io))
     else:
@@ -39,11 +47,13 @@ def move(target: _Target, device: object, *, io: IO | None = None) -> _Target:
     return target
 
 
-def bulk_moves(modules: Iterable[Any], io: IO) -> AbstractContextManager[object]:
+def bulk_moves(
+    modules: Iterable[Any], io: IO, group_bytes: float = math.inf
+) -> AbstractContextManager[object]:
     """Inside it, this thread's `to`, `cuda` and `cpu` on these modules go through the ring."""
     from tensorlift._frameworks.torch_moving import BulkMoves
 
-    return BulkMoves(modules, partial(_copy_many, io))
+    return BulkMoves(modules, partial(_copy_many, io), group_bytes)
 
 
 def _copy_many(io: IO, tensors: Sequence[Tensor], device: Any) -> dict[int, Tensor]:
@@ -60,41 +70,29 @@ def _copy_many(io: IO, tensors: Sequence[Tensor], device: Any) -> dict[int, Tens
     total = sum(tensor.nbytes for _, group in by_gpu.values() for tensor in group)
     if not by_gpu:
         return {}
-    if outward:
-        settings = choose_write_settings(io, total, files=None, gpu=True)
-    else:
-        settings = choose_settings(io, total, gpu=True, from_disk=False)
 
     copies: dict[int, Tensor] = {}
     try:
-        job = Job(settings)
-        try:
+        with closing(MemoryCopies(io, total, outward)) as job:
             batcher = Batcher(total)
             for gpu, group in by_gpu.values():
                 for part in batcher.split([tensor.nbytes for tensor in group]):
                     copies.update((id(it), device.empty_with_layout(it)) for it in group[part])
                     _queue(job, [(it, copies[id(it)]) for it in group[part]], gpu, outward)
             job.wait()
-        finally:
-            job.close()
     except BaseException as error:
-        copies.clear()  # A traceback keeps its frames' variables, and with them the memory.
-        if isinstance(error, Failure):
-            raise explain(
-                Stop(*error.args), "<memory>", "move", f"tensors to {device.name}"
-            ) from None
+        # A traceback keeps its frames' variables, and with them the memory.
+        copies.clear()
+        traceback.clear_frames(error.__traceback__)
         raise
     return copies
 
 
-def _queue(job: Job, pairs: list[tuple[Tensor, Tensor]], gpu: Any, outward: bool) -> None:
-    """To the pump, the stretch of addresses that holds the host's tensors is a file in memory."""
+def _queue(job: MemoryCopies, pairs: list[tuple[Tensor, Tensor]], gpu: Any, outward: bool) -> None:
     sides = [pair[::-1] if outward else pair for pair in pairs if pair[0].nbytes]
-    rows = [(host.data_ptr(), host.nbytes, other.data_ptr()) for host, other in sides]
-    if not rows:
-        return
-    base, end = min(rows)[0], max(start + size for start, size, _ in rows)
-    table = [n for start, size, address in rows for n in (start - base, size, address, size)]
-    owners = [tensor.detach() for tensor in itertools.chain(*sides)]
-    access = Access.WRITE if outward else Access.BUFFERED
-    job.add(File.at_address(base, end - base), table, access, owners, gpu.ordinal, gpu.stream())
+    if rows := [Row(_addresses(host), _addresses(on_gpu)) for host, on_gpu in sides]:
+        job.queue(rows, [tensor.detach() for tensor in itertools.chain(*sides)], gpu)
+
+
+def _addresses(tensor: Tensor) -> range:
+    return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)

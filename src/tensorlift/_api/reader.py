@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from tensorlift._api.ahead import MOST_BYTES, Ahead
+from tensorlift._api.ahead import MOST_BYTES, Ahead, stop_all
 from tensorlift._api.devices import PLACING_ERRORS, cannot_place
 from tensorlift._api.loader import Loader, Routes, warn_of_narrowing
 from tensorlift._api.loading import Loading, finished, place_of
@@ -17,6 +17,7 @@ from tensorlift._plan.walk import Walk
 from tensorlift._pump import IO, Failure, Job, Stop
 from tensorlift._storage.failures import explain, explain_read
 from tensorlift._storage.shards import Shard
+from tensorlift.errors import TransferError
 
 _HABIT_STEPS = 2
 _LEAST_AHEAD = 4
@@ -25,9 +26,8 @@ _LEAST_AHEAD = 4
 class TensorReader:
     """Touches neither a framework nor the data before the first read. Threads may share it."""
 
-    def __init__(self, shard: Shard, *, predicts: bool = True) -> None:
-        """`predicts` reads ahead for a caller who takes tensors in order."""
-        self._predicts = predicts
+    def __init__(self, shard: Shard) -> None:
+        self._predicting = True
         self._ahead = Ahead()
         self.header = shard.header
         self.name = shard.source.name
@@ -58,18 +58,39 @@ class TensorReader:
         return self.start(dict.fromkeys(self.header.entries), device, IO()).take_all()
 
     def read(
-        self, name: str, device: Device, region: Region | None = None, cast: str | None = None
+        self,
+        name: str,
+        device: Device,
+        region: Region | None = None,
+        cast: str | None = None,
+        *,
+        predict: bool = True,
     ) -> Tensor:
+        """`predict` reads ahead for a caller who takes tensors in order."""
         read = self._routes.read(self._shard, name, device, region, cast)
         warn_of_narrowing([read], [device])
         loader = self._loader_for(device)
-        if self._predicts and self._routes[device] == "gpu":
+        predict = predict and self._predicting and self._routes[device] == "gpu"
+        if predict:
             self._walk.step(name, read.region)
             if (tensor := self._ahead.take(read)) is not None:
                 return tensor
+        try:
+            return self._read_now(read, loader, predict)
+        except TransferError:
+            if not stop_all():  # What was loaded ahead may be what fills the GPU.
+                raise
+        return self._read_now(read, loader, False)
+
+    def stop_predicting(self) -> None:
+        self._predicting = False
+        self._guesses = {}
+        self._ahead.stop()
+
+    def _read_now(self, read: Read, loader: Loader, predict: bool) -> Tensor:
         if read.direct:
-            return self._read_directly(read, loader)
-        return Loading(loader, [read]).take_all()[name]
+            return self._read_directly(read, loader, predict)
+        return Loading(loader, [read]).take_all()[read.name]
 
     def read_rows(self, name: str, device: Device, rows: Sequence[int]) -> Tensor:
         """Some rows of a torch tensor, stacked."""
@@ -104,7 +125,7 @@ class TensorReader:
             self._loaders[device] = Loader(expected, [device], self._routes)
         return self._loaders[device]
 
-    def _read_directly(self, read: Read, loader: Loader) -> Tensor:
+    def _read_directly(self, read: Read, loader: Loader, predict: bool) -> Tensor:
         """As short as can be, since the link idles between two of these calls."""
         source, access = self._shard.source, loader.access[self.header]
         gpu = loader.gpu_of(read.device)
@@ -116,7 +137,7 @@ class TensorReader:
                 offset, pattern = read.source()
                 table, patterns = [offset, read.nbytes, *held[1:]], {0: pattern} if pattern else {}
                 job.add(source.file, table, access, held, gpu, read.device.stream(), patterns)
-                if gpu is not None and self._predicts and not self._load_ahead(read, loader):
+                if gpu is not None and predict and not self._load_ahead(read, loader):
                     self._guess(read, loader, gpu)
                 job.wait()
             finally:

@@ -107,7 +107,8 @@ def _scratch_steps(reads: Sequence[Read], most_bytes: float, slab_bytes: int) ->
         position = 0
         for window, nbytes in _windows(read, slab_bytes):
             new = 0 if position else read.new_bytes
-            full = place + nbytes > slab_bytes or (new and new_bytes + new > most_bytes)
+            held = max(new_bytes, pieces[0].read.new_bytes if pieces else 0)
+            full = place + nbytes > slab_bytes or (new and held + new > most_bytes)
             if pieces and (full or len(pieces) == MOST_TENSORS):
                 yield Step([piece.read for piece in pieces], pieces, new_bytes)
                 pieces, place, new_bytes = [], 0, 0
@@ -124,7 +125,9 @@ def _windows(read: Read, slab_bytes: int) -> Iterator[tuple[Window, int]]:
     shape = read.region.shape if read.region else packed_shape(read.entry)
     size = item_bytes(read.entry.dtype)
     # Without a shape, allocating the tensor is what raises.
-    for window, items in windows_with_sizes(shape or (), slab_bytes // size):
+    for window, items in windows_with_sizes(
+        shape if shape and read.nbytes else (), slab_bytes // size
+    ):
         yield window, min(items * size, read.nbytes)
 
 

@@ -71,12 +71,11 @@ class DeviceMap:
         if not all(isinstance(prefix, str) for prefix in self._given):
             raise TypeError("the keys of a device map are prefixes of names, as strings")
         self._by_prefix: dict[str, Device] = {}
-        self._by_name: dict[str, Device] = {}
         self._only = self._open("") if self._given.keys() == {""} else None
 
     @property
     def used(self) -> Collection[Device]:
-        return self._by_name.values()
+        return set(self._by_prefix.values())
 
     def check_covers(self, names: Iterable[str]) -> None:
         if self._only:
@@ -105,5 +104,4 @@ class DeviceMap:
                 'select=, or put them on "meta".'
             )
         device = device_for(self._location, self._framework, given)
-        # One object for each device, so that its tensors share batches and scratch memory.
-        return self._by_prefix.setdefault(prefix, self._by_name.setdefault(device.name, device))
+        return self._by_prefix.setdefault(prefix, device)

@@ -1,11 +1,13 @@
 """What `load_into` fills: a module, or a mapping of tensors."""
 
+import contextlib
 import warnings
 from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from functools import cached_property
 from typing import Any
 
 from tensorlift._frameworks import Destination, Tensor, UnsupportedError, is_instance
+from tensorlift._plan.spans import Spans
 from tensorlift._text import listed
 
 
@@ -33,13 +35,26 @@ class Target:
         if is_instance(value, "torch", "Tensor"):
             if value.is_meta and not (self._is_module or isinstance(self._target, MutableMapping)):
                 raise UnsupportedError("it is on the meta device, in a mapping that cannot change")
-            found: Destination = self._torch_destinations.of(value)
+            if value.is_meta and value._base is not None and not self._is_module:
+                raise UnsupportedError("it is a view of a tensor on the meta device")
+            found: Destination = self._torch.destination_of(value)
             return found
         if is_instance(value, "numpy", "ndarray"):
             from tensorlift._frameworks.numpy import destination_of
 
             return destination_of(value)
         raise UnsupportedError(f"it is a {type(value).__name__}, not a torch tensor or NumPy array")
+
+    def sharing_memory(self, names: Collection[str]) -> list[str]:
+        """These names, and all others that may have some of their bytes."""
+        spans = {}
+        for name in self.state if names else ():
+            with contextlib.suppress(UnsupportedError):
+                found = self.destination(name)
+                spans[name] = (found.device.name, found.span)
+        hit = Spans(spans[name] for name in names)
+        given = set(names)
+        return [name for name, span in spans.items() if name in given or hit.overlaps(*span)]
 
     def mark_changed(self, tensors: Iterable[Tensor]) -> None:
         if of_torch := [tensor for tensor in tensors if is_instance(tensor, "torch", "Tensor")]:
@@ -70,7 +85,3 @@ class Target:
         from tensorlift._frameworks import torch_targets
 
         return torch_targets
-
-    @cached_property
-    def _torch_destinations(self) -> Any:
-        return self._torch.Destinations()

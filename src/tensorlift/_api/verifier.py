@@ -1,11 +1,11 @@
 """Comparing what a load read with the checksums that its files keep."""
 
-import itertools
 from collections.abc import Sequence
 
 from tensorlift._api.loader import Loader
 from tensorlift._api.reads import Read
 from tensorlift._format.checksums import stored_checksums
+from tensorlift._format.header import Header
 from tensorlift._pump import Job, address_of, crc32c, extend_checksum
 from tensorlift._text import listed, printable
 from tensorlift.errors import ChecksumError
@@ -23,8 +23,11 @@ class Verifier:
         self._so_far = 0
         self._buffer = memoryview(b"")
         self._damaged: list[Read] = []
-        for (source, header), group in itertools.groupby(reads, lambda read: read.shard):
-            names = [read.name for read in group]
+        by_shard: dict[Header, list[Read]] = {}
+        for read in reads:
+            by_shard.setdefault(read.shard.header, []).append(read)
+        for header, group in by_shard.items():
+            source, names = group[0].shard.source, [read.name for read in group]
             stored = stored_checksums(source.name, header.metadata, names)
             self._stored.update(zip(names, stored, strict=True))
 

@@ -1,5 +1,6 @@
 """The reference's arguments, and its words for refusing them."""
 
+import numbers
 import os
 import re
 import sys
@@ -20,6 +21,7 @@ _FRAMEWORKS = {
     "mlx": "mlx",
     "paddle": "paddle",
 }
+_JAX_DEVICE = re.compile("(cpu|gpu|cuda|rocm|tpu)(:[0-9]+)?|[0-9]+")
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu|npu|xla|mlu|musa|hpu|meta)(?::(.*))?", re.DOTALL)
 
 
@@ -47,7 +49,13 @@ def parse_device(device: object, framework: str) -> Any:
     """Spells the CPU as "cpu", and bare "cuda" as "cuda:0", which is what the reference means."""
     if framework == "jax":
         # The reference gives JAX arrays on the default device, whatever it calls that.
-        return "default" if device is None or device == "cpu" else device
+        if device is None or device == "cpu":
+            return ...
+        if type(device).__module__.startswith("jax") or _JAX_DEVICE.fullmatch(str(device)):
+            return device
+        raise SafetensorError(f"device {device} is invalid")
+    if framework == "paddle" and (place := re.fullmatch(r"Place\((.*)\)", str(device))):
+        device = place[1]
     if framework == "paddle" and isinstance(device, str):
         device = re.sub("^gpu", "cuda", device)
     parsed = "cpu" if device is None else _parse_device(device)
@@ -66,8 +74,8 @@ def not_contiguous(name: str) -> str:
 
 
 def _parse_device(device: object) -> str | int:
-    if type(device) is int and device >= 0:
-        return device
+    if isinstance(device, numbers.Integral) and int(device) >= 0:
+        return int(device)
     torch = sys.modules.get("torch")
     if torch and isinstance(device, torch.device):
         device = str(device)

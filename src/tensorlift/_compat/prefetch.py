@@ -27,7 +27,7 @@ class PrefetchLoader:
         self._arrived: dict[str, Tensor] = {}
         self._loading: Loading | None = loading
         self._lock = threading.Lock()
-        loading.start(patiently=True)
+        loading.start()
 
     def __enter__(self) -> Self:
         return self

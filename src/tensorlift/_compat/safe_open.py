@@ -54,7 +54,9 @@ class safe_open:  # noqa: N801
 
     def __exit__(self, _exc_type: object, _exc_value: object, _traceback: object) -> None:
         # The file closes with its last user, so reads in other threads finish.
-        self._handle = None
+        handle, self._handle = self._handle, None
+        if handle:
+            handle.reader.stop_predicting()
 
     def keys(self) -> list[str]:
         """The tensors' names, sorted."""

@@ -71,7 +71,10 @@ def remove_duplicate_names(
             raise RuntimeError(
                 "Error while trying to find names to remove to save state dict, but found no "
                 f"suitable name to keep for saving amongst: {group}. None is covering the entire "
-                "storage."
+                "storage.Refusing to save/load the model since you could be storing much more "
+                "memory than needed. Please refer to "
+                "https://huggingface.co/docs/safetensors/torch_shared_tensors for more "
+                "information. Or open an issue."
             )
     found = duplicates(state_dict, set(preferred_names or ()), set(discard_names or ()))
     return defaultdict(list, found)
@@ -87,15 +90,20 @@ def duplicates(
     for group in find_shared_tensors(state_dict):
         if len(group) == 1:
             continue
-        complete = [name for name in group if is_complete(state_dict[name])]
-        parts = (
-            [(complete, group)] if complete else [(t, set(t)) for t in _twins(state_dict, group)]
-        )
+        # A record of a tie cannot say how a view is strided, so only plain views are left out.
+        plain = {name for name in group if _is_plain_view(state_dict[name])}
+        complete = [name for name in plain if is_complete(state_dict[name])]
+        parts = [(complete, plain)] if complete else []
+        parts += [(t, set(t)) for t in _twins(state_dict, group - plain if complete else group)]
         for candidates, names in parts:
             kept = min(candidates, key=lambda n: (n not in preferred, n in discarded, n))
             if others := sorted(names - {kept}):
                 covered[kept] = others
     return covered
+
+
+def _is_plain_view(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _twins(state_dict: Mapping[str, torch.Tensor], names: Iterable[str]) -> Iterable[list[str]]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from tensorlift._compat.handle import Handle
 from tensorlift._compat.strict_index import checked_index
-from tensorlift._frameworks import Tensor
+from tensorlift._frameworks import Tensor, open_device
 from tensorlift._plan.regions import as_integer
 
 
@@ -31,10 +31,12 @@ class PySafeSlice:
             return slice_of(handle, name, index)
         items = index if isinstance(index, tuple) else (index,)
         # Paddle does its own indexing in the reference, and so takes more than the others.
-        if any(isinstance(item, bool) for item in items) or (
-            handle.framework == "paddle" and not all(map(_is_plain, items))
-        ):
+        if handle.framework == "paddle" and not all(map(_is_plain, items)):
             return handle.tensor(name)[index]
+        if any(isinstance(item, bool) for item in items):
+            checked_index(tuple(i for i in items if not isinstance(i, bool)), self.get_shape())
+            whole = handle.reader.read(name, open_device("numpy", None))
+            return handle.device.finish(whole[items].copy())
         if handle.framework != "paddle":
             index = checked_index(index, self.get_shape())
         device = handle.device

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 
 from tensorlift._compat.handle import Handle
@@ -44,6 +45,8 @@ def _region(handle: Handle, name: str, index: Any) -> Region | None:
     """None for an index that selects no grid, or that torch should refuse in its own words."""
     if isinstance(index, list) and not index:
         index = slice(0, 0)
+    if any(isinstance(item, np.ndarray) for item in (index if type(index) is tuple else (index,))):
+        return None  # Even one of rank 0 may be a mask to torch.
     try:
         return handle.reader.region_of(name, handle.device, index)
     except (IndexError, TypeError, ValueError):

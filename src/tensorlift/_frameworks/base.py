@@ -55,6 +55,10 @@ class Device(ABC):
         """The CUDA stream on which new tensors' memory may still be in use."""
         return 0
 
+    def allocation_mode(self) -> object:
+        """The state of this thread that a new tensor depends on."""
+        return None
+
     def synchronize(self) -> None:  # noqa: B027
         """Waits for every `write`."""
 

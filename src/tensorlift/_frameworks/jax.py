@@ -15,8 +15,6 @@ from tensorlift._frameworks.numpy import NumpyDevice, OutgoingArray, numpy_dtype
 from tensorlift._frameworks.outgoing import WINDOW_BYTES, Block, Outgoing
 from tensorlift._plan.windows import windows
 
-DEFAULT = "default"  # JAX's default device, where arrays stay uncommitted.
-
 _ALIGNMENT = 64  # On the CPU, JAX takes over such an array and copies any other.
 # Each shape costs a compilation to allocate on the GPU, which small tensors do not repay.
 _LEAST_PUMPED_BYTES = 1 << 20
@@ -25,8 +23,8 @@ _NAME = re.compile(r"([a-z]+)(?::([0-9]+))?")
 
 
 def open_device(device: object) -> Device:
-    if isinstance(device, str) and device == DEFAULT:
-        return _opened(_resolve(jax.default_device.value or jax.devices()[0]), False)
+    if device is ...:  # JAX's default device, where arrays stay uncommitted.
+        return _opened(_resolve(jax.default_device.value or jax.local_devices()[0]), False)
     return _opened(_resolve("cpu" if device is None else device), True)
 
 

@@ -1,6 +1,7 @@
 """torch tensors."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,9 +18,16 @@ INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def open_device(device: Any) -> "TorchDevice":
     chosen = torch.device("cpu" if device is None else device)
     # ROCm builds call their devices "cuda" too.
-    if chosen.type == "cuda" and torch.version.hip is None:
-        return CudaDevice(chosen)
-    return TorchDevice(chosen)
+    if chosen.type != "cuda" or torch.version.hip is not None:
+        return _opened(TorchDevice, chosen)
+    index = torch.cuda.current_device() if chosen.index is None else chosen.index
+    return _opened(CudaDevice, torch.device("cuda", index))
+
+
+@functools.cache
+def _opened(kind: Callable[[torch.device], "TorchDevice"], device: torch.device) -> "TorchDevice":
+    """One object for each device, so that its tensors share batches, settings and scratch."""
+    return kind(device)
 
 
 def device_of(tensor: torch.Tensor) -> "TorchDevice":
@@ -77,6 +85,9 @@ class TorchDevice(Device):
         options: Any = {"dtype": tensor.dtype, "device": self._device}
         return torch.empty_strided(tensor.shape, tensor.stride(), **options)
 
+    def allocation_mode(self) -> object:
+        return self.stream(), torch.is_inference_mode_enabled()
+
     def write(self, tensor: Tensor, window: Window, content: Any, code: str) -> None:
         values = content if isinstance(content, torch.Tensor) else torch.from_numpy(content)
         dtype = torch_dtype(code)
@@ -90,11 +101,11 @@ class TorchDevice(Device):
 
 class CudaDevice(TorchDevice):
     def __init__(self, device: torch.device) -> None:
-        self.ordinal = torch.cuda.current_device() if device.index is None else device.index
+        self.ordinal = device.index
         torch.cuda.init()  # type: ignore[no-untyped-call]
         if self.ordinal >= (count := torch.cuda.device_count()):
             raise RuntimeError(f"invalid device ordinal: this process sees {count} GPU(s)")
-        super().__init__(torch.device("cuda", self.ordinal))
+        super().__init__(device)
         self.kind = "cuda"
 
     def stream(self) -> int:

@@ -1,7 +1,7 @@
 """Moving torch modules and mappings, with the copies done in bulk by someone else."""
 
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -17,16 +17,26 @@ CopyMany: TypeAlias = Callable[[Sequence[torch.Tensor], adapter.TorchDevice], di
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-def is_bytes(tensor: torch.Tensor) -> bool:
-    """Whether a copy of one range of memory moves it. Subclasses may do more in their `to`."""
-    if type(tensor) not in _PLAIN or tensor.is_quantized or tensor.grad_fn is not None:
+def has_data(value: Any) -> bool:
+    if not isinstance(value, torch.Tensor) or value.is_quantized:
         return False
     try:
-        check_has_data(tensor)
+        check_has_data(value)
     except UnsupportedError:
         return False
-    dense = tensor.is_contiguous() or layout_of(tensor.shape, tensor.stride(), 1)[1]
-    return dense and not (tensor.is_conj() or tensor.is_neg())
+    return True
+
+
+def is_plain(value: Any) -> TypeGuard[torch.Tensor]:
+    """Whether its memory holds its values. Subclasses may do more in their `to`."""
+    return type(value) in _PLAIN and has_data(value) and not (value.is_conj() or value.is_neg())
+
+
+def is_bytes(tensor: torch.Tensor) -> bool:
+    """Whether a copy of one range of memory moves it."""
+    if not is_plain(tensor) or tensor.grad_fn is not None:
+        return False
+    return tensor.is_contiguous() or layout_of(tensor.shape, tensor.stride(), 1)[1]
 
 
 def modules_of(target: Any) -> list[torch.nn.Module]:
@@ -45,20 +55,27 @@ def modules_of(target: Any) -> list[torch.nn.Module]:
 class BulkMoves(TorchFunctionMode):
     """While a module's own `to` runs, answers its call for each tensor from one bulk copy.
 
-    So `to` keeps all of its rules, and the module is unchanged if the copy fails.
+    So `to` keeps all of its rules. A module of one group is unchanged if its copy fails.
     """
 
-    def __init__(self, modules: Iterable[torch.nn.Module], copy_many: CopyMany) -> None:
+    def __init__(
+        self, modules: Iterable[torch.nn.Module], copy_many: CopyMany, group_bytes: float
+    ) -> None:
         super().__init__()
         self._copy_many = copy_many
         self._waiting: dict[int, list[torch.Tensor]] = {}
         self._moved: dict[tuple[object, ...], Any] = {}
         self._originals: list[torch.Tensor] = []  # So that their ids stay their own.
         for module in modules:
-            tensors = [*module.parameters(), *module.buffers()]
-            tensors += [it.grad for it in module.parameters() if it.grad is not None]
-            self._waiting.update(dict.fromkeys(map(id, tensors), tensors))
-            self._originals += tensors
+            group: list[torch.Tensor] = []
+            filled = 0
+            for tensor in filter(is_plain, _tensors_of(module, set())):
+                if filled and filled + tensor.nbytes > group_bytes:
+                    group, filled = [], 0
+                if self._waiting.setdefault(id(tensor), group) is group:
+                    group.append(tensor)
+                    filled += tensor.nbytes
+                    self._originals.append(tensor)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -71,11 +88,12 @@ class BulkMoves(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _answer(self, verb: str, tensor: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        request = _request(verb, args, kwargs)
+        request = request_of(verb, args, kwargs)
         if request is None or (tensor.requires_grad and torch.is_grad_enabled()):
             return None
-        device, dtype = request
-        if _is_cast(tensor, dtype):
+        device, dtype, non_blocking = request
+        # With pinned memory, torch's own copy really does not block.
+        if _is_cast(tensor, dtype) or (non_blocking and (not tensor.is_cpu or tensor.is_pinned())):
             return None
         if group := self._waiting.get(id(tensor)):
             wanted = [it for it in group if self._waiting.pop(id(it), None) is not None]
@@ -85,18 +103,36 @@ class BulkMoves(TorchFunctionMode):
         return self._moved.get((id(tensor), device))
 
 
-def _request(
-    verb: str, args: Any, kwargs: dict[str, Any]
-) -> tuple[torch.device, torch.dtype | None] | None:
-    """The device and dtype of a plain move, or None for any other call."""
+def _tensors_of(module: torch.nn.Module, seen: set[int]) -> Iterator[torch.Tensor | None]:
+    """In the order in which `to` comes to them."""
+    seen.add(id(module))
+    for child in module.children():
+        if id(child) not in seen:
+            yield from _tensors_of(child, seen)
+    for parameter in module.parameters(recurse=False):
+        yield from (parameter, parameter.grad)
+    yield from module.buffers(recurse=False)
+
+
+class Request(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype | None = None
+    non_blocking: bool = False
+
+
+def request_of(verb: str, args: Any, kwargs: dict[str, Any]) -> Request | None:
+    """What a tensor's `to`, `cuda` or `cpu` asks for, or None where that is no plain move."""
     if verb == "to" and len(args) <= 3 and kwargs.keys() <= {"device", "dtype", "non_blocking"}:
-        device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
-        return None if device is None else (device, dtype)
+        try:
+            device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
+        except (RuntimeError, TypeError):
+            return None
+        return None if device is None else Request(device, dtype, non_blocking)
     if kwargs or len(args) > (verb == "cuda"):
         return None
     named = args[0] if args and args[0] is not None else verb
     device = torch.device("cuda", named) if isinstance(named, int) else torch.device(named)
-    return (device, None) if device.type == verb else None
+    return Request(device) if device.type == verb else None
 
 
 def _is_cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> bool:
@@ -120,7 +156,8 @@ def move_mapping(tensors: MutableMapping[Any, Any], device: Any, copy_many: Copy
     for key, tensor in found.items():
         if id(tensor) not in made:
             grad = copies[id(grads[id(tensor)])] if id(tensor) in grads else None
-            made[id(tensor)] = _moved(tensor, copies[id(originals[views[key]])], grad)
+            copy = copies[id(original := originals[views[key]])]
+            made[id(tensor)] = tensor if copy is original else _moved(tensor, copy, grad)
         tensors[key] = made[id(tensor)]
 
 
@@ -128,11 +165,11 @@ def _view_of(tensor: torch.Tensor) -> object:
     if not is_bytes(tensor) or not tensor.numel() or not (tensor.is_cpu or tensor.is_cuda):
         return id(tensor)
     layout = (tensor.dtype, tensor.shape, tensor.stride())
-    return tensor.device, tensor.data_ptr(), layout, type(tensor), tensor.requires_grad
+    return tensor.device, tensor.data_ptr(), layout
 
 
 def _moved(tensor: torch.Tensor, copy: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor:
-    if copy is tensor or not tensor.is_leaf:
+    if not tensor.is_leaf:
         return copy
     if not isinstance(tensor, torch.nn.Parameter):
         tensor = copy.detach().requires_grad_() if tensor.requires_grad else copy

@@ -6,34 +6,27 @@ from typing import Any
 import torch
 
 from tensorlift._frameworks import torch as adapter
-from tensorlift._frameworks.base import Device, UnsupportedError
+from tensorlift._frameworks.base import UnsupportedError
 from tensorlift._frameworks.destination import Destination, layout_of
 from tensorlift._frameworks.torch_outgoing import check_has_data, check_plain
 
 
-class Destinations:
-    """Describes tensors, with one object for each of their devices."""
-
-    def __init__(self) -> None:
-        self._devices: dict[str, Device] = {}
-
-    def of(self, tensor: torch.Tensor) -> Destination:
-        check_plain(tensor) if tensor.is_meta else check_has_data(tensor)
-        device: Device = adapter.device_of(tensor)
-        device = self._devices.setdefault(device.name, device)
-        shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
-        strides = [stride * tensor.itemsize for stride in tensor.stride()]
-        extent, dense, overlapping = layout_of(shape, strides, tensor.itemsize)
-        if overlapping and not tensor.is_meta:
-            raise UnsupportedError("several of its elements may share one place in memory")
-        signs = (tensor.is_conj(), tensor.is_neg())
-        packed = tensor.is_contiguous() and not any(signs)
-        start = tensor.data_ptr() if tensor.is_cpu or tensor.is_cuda else 0
-        identity = (device.name, start, dtype, shape, packed or (*strides, *signs))
-        span = range(start, start + extent if start else 0)
-        return Destination(
-            tensor, device, shape, dtype, identity if span else id(tensor), span, dense, packed
-        )
+def destination_of(tensor: torch.Tensor) -> Destination:
+    check_plain(tensor) if tensor.is_meta else check_has_data(tensor)
+    device = adapter.device_of(tensor)
+    shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+    strides = [stride * tensor.itemsize for stride in tensor.stride()]
+    extent, dense, overlapping = layout_of(shape, strides, tensor.itemsize)
+    if overlapping and not tensor.is_meta:
+        raise UnsupportedError("several of its elements may share one place in memory")
+    signs = (tensor.is_conj(), tensor.is_neg())
+    packed = tensor.is_contiguous() and not any(signs)
+    start = tensor.data_ptr() if tensor.is_cpu or tensor.is_cuda else 0
+    span = range(start, start + extent if start else 0)
+    # Other devices have no addresses, but their storages still have an identity.
+    place = start if span else (tensor.untyped_storage()._cdata, tensor.storage_offset())
+    identity = (device.name, place, dtype, shape, packed or (*strides, *signs))
+    return Destination(tensor, device, shape, dtype, identity, span, dense, packed)
 
 
 def state_of(module: torch.nn.Module) -> tuple[dict[str, Any], set[str], set[str]]:
@@ -64,7 +57,7 @@ def mark_changed(tensors: Iterable[torch.Tensor]) -> None:
 def in_place_of(placeholder: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     """A tensor of the same kind as one on the meta device."""
     if not isinstance(placeholder, torch.nn.Parameter):
-        return data.requires_grad_(placeholder.requires_grad)
+        return data.detach().requires_grad_(placeholder.requires_grad)
     made = torch.Tensor._make_subclass(type(placeholder), data, placeholder.requires_grad)
     made.__dict__.update(placeholder.__dict__)
     return made
@@ -74,7 +67,9 @@ def replace_members(module: torch.nn.Module, made: Mapping[int, torch.Tensor]) -
     """`made` holds the new tensors by the id of those that they replace."""
     for part, name, tensor in list(_members(module)):
         if id(tensor) in made:
-            setattr(part, name, made[id(tensor)])
+            # Not by setattr, which accelerate's init_empty_weights sends back to the meta device.
+            members: Any = part._parameters if name in part._parameters else part._buffers
+            members[name] = made[id(tensor)]
 
 
 def unsaved_meta_buffers(module: torch.nn.Module, state: Mapping[str, Any]) -> list[str]:

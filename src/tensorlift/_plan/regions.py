@@ -1,5 +1,6 @@
 """From an index to the bytes of a tensor that it selects."""
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -31,19 +32,34 @@ def region_of(shape: Sequence[int], item_bytes: int, index: Any) -> Region:
     if not nbytes:
         return Region(tuple(result), 0, 0, 0, ())
 
-    start, run, pitch = 0, item_bytes, item_bytes
+    pitches = list(itertools.accumulate(reversed(shape), operator.mul, initial=item_bytes))[-2::-1]
+    pairs = list(zip(ranges, pitches, strict=True))
+    strides = [taken.step * pitch for taken, pitch in pairs]
+    grid = grid_of(list(map(len, ranges)), strides, item_bytes)
+    assert grid
+    start = sum(taken.start * pitch for taken, pitch in pairs)
+    return Region(tuple(result), nbytes, start, *grid[1:])
+
+
+def grid_of(
+    shape: Sequence[int], byte_strides: Sequence[int], item_bytes: int
+) -> tuple[int, int, tuple[int, ...]] | None:
+    """The extent, run and levels of a view that is not empty. None unless its items ascend."""
+    extent = run = item_bytes
     levels: list[int] = []
-    for size, taken in zip(reversed(shape), reversed(ranges), strict=True):
-        start += taken.start * pitch
-        count, stride = len(taken), taken.step * pitch
+    for count, stride in zip(reversed(shape), reversed(byte_strides), strict=True):
+        if count == 1:
+            continue
+        if stride < extent:
+            return None
         if not levels and stride == run:
             run *= count
         elif levels and stride == levels[0] * levels[1]:
             levels[0] *= count
-        elif count > 1:
+        else:
             levels[:0] = (count, stride)
-        pitch *= size
-    return Region(tuple(result), nbytes, start, run, tuple(levels))
+        extent += (count - 1) * stride
+    return extent, run, tuple(levels)
 
 
 def as_integer(item: Any) -> int | None:

@@ -67,6 +67,7 @@ class Job:
         # Bound directly, so that no bytecode, and so no second Ctrl-C, comes before the drain.
         self.close = self._native.close
         self.checksums = self._native.checksums
+        self.start = self._native.start
         self.guess = self._native.guess
 
     def add(
@@ -89,11 +90,6 @@ class Job:
         ordinal = -1 if gpu is None else gpu
         self._native.add(file, rows, access, ordinal, stream, tuple(owners), patterns or {})
         self._batches += 1
-
-    def start(self, patiently: bool = False) -> None:
-        """Lets batches run without a `wait`. `patiently` waits for their streams to allow that."""
-        while not self._native.start() and patiently:
-            time.sleep(0.0002)
 
     def wait(self, report: Callable[[int], None] | None = None, batches: int | None = None) -> None:
         """Returns when the first batches are complete, passing the bytes done to `report`."""
