@@ -88,19 +88,31 @@ def model_file(tmp_path, tensors):
 def run_python(request):
     """Runs a script in a new process. With `cuda=True`, "cuda" works there as it does here."""
 
-    def run(script, *arguments, cuda=False, environment=None, check=True):
+    def run(
+        script,
+        *arguments,
+        cuda=False,
+        environment=None,
+        check=True,
+        first_on_path=None,
+        timeout=120,
+    ):
         preamble = "import sys\n"
         if cuda and not REAL_GPU:
             library = request.getfixturevalue("fake_driver").path
             preamble += "from support.fake_gpu import FakeGpu\n"
             preamble += f"gpu = FakeGpu({library!r}).install()\n"
-        paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        paths = filter(None, [first_on_path, Path(__file__).parent, os.environ.get("PYTHONPATH")])
         result = subprocess.run(
             [sys.executable, "-c", preamble + textwrap.dedent(script), *map(str, arguments)],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), **(environment or {})},
+            env={
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(map(str, paths)),
+                **(environment or {}),
+            },
             capture_output=True,
             text=True,
-            timeout=120,
+            timeout=timeout,
         )
         assert not check or result.returncode == 0, result.stderr
         return result

@@ -13,6 +13,7 @@ from tensorlift._compat.raw import TensorSpec, deserialize, serialize, serialize
 from tensorlift._compat.safe_open import TensorMeta, safe_open
 from tensorlift._compat.safe_open import _safe_open_handle as _safe_open_handle
 from tensorlift._compat.slices import PySafeSlice
+from tensorlift._hosts.switch import Enabled, disable, enable
 from tensorlift._plan.parts import Part
 from tensorlift._pump import IO
 from tensorlift._pump import release as _release
@@ -31,6 +32,7 @@ __all__ = [
     "IO",
     "Checkpoint",
     "ChecksumError",
+    "Enabled",
     "FormatError",
     "MismatchError",
     "Part",
@@ -44,6 +46,8 @@ __all__ = [
     "TransferError",
     "Writer",
     "deserialize",
+    "disable",
+    "enable",
     "load",
     "load_into",
     "move",

@@ -15,7 +15,10 @@ import torch
 from tensorlift._frameworks import torch as adapter
 
 NATIVE_TESTS = Path(__file__).parent.parent / "native"
+# Other libraries would call CUDA for "cuda". To them these names are the CPU.
 ALIAS = "cpu:7"
+ALIASES = {ALIAS}
+REAL_OPEN = adapter.open_device
 ILLEGAL_ADDRESS = 700
 OUT_OF_MEMORY = 2
 
@@ -87,7 +90,7 @@ class FakeGpu:
 
     def device_of(self, tensor):
         block = self.blocks.get(tensor.untyped_storage().data_ptr())
-        return adapter.open_device(f"cuda:{block[1]}" if block else tensor.device)
+        return REAL_OPEN(f"cuda:{block[1]}" if block else tensor.device)
 
     def install(self, set_attribute=setattr):
         gpu = self
@@ -112,9 +115,8 @@ class FakeGpu:
             def stream(self):
                 return gpu.stream
 
-        def open_device(device, real=adapter.open_device):
-            # Other libraries would call CUDA for "cuda". This name is the CPU to them.
-            return real("cuda:0" if str(device) in ("cuda", "0", ALIAS) else device)
+        def open_device(device):
+            return REAL_OPEN("cuda:0" if str(device) in {"cuda", "0", *ALIASES} else device)
 
         set_attribute(adapter, "open_device", open_device)
         set_attribute(adapter, "CudaDevice", FakeCudaDevice)

@@ -13,7 +13,7 @@ from tensorlift._pump import IO, Pattern
 _MOST_PENDING_BYTES = 256 << 20
 _MOST_PENDING_COPIES = 256
 # Waited for singly, a smaller copy is quicker by torch's own means.
-_LEAST_AWAITED_BYTES = 1 << 20
+_LEAST_AWAITED_BYTES = 256 << 10
 
 
 class _Carrier:

@@ -1,6 +1,8 @@
 """Checkpoints with the shapes of real models and random bf16 values."""
 
+import importlib
 import itertools
+import json
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +20,7 @@ Shapes = dict[str, tuple[int, ...]]
 _BLOCK_WORDS = 2 << 20
 # Clears the top exponent bit of four bf16 values, which leaves each finite and below 2.
 _FINITE = np.uint64(0xBFFF_BFFF_BFFF_BFFF)
+_FLUX = {"_class_name": "FluxTransformer2DModel", "num_layers": 8, "num_single_layers": 8}
 
 
 def dense(layers: int = 32, vocabulary: int = 128_256) -> Shapes:
@@ -60,6 +63,14 @@ def adapter() -> Shapes:
     return shapes
 
 
+def flux() -> Shapes:
+    """The transformer of FLUX.1, with fewer blocks."""
+    model_class = importlib.import_module("diffusers").FluxTransformer2DModel
+    with importlib.import_module("torch").device("meta"):
+        state = model_class.from_config(_FLUX).state_dict()
+    return {name: tuple(tensor.shape) for name, tensor in state.items()}
+
+
 def tiny(count: int) -> Shapes:
     return {f"model.layers.{number}.weight": (4, 4) for number in range(count)}
 
@@ -68,6 +79,7 @@ SHAPES: dict[str, Callable[[], Shapes]] = {
     "dense": dense,
     "moe": moe,
     "adapter": adapter,
+    "flux": flux,
     "tiny-20k": lambda: tiny(20_000),
     "tiny-100k": lambda: tiny(100_000),
 }
@@ -89,13 +101,34 @@ def total_bytes(shapes: Shapes) -> int:
 def write_checkpoint(shapes: Shapes, folder: Path) -> None:
     pool = np.random.default_rng(0).bit_generator.random_raw(_BLOCK_WORDS) & _FINITE
     declared = {name: ("BF16", shape) for name, shape in shapes.items()}
-    with tensorlift.Writer(folder, declared, checksums=True) as writer:
+    config = _config_of(shapes)
+    stem = "diffusion_pytorch_model" if config is _FLUX else "model"
+    with tensorlift.Writer(folder, declared, stem=stem, checksums=True) as writer:
 
         def write(seed: int, name: str) -> None:
             writer.write(name, _random_values(shapes[name], pool, seed))
 
         with ThreadPoolExecutor(3) as threads:
             list(threads.map(write, itertools.count(), shapes))
+    if config:
+        (folder / "config.json").write_text(json.dumps(config))
+
+
+def _config_of(shapes: Shapes) -> dict[str, Any] | None:
+    """What `from_pretrained` needs beside the weights."""
+    if "x_embedder.weight" in shapes:
+        return _FLUX
+    if "lm_head.weight" not in shapes:
+        return None
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "vocab_size": shapes["lm_head.weight"][0],
+        "num_hidden_layers": sum(name.endswith("q_proj.weight") for name in shapes),
+        "intermediate_size": 14_336,
+        "num_key_value_heads": 8,
+    }
 
 
 def _attention(prefix: str, hidden: int, queries: int, keys: int) -> Shapes:

@@ -36,7 +36,8 @@ class Contender:
     Attributes:
         run: Returns the tensors. A probe of the hardware returns None, or its own timing.
         module: Is imported before the clock starts.
-        prepare: Runs before the clock starts.
+        start: Runs as the process starts, side by side with other processes.
+        prepare: Runs alone, before the clock starts.
         collect: After the clock stops, turns the result into torch tensors, or into their digests.
         checked: Whether the tensors must hold the file's bytes.
     """
@@ -47,6 +48,7 @@ class Contender:
     module: str = "tensorlift"
     environment: Mapping[str, str] = field(default_factory=dict)
     checked: bool = True
+    start: Callable[[Task], None] | None = None
     prepare: Callable[[Task], None] | None = None
     collect: Callable[[Task, Any], Tensors] | None = None
 

@@ -83,7 +83,7 @@ _JAX = Contender(
     "tensorlift.flax",
     # Several processes wait their turn on one GPU.
     {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
-    prepare=_start_jax,
+    start=_start_jax,
     collect=_from_dlpack,
 )
 INTO_JAX = [
@@ -110,7 +110,7 @@ def _keys(package: str, task: Task) -> None:
 ON_THE_CPU = [
     Contender(p, f"{kind}.load_file", partial(_by_load_file, f"{p}.{kind}"), f"{p}.{kind}", **more)
     for kind, more in dict[str, dict[str, Any]](
-        torch={}, numpy={"prepare": _start_numpy, "collect": _from_numpy}
+        torch={}, numpy={"start": _start_numpy, "collect": _from_numpy}
     ).items()
     for p in _PACKAGES
 ]

@@ -35,6 +35,8 @@ def main() -> None:
 
     importlib.import_module(contender.module)
     torch.zeros(1, device=task.device).item()
+    if contender.start:
+        contender.start(task)
     gc.collect()
     print("ready", file=answers)
     if line := sys.stdin.readline():

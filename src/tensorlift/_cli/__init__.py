@@ -4,12 +4,14 @@ import sys
 
 import typer
 
+from tensorlift._cli import run
 from tensorlift._cli.bench import bench
 from tensorlift._text import printable
 from tensorlift.errors import SafetensorError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(bench)
+app.command(context_settings=run.CONTEXT)(run.run)
 
 
 @app.callback()

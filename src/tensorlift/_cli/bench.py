@@ -13,6 +13,7 @@ class Shape(StrEnum):
     DENSE = "dense"
     MOE = "moe"
     ADAPTER = "adapter"
+    FLUX = "flux"
     TINY_20K = "tiny-20k"
     TINY_100K = "tiny-100k"
 
@@ -33,6 +34,9 @@ class JobName(StrEnum):
     STREAM = "stream"
     MOVE = "move"
     MOVE_BACK = "move-back"
+    PRETRAINED = "pretrained"
+    PRETRAINED_TO = "pretrained-to"
+    SAVE_PRETRAINED = "save-pretrained"
 
 
 def bench(
@@ -42,7 +46,7 @@ def bench(
     ] = None,
     shape: Annotated[
         Shape | None,
-        typer.Option(help="Write this checkpoint: dense 16 GB, moe 10 GB, adapter 0.26 GB."),
+        typer.Option(help="Write this checkpoint: dense 16 GB, moe 10, flux 7.8, adapter 0.26."),
     ] = None,
     job: Annotated[
         list[JobName] | None,

@@ -1,0 +1,39 @@
+"""`tensorlift run`."""
+
+import errno
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+# Everything after the program is its own.
+CONTEXT = {"allow_interspersed_args": False}
+
+
+def run(
+    program: Annotated[
+        str, typer.Argument(help="A Python script, or a Python command such as torchrun.")
+    ],
+    arguments: Annotated[list[str] | None, typer.Argument(help="The program's own.")] = None,
+    module: Annotated[bool, typer.Option("-m", help="The program is a module's name.")] = False,
+) -> None:
+    """Run an unchanged program with tensorlift.enable(), also in the Python workers it starts."""
+    start = ["-m", program] if module else ["--", _script(program)]
+    paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    os.execve(sys.executable, [sys.executable, *start, *(arguments or ())], environment)
+
+
+def _script(program: str) -> str:
+    if os.path.exists(program):
+        return program
+    folders = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    if command := shutil.which(program, path=folders):
+        with open(command, "rb") as file:
+            start = file.read(512)
+        if start.startswith(b"#!") and b"python" in start:
+            return command
+    raise FileNotFoundError(errno.ENOENT, "No such Python script or command", program)

@@ -1,0 +1,24 @@
+"""`tensorlift run` puts this folder on PYTHONPATH, so that each Python it leads to imports this."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+
+def _start() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    # The file that this one hides runs first, since it may be what makes packages importable.
+    hidden = importlib.machinery.PathFinder.find_spec("sitecustomize")
+    try:
+        if hidden and hidden.loader:
+            sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(hidden)
+            hidden.loader.exec_module(module)
+    finally:
+        # A program may start the Python of another environment.
+        if importlib.util.find_spec("tensorlift"):
+            importlib.import_module("tensorlift").enable()
+
+
+_start()

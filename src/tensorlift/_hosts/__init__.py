@@ -1,0 +1,1 @@
+"""Speeding up other libraries, one file for each."""

@@ -1,0 +1,32 @@
+"""Making a model class's `to` and `cuda` take the ring."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tensorlift._api.move import bulk_moves
+from tensorlift._api.ring_copies import ring_copies
+from tensorlift._hosts.handles import catchable
+from tensorlift._hosts.patches import Patches
+from tensorlift._pump import IO
+
+# The originals go as they are moved, as they do without us, and not all at the end.
+_GROUP_BYTES = 256 << 20
+
+
+def attach_moves(model_class: type, patches: Patches) -> None:
+    for verb in ("to", "cuda"):
+        patches.set(model_class, verb, _fast(getattr(model_class, verb), patches))
+
+
+def _fast(original: Callable[..., Any], patches: Patches) -> Callable[..., Any]:
+    @catchable
+    @functools.wraps(original)
+    def move(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not patches.active:
+            return original(self, *args, **kwargs)
+        # The first takes the tensors that are also cast, which the second passes on.
+        with ring_copies(deferred=False), bulk_moves([self], IO(), _GROUP_BYTES):
+            return original(self, *args, **kwargs)
+
+    return move
