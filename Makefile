@@ -3,13 +3,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*)
 
-.PHONY: demo test lint packages clean
+.PHONY: demo test hosts lint packages clean
 
 demo: .venv/installed
 	$(BIN)/tensorlift bench
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4
+
+# Host libraries that cannot share the environment. Without them, their tests are skipped.
+hosts: .venv/installed
+	for host in tests/hosts/*.txt; do \
+	  $(BIN)/pip install --quiet --no-deps --no-compile --upgrade --requirement $$host \
+	    --target .venv/hosts/$$(basename $$host .txt) || exit; \
+	done
 
 lint: .venv/installed
 	$(BIN)/ruff check .

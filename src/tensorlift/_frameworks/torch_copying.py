@@ -15,9 +15,9 @@ from tensorlift._plan.windows import windows
 _WINDOW_BYTES = 64 << 20
 # Calls that touch no values.
 _HARMLESS = frozenset(
-    """__hash__ __len__ chunk detach dim element_size is_complex is_contiguous is_floating_point
-    ndimension nelement numel permute requires_grad_ select size split squeeze storage_offset stride
-    t transpose unbind unsqueeze view""".split()  # noqa: SIM905
+    """__hash__ __len__ _set_grad_enabled chunk detach dim element_size is_complex is_contiguous
+    is_floating_point narrow ndimension nelement numel permute requires_grad_ select size split
+    squeeze storage_offset stride t transpose unbind unsqueeze view""".split()  # noqa: SIM905
 )
 # Calls that only read, and often return a view or their own argument.
 _READING = frozenset(("to", "cuda", "contiguous", "reshape"))
@@ -138,6 +138,6 @@ def _is_harmless(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if verb == "__getitem__":
         items = args[1] if isinstance(args[1], tuple) else (args[1],)
         return all(it is None or it is ... or type(it) in (int, slice) for it in items)
-    if verb == "narrow" or verb in _HARMLESS:
-        return not _has_tensor(args[1:], kwargs)
+    if verb in _HARMLESS:
+        return (len(args) == 1 and not kwargs) or not _has_tensor(args[1:], kwargs)
     return func is torch.device

@@ -85,10 +85,10 @@ def check_has_data(tensor: torch.Tensor) -> None:
         raise UnsupportedError("it holds no data: it is on the meta device")
     if tensor.numel() and (tensor.is_cpu or tensor.is_cuda):
         # Sharding libraries free a storage and keep its tensor.
-        last = sum(
-            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        if (
-            tensor.storage_offset() + last + 1
-        ) * tensor.itemsize > tensor.untyped_storage().nbytes():
+        if tensor.is_contiguous():
+            items = tensor.numel()
+        else:
+            steps = zip(tensor.shape, tensor.stride(), strict=True)
+            items = 1 + sum((size - 1) * step for size, step in steps)
+        if (tensor.storage_offset() + items) * tensor.itemsize > tensor.untyped_storage().nbytes():
             raise UnsupportedError("its storage has been freed or shrunk")

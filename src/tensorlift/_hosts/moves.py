@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from tensorlift._api.move import bulk_moves
 from tensorlift._api.ring_copies import ring_copies
+from tensorlift._frameworks import is_instance
 from tensorlift._hosts.handles import catchable
 from tensorlift._hosts.patches import Patches
 from tensorlift._pump import IO
@@ -25,8 +27,10 @@ def _fast(original: Callable[..., Any], patches: Patches) -> Callable[..., Any]:
     def move(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not patches.active:
             return original(self, *args, **kwargs)
-        # The first takes the tensors that are also cast, which the second passes on.
-        with ring_copies(deferred=False), bulk_moves([self], IO(), _GROUP_BYTES):
+        # Tensors that are also cast are passed on by the second, and taken singly by the first.
+        casts = any(is_instance(it, "torch", "dtype") for it in (*args, *kwargs.values()))
+        singly = ring_copies(deferred=False) if casts else nullcontext()
+        with singly, bulk_moves([self], IO(), _GROUP_BYTES):
             return original(self, *args, **kwargs)
 
     return move
