@@ -41,7 +41,10 @@ def run_scenarios(run_python, tmp_path):
 
 
 def test_newest_transformers_and_peft(run_scenarios):
-    run_scenarios("transformers", [*EVERY_VERSION, "lora_adapter", "tensor_parallel_slices"])
+    run_scenarios(
+        "transformers",
+        [*EVERY_VERSION, "lora_adapter", "tensor_parallel_slices", "to_behaves_as_before"],
+    )
 
 
 def test_oldest_transformers(run_scenarios):

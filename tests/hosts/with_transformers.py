@@ -138,3 +138,16 @@ def tensor_parallel_slices(folder):
         found = spawn(None, part, GPU, torch.half, sharding_op=Columns())()
     assert meter.bytes == weight.nbytes // 4
     assert_same({"w": found}, {"w": weight[:, 64:128].half()})
+
+
+def to_behaves_as_before(folder):
+    model = save_experts(folder)
+    for part in (model.lm_head, model.model.norm):
+        part.register_buffer("shared", model.lm_head._buffers.get("shared", torch.zeros(8)))
+    with tensorlift.enable():
+        compiled = torch.compile(
+            lambda x: model.to(x.device).lm_head(x), backend="eager", fullgraph=True
+        )
+        assert compiled(torch.ones(256)).shape == (2048,)
+        model.to(GPU)
+    assert model.lm_head.shared.data_ptr() != model.model.norm.shared.data_ptr()

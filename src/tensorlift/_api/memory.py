@@ -57,6 +57,8 @@ class MemoryCopies:
                 self._job.wait(batches=self._finished)
 
     def close(self) -> None:
+        self.pending.clear()
+        self.pending_bytes = 0
         if self._job:
             self._job.close()
 

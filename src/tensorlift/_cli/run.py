@@ -12,6 +12,8 @@ import typer
 # Everything after the program is its own.
 CONTEXT = {"allow_interspersed_args": False}
 
+_PYTHONS = ("python", "python3")
+
 
 def run(
     program: Annotated[
@@ -21,14 +23,14 @@ def run(
     module: Annotated[bool, typer.Option("-m", help="The program is a module's name.")] = False,
 ) -> None:
     """Run an unchanged program with tensorlift.enable(), also in the Python workers it starts."""
-    start = ["-m", program] if module else ["--", _script(program)]
+    start = ["-m", program] if module else [] if program in _PYTHONS else ["--", _script(program)]
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
     os.execve(sys.executable, [sys.executable, *start, *(arguments or ())], environment)
 
 
 def _script(program: str) -> str:
-    if os.path.exists(program):
+    if os.path.isfile(program) or os.path.isfile(os.path.join(program, "__main__.py")):
         return program
     folders = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     if command := shutil.which(program, path=folders):

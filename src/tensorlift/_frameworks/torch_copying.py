@@ -99,6 +99,7 @@ class RingCopies(TorchFunctionMode):
                 self._send(scratch := gpu.empty_like(source[window]), source[window], gpu)
                 self._carrier.wait()
                 view[window].copy_(scratch)
+                del scratch
             gpu.synchronize()
         if self._after_temporary:
             self._carrier.wait()  # Or pending copies would keep many temporaries alive.

@@ -1,5 +1,6 @@
 """Moving torch modules and mappings, with the copies done in bulk by someone else."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
@@ -63,19 +64,22 @@ class BulkMoves(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._copy_many = copy_many
-        self._waiting: dict[int, list[torch.Tensor]] = {}
-        self._moved: dict[tuple[object, ...], Any] = {}
-        self._originals: list[torch.Tensor] = []  # So that their ids stay their own.
-        for module in modules:
-            group: list[torch.Tensor] = []
+        # By id, with weak references: an original must go as soon as `to` has replaced it.
+        self._waiting: dict[int, list[weakref.ref[torch.Tensor]]] = {}
+        self._moved: dict[object, tuple[weakref.ref[torch.Tensor], Any]] = {}
+        self._modules, self._group_bytes = list(modules), group_bytes
+
+    def _form_groups(self) -> None:
+        while self._modules:
+            group: list[weakref.ref[torch.Tensor]] = []
             filled = 0
-            for tensor in filter(is_plain, _tensors_of(module, set())):
-                if filled and filled + tensor.nbytes > group_bytes:
+            for tensor in filter(is_plain, _tensors_of(self._modules.pop(), set())):
+                if filled and filled + tensor.nbytes > self._group_bytes:
                     group, filled = [], 0
-                if self._waiting.setdefault(id(tensor), group) is group:
-                    group.append(tensor)
+                if id(tensor) not in self._waiting:
+                    self._waiting[id(tensor)] = group
+                    group.append(weakref.ref(tensor))
                     filled += tensor.nbytes
-                    self._originals.append(tensor)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -95,12 +99,19 @@ class BulkMoves(TorchFunctionMode):
         # With pinned memory, torch's own copy really does not block.
         if _is_cast(tensor, dtype) or (non_blocking and (not tensor.is_cpu or tensor.is_pinned())):
             return None
+        target = adapter.open_device(device)
+        if adapter.device_of(tensor) is target:
+            return tensor if is_plain(tensor) else None
+        self._form_groups()
         if group := self._waiting.get(id(tensor)):
-            wanted = [it for it in group if self._waiting.pop(id(it), None) is not None]
-            wanted = [it for it in wanted if not _is_cast(it, dtype)]
-            copies = self._copy_many(wanted, adapter.open_device(device))
-            self._moved.update({(key, device): copy for key, copy in copies.items()})
-        return self._moved.get((id(tensor), device))
+            wanted = [it for ref in group if (it := ref()) is not None and not _is_cast(it, dtype)]
+            group.clear()
+            copies = self._copy_many(wanted, target)
+            for it in (it for it in wanted if id(it) in copies):
+                self._moved[id(it), target] = (weakref.ref(it), copies[id(it)])
+        # Once only: `to` gives a buffer that two modules share a copy for each.
+        original, copy = self._moved.pop((id(tensor), target), (None, None))
+        return copy if original and original() is tensor else None
 
 
 def _tensors_of(module: torch.nn.Module, seen: set[int]) -> Iterator[torch.Tensor | None]:

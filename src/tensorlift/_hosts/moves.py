@@ -5,9 +5,10 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import torch
+
 from tensorlift._api.move import bulk_moves
 from tensorlift._api.ring_copies import ring_copies
-from tensorlift._frameworks import is_instance
 from tensorlift._hosts.handles import catchable
 from tensorlift._hosts.patches import Patches
 from tensorlift._pump import IO
@@ -25,10 +26,10 @@ def _fast(original: Callable[..., Any], patches: Patches) -> Callable[..., Any]:
     @catchable
     @functools.wraps(original)
     def move(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not patches.active:
+        if not patches.active or torch.compiler.is_compiling():
             return original(self, *args, **kwargs)
         # Tensors that are also cast are passed on by the second, and taken singly by the first.
-        casts = any(is_instance(it, "torch", "dtype") for it in (*args, *kwargs.values()))
+        casts = any(isinstance(it, torch.dtype) for it in (*args, *kwargs.values()))
         singly = ring_copies(deferred=False) if casts else nullcontext()
         with singly, bulk_moves([self], IO(), _GROUP_BYTES):
             return original(self, *args, **kwargs)

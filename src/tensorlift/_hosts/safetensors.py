@@ -19,6 +19,12 @@ def attach(module: ModuleType, patches: Patches) -> None:
             ours = patches.active and _is_for_a_gpu(*args, **kwargs)
             return (HostedOpen if ours else reference)(*args, **kwargs)
 
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(reference, name)
+
+        def __dir__(cls) -> list[str]:
+            return dir(reference)
+
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, reference | HostedOpen)
 

@@ -40,9 +40,10 @@ class _Session:
             try:
                 if name != "safetensors.torch" or name in sys.modules:
                     importlib.import_module(name)
-                    self.attach(name)
-            except ImportError as error:
+            except Exception as error:
                 self._refuse(host, f"{name} cannot be imported ({error})")
+            if name in sys.modules:
+                self.attach(name)
 
     def attach(self, name: str) -> None:
         host = name.partition(".")[0]

@@ -11,7 +11,7 @@ import warnings
 from typing import Any
 
 from tensorlift._api.ring_copies import ring_copies
-from tensorlift._hosts.patches import UnrecognisedError, seam
+from tensorlift._hosts.patches import UnrecognisedError, check_version, seam
 
 FORMAT = "tensorlift"
 
@@ -20,6 +20,7 @@ def register() -> None:
     """The plugin's entry point, which vLLM calls in each of its processes."""
     try:
         loaders = importlib.import_module("vllm.model_executor.model_loader")
+        check_version("vllm", (0, 11), (1,))
         register_loader = seam(loaders, "register_model_loader", "load_format")
         default = seam(loaders, "DefaultModelLoader")
         seam(default, "__init__", "self", "load_config")
