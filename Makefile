@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*)
 
-.PHONY: demo test hosts lint packages clean
+.PHONY: demo test hosts servers lint packages clean
 
 demo: .venv/installed
 	$(BIN)/tensorlift bench
@@ -17,6 +17,11 @@ hosts: .venv/installed
 	  $(BIN)/pip install --quiet --no-deps --no-compile --upgrade --requirement $$host \
 	    --target .venv/hosts/$$(basename $$host .txt) || exit; \
 	done
+
+# Storage servers, by micromamba and npm. Without them, their tests are skipped.
+servers: .venv/installed
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/servers --channel conda-forge minio-server nginx
+	npm install --silent --prefix .venv/servers azurite
 
 lint: .venv/installed
 	$(BIN)/ruff check .

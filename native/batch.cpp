@@ -40,10 +40,12 @@ Batch::Batch(std::shared_ptr<File> file, const std::vector<Copy>& table, Pattern
         if (alignment == 0 || least_chunk_bytes % alignment) access_ = Access::buffered;
     }
     if (gpu_) join_neighbours();
-    auto memory = reinterpret_cast<std::uint64_t>(file_->memory());
     for (const Row& row : rows_) {
         if (!gpu_ && !writes()) prefer_huge_pages(row.address, row.bytes);
-        if (memory && writes()) prefer_huge_pages(memory + row.offset, row.bytes);
+        if (file_->descriptor() < 0 && writes()) {
+            prefer_huge_pages(reinterpret_cast<std::uint64_t>(file_->memory_at(row.offset)),
+                              row.bytes);
+        }
     }
 }
 

@@ -18,7 +18,8 @@ namespace tensorlift {
 
 File::File(int descriptor, std::uint64_t size) : descriptor_(descriptor), size_(size) {}
 
-File::File(std::byte* memory, std::uint64_t size) : memory_(memory), size_(size) {}
+File::File(std::byte* memory, std::uint64_t bytes, std::uint64_t begin)
+    : memory_(memory), begin_(begin), size_(begin + bytes) {}
 
 File::~File() {
     if (descriptor_ >= 0) close(descriptor_);
@@ -26,7 +27,7 @@ File::~File() {
 }
 
 void File::check_range(std::uint64_t offset, std::uint64_t bytes) const {
-    if (offset > size_ || bytes > size_ - offset) {
+    if (offset < begin_ || offset > size_ || bytes > size_ - offset) {
         throw misuse("a copy reaches past the end of its file");
     }
 }
@@ -62,7 +63,7 @@ void File::write(std::uint64_t offset, std::vector<iovec> sources) const {
 void File::move(std::uint64_t offset, std::vector<iovec> places, bool writing) const {
     if (descriptor_ < 0) {
         for (const iovec& place : places) {
-            void* inside = memory_ + offset;
+            void* inside = memory_at(offset);
             std::memcpy(writing ? inside : place.iov_base, writing ? place.iov_base : inside,
                         place.iov_len);
             offset += place.iov_len;

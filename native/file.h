@@ -19,13 +19,14 @@ enum class Access { buffered, fill_cache, direct, write, write_through };
 class File {
 public:
     File(int descriptor, std::uint64_t size);  // Takes over the descriptor.
-    File(std::byte* memory, std::uint64_t size);
+    // Memory that holds a file's bytes from `begin` on.
+    File(std::byte* memory, std::uint64_t bytes, std::uint64_t begin = 0);
     ~File();
     File(const File&) = delete;
 
     std::uint64_t size() const { return size_; }
     int descriptor() const { return descriptor_; }
-    const std::byte* memory() const { return memory_; }
+    std::byte* memory_at(std::uint64_t offset) const { return memory_ + (offset - begin_); }
     void check_range(std::uint64_t offset, std::uint64_t bytes) const;
 
     // A second opening of the same file, or null where that is refused.
@@ -56,6 +57,7 @@ private:
 
     int descriptor_ = -1;
     std::byte* memory_ = nullptr;
+    std::uint64_t begin_ = 0;
     std::uint64_t size_;
 
     std::once_flag direct_opened_;

@@ -157,6 +157,12 @@ void bind_file(nb::module_& module) {
                         return FileHandle{memory,
                                           std::make_shared<File>(memory->data(), memory->size())};
                     })
+        .def_static("part_in_memory",
+                    [](nb::handle content, std::uint64_t begin) {
+                        auto memory = std::make_shared<Borrowed>(content, PyBUF_SIMPLE);
+                        return FileHandle{
+                            memory, std::make_shared<File>(memory->data(), memory->size(), begin)};
+                    })
         .def_static("at_address",
                     [](std::uintptr_t address, std::uint64_t size) {
                         auto memory = reinterpret_cast<std::byte*>(address);
@@ -244,6 +250,7 @@ NB_MODULE(_native, module) {
     module.def("address_of", [](nb::handle memory) {
         return reinterpret_cast<std::uintptr_t>(Borrowed(memory, PyBUF_SIMPLE).data());
     });
+    module.def("prefer_huge_pages", prefer_huge_pages);
     module.def("crc32c_share", crc32c_share);
     module.def("crc32c", [](nb::handle content) {
         Borrowed memory(content, PyBUF_SIMPLE);

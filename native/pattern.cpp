@@ -104,7 +104,7 @@ struct Window {
 
 Window read_window(File& file, Access access, std::uint64_t begin, std::uint64_t most_end,
                    Scratch& scratch) {
-    if (file.descriptor() < 0) return {0, file.size(), file.memory()};
+    if (file.descriptor() < 0) return {begin, file.size(), file.memory_at(begin)};
     Buffer& buffer = scratch.get();
     if (access == Access::direct) begin = round_down(begin, file.direct_alignment());
     std::uint64_t room = access == Access::buffered ? cached_window_bytes : buffer.size();
@@ -148,7 +148,10 @@ Pattern::Pattern(const std::vector<std::uint64_t>& numbers) : numbers_(numbers) 
 
 void Pattern::check(const File& file, std::uint64_t offset, std::uint64_t bytes) const {
     if (first() > bytes_ || bytes > bytes_ - first()) throw misuse("a copy outruns its pattern");
-    file.check_range(offset, extent_);
+    if (offset + extent_ < offset) throw misuse("a pattern reaches past every file");
+    if (bytes == 0) return;
+    std::uint64_t begin = offset_of(first());
+    file.check_range(offset + begin, offset_of(first() + bytes - 1) + 1 - begin);
 }
 
 std::uint64_t Pattern::offset_of(std::uint64_t position) const {

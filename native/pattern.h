@@ -29,7 +29,7 @@ public:
     std::uint64_t run() const { return numbers_[1]; }
     const std::vector<Level>& levels() const { return levels_; }  // Innermost first.
 
-    // Throws unless so many bytes from `first` exist, and the grid at `offset` is in the file.
+    // Throws unless so many bytes from `first` exist, and lie in the file for a grid at `offset`.
     void check(const File& file, std::uint64_t offset, std::uint64_t bytes) const;
     std::uint64_t offset_of(std::uint64_t position) const;
     // How many plain bytes could be read in the time that one of these takes.

@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 import subprocess
 import sys
@@ -19,6 +20,26 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Whatever URL a test names, its client has keys and stays on this machine. Nothing listens on port
+# 1, and the tests that start a server point these at that.
+NOWHERE = "http://127.0.0.1:1"
+for variable in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+    del os.environ[variable]
+os.environ.update(
+    AWS_ENDPOINT_URL=NOWHERE,
+    AWS_ACCESS_KEY_ID="dummyuser",
+    AWS_SECRET_ACCESS_KEY="dummysecret",
+    AZURE_STORAGE_ENDPOINT=NOWHERE,
+    AZURE_STORAGE_ACCOUNT_NAME="dummy",
+    AZURE_STORAGE_ACCOUNT_KEY="ZHVtbXlrZXk=",
+    GOOGLE_SERVICE_ACCOUNT_KEY=json.dumps(
+        dict.fromkeys(["private_key", "private_key_id", "client_email"], "")
+        | {"gcs_base_url": NOWHERE, "disable_oauth": True}
+    ),
+)
+
+pytest_plugins = ["support.servers"]
 
 REAL_GPU = torch.cuda.is_available()
 

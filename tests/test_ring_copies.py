@@ -64,3 +64,9 @@ def test_broadcasts_and_recorded_copies_stay_torchs(zeros):
         target.copy_(torch.ones(2).expand(3, 2))
         leaf.to(GPU).sum().backward()
     assert (meter.bytes, leaf.grad.tolist(), target.sum()) == (0, [1, 1], 6)
+
+
+def test_failure_in_the_middle_keeps_its_cause(fake_gpu):
+    fake_gpu.fail("cuMemcpyHtoDAsync_v2", after=3)
+    with pytest.raises(tensorlift.TransferError, match="cuMemcpy"), ring_copies(deferred=True):
+        [torch.ones(9).to(GPU) for _ in range(600)]

@@ -1,5 +1,7 @@
 """Load safetensors checkpoints onto a GPU as fast as the hardware allows."""
 
+from importlib import import_module as _import_module
+
 from tensorlift._api.ahead import stop_all as _stop_loading_ahead
 from tensorlift._api.checkpoint import Checkpoint
 from tensorlift._api.move import move
@@ -58,6 +60,13 @@ __all__ = [
     "serialize_file",
     "stream",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`tensorlift.distributed` needs torch, and so is imported when it is first used."""
+    if name != "distributed":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _import_module(f"{__name__}.{name}")
 
 
 def release() -> None:

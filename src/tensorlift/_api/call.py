@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from tensorlift._api.loader import Loader, Routes
+from tensorlift._api.peers import Exchange, Peers
 from tensorlift._api.progress import Reporter, progress_bar
 from tensorlift._api.reads import Read
 from tensorlift._api.records import Report
@@ -18,10 +19,11 @@ class Call(ExitStack):
 
     devices: DeviceMap
 
-    def __init__(self, shards: list[Shard], io: IO, progress: bool) -> None:
+    def __init__(self, shards: list[Shard], io: IO, progress: bool, peers: Peers | None) -> None:
         super().__init__()
         self._started = time.perf_counter()
         self._progress = progress
+        self._peers = peers
         self.shards = shards
         self.routes = Routes(io)
         for shard in shards:
@@ -31,7 +33,11 @@ class Call(ExitStack):
         loader = Loader.for_reads(reads, self.routes)
         self._cache, self._bytes = loader.cache, sum(read.nbytes for read in reads)
         self._route = self.routes.of({read.device for read in reads} or self.devices.used)
-        return loader, self.enter_context(progress_bar(self._progress, "Loading", self._bytes))
+        report = self.enter_context(progress_bar(self._progress, "Loading", self._bytes))
+        return loader, self._peers.watching(report) if self._peers else report
+
+    def exchange(self, loader: Loader, reads: Sequence[Read], possible: bool) -> Exchange | None:
+        return self._peers.exchange(self.shards, loader, reads, possible) if self._peers else None
 
     def report(self) -> Report:
         return Report(self._route, self._bytes, time.perf_counter() - self._started, self._cache)

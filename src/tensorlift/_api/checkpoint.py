@@ -11,6 +11,7 @@ from tensorlift._api.filling import Filling
 from tensorlift._api.loader import warn_of_narrowing
 from tensorlift._api.loading import Loading
 from tensorlift._api.matching import IncompatibleKeys, Matching, Rename
+from tensorlift._api.peers import Peers
 from tensorlift._api.reads import Read
 from tensorlift._api.records import Report, TensorInfo
 from tensorlift._api.selection import (
@@ -41,7 +42,8 @@ class Checkpoint(Mapping[str, TensorInfo]):
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    def __init__(self, name: str, shards: list[Shard], io: IO) -> None:
+    def __init__(self, name: str, shards: list[Shard], io: IO, peers: Peers | None = None) -> None:
+        self._peers = peers
         self._name = name
         self._shards = shards
         self._io = io
@@ -110,7 +112,11 @@ class Checkpoint(Mapping[str, TensorInfo]):
             names = indices if select is None else sorted(indices, key=self._position)
             reads = self._reads(call, names, indices, cast_code(dtype))
             loader, report = call.begin(reads)
-            tensors = Loading(loader, reads, verify=verify, report=report).take_all()
+            # A checksum covers a whole tensor, which no rank of an exchange need ever see.
+            if exchange := call.exchange(loader, reads, possible=not verify):
+                tensors = exchange.run(report)
+            else:
+                tensors = Loading(loader, reads, verify=verify, report=report).take_all()
         return tensors if select is None else {name: tensors[name] for name in indices}
 
     def stream(
@@ -162,7 +168,10 @@ class Checkpoint(Mapping[str, TensorInfo]):
             matching.check(self._name, strict)
             filling = Filling(matching.pairs, shard_of, self._position, call.devices, call.routes)
             loader, report = call.begin(filling.reads)
-            filling.run(filled, loader, verify, report)
+            if exchange := call.exchange(loader, filling.reads, filling.at_once and not verify):
+                filling.run_shared(filled, exchange, report)
+            else:
+                filling.run(filled, loader, verify, report)
         return matching.keys
 
     def close(self) -> None:
@@ -178,7 +187,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
             if self._closed:
                 raise SafetensorError(f"File is closed: {printable(self._name)}")
             shards = [Shard(source.share(), header) for source, header in self._shards]
-        with Call(shards, self._io, progress) as call:
+        with Call(shards, self._io, progress, self._peers) as call:
             call.devices = DeviceMap(device, framework, self._name)
             yield call
         self._report = call.report()

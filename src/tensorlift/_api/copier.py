@@ -72,7 +72,7 @@ class Copier:
                 start = 0
                 while start < block.nbytes:
                     part = block.part(start, len(window) - used)
-                    self._put(file, used, name, part)
+                    self.put(file, used, name, part)
                     start, used = start + part.nbytes, used + part.nbytes
                     if used == len(window):
                         self.run()
@@ -84,7 +84,7 @@ class Copier:
     def put_tensor(self, file: File, layout: Layout, name: str, tensor: Outgoing) -> None:
         offset = layout.data_start + layout.entries[name].data_offsets[0]
         for block in self._blocks(name, tensor):
-            self._put(file, offset, name, block)
+            self.put(file, offset, name, block)
             offset += block.nbytes
 
     def seal(self, files: Sequence[File], starts: Sequence[bytes | memoryview]) -> None:
@@ -93,7 +93,7 @@ class Copier:
         for first, end in ((LENGTH_BYTES, None), (0, LENGTH_BYTES)):
             for file, start in zip(files, starts, strict=True):
                 part = memoryview(start)[first:end]
-                self._put(file, first, None, Block(part, address_of(part), len(part)))
+                self.put(file, first, None, Block(part, address_of(part), len(part)))
             self.run()
 
     def run(self) -> None:
@@ -132,7 +132,7 @@ class Copier:
         if tensor.spec.nbytes:
             yield from tensor.blocks(tensor.gpu is not None and pump_reaches(tensor.gpu, self._io))
 
-    def _put(self, file: File, offset: int, name: str | None, block: Block) -> None:
+    def put(self, file: File, offset: int, name: str | None, block: Block) -> None:
         key = (file, block.gpu, block.stream)
         batch = self._batches.get(key) or self._batches.setdefault(key, _Batch())
         batch.names.append(name)

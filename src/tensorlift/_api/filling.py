@@ -1,10 +1,12 @@
 """Writing a checkpoint's tensors into a target's."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from tensorlift._api.loader import Loader, Routes
 from tensorlift._api.loading import Loading
 from tensorlift._api.matching import Pair
+from tensorlift._api.peers import Exchange
 from tensorlift._api.progress import Reporter
 from tensorlift._api.reads import Into, Read
 from tensorlift._api.selection import DeviceMap
@@ -36,8 +38,12 @@ class Filling:
             (read for wave in self._waves for read in wave), key=lambda it: (position(it.name),)
         )
 
+    @property
+    def at_once(self) -> bool:
+        return len(self._waves) <= 1
+
     def run(self, target: Target, loader: Loader, verify: bool, report: Reporter) -> None:
-        if verify and len(self._waves) > 1:
+        if verify and not self.at_once:
             Verifier(self.reads, loader)  # A checksum that is absent shows before the first write.
         filled: dict[str, Tensor] = {}
         done = 0
@@ -48,16 +54,31 @@ class Filling:
 
         for wave in self._waves:
             loading = Loading(loader, wave, verify=verify, report=report and report_wave)
-            target.mark_changed(read.into.tensor for read in wave if read.into)
-            try:
+            with self._writing(target, wave, loading, filled):
                 filled |= loading.take_all()
-            except BaseException as error:
-                filled.clear()
-                damaged = [read.label for read in wave if read.label in loading.unreliable]
-                names = target.sharing_memory([n for label in damaged for n in self._names[label]])
-                _tell_of_damage(error, names, any(read.into for read in self.reads))
-                raise
             done += sum(read.nbytes for read in wave)
+        self._install(target, filled)
+
+    def run_shared(self, target: Target, exchange: Exchange, report: Reporter) -> None:
+        with self._writing(target, self.reads, exchange, {}):
+            filled = exchange.run(report)
+        self._install(target, filled)
+
+    @contextmanager
+    def _writing(
+        self, target: Target, reads: list[Read], work: Loading | Exchange, filled: dict[str, Tensor]
+    ) -> Iterator[None]:
+        target.mark_changed(read.into.tensor for read in reads if read.into)
+        try:
+            yield
+        except BaseException as error:
+            filled.clear()
+            damaged = [read.label for read in reads if read.label in work.unreliable]
+            names = target.sharing_memory([n for label in damaged for n in self._names[label]])
+            _tell_of_damage(error, names, any(read.into for read in self.reads))
+            raise
+
+    def _install(self, target: Target, filled: Mapping[str, Tensor]) -> None:
         created = (read.label for read in self.reads if not read.into)
         target.install({name: filled[label] for label in created for name in self._names[label]})
 

@@ -10,9 +10,11 @@ from tensorlift._api.reads import Into, Read, result_of
 from tensorlift._api.records import CacheUse, Route
 from tensorlift._frameworks import Device
 from tensorlift._plan.regions import Region
-from tensorlift._pump import IO, Access
+from tensorlift._pump import IO, Access, Job
 from tensorlift._pump.settings import choose_settings, pump_enabled
 from tensorlift._storage.cache_policy import choose_access
+from tensorlift._storage.remote.job import RemoteJob
+from tensorlift._storage.remote.source import RemoteSource
 from tensorlift._storage.shards import Shard
 from tensorlift._text import listed, printable
 
@@ -62,7 +64,9 @@ class Loader:
         """`expected` gives the bytes that may be read from each shard."""
         devices = list(devices)
         self.routes = routes
-        self.pump = pump_enabled(routes.io)
+        self.remote = any(isinstance(shard.source, RemoteSource) for shard, _ in expected)
+        # Remote bytes always come by a job, though then only as far as the host.
+        self.pump = pump_enabled(routes.io) or self.remote
         reads = [(shard.source, size) for shard, size in expected]
         accesses = [Access.BUFFERED] * len(reads)
         if self.pump:
@@ -84,6 +88,11 @@ class Loader:
             before = expected.get(shard.header, (shard, 0))[1]
             expected[shard.header] = (shard, before + sum(read.nbytes for read in group))
         return cls(list(expected.values()), {read.device for read in reads}, routes)
+
+    def new_job(self, checksums: bool) -> Job | RemoteJob:
+        if self.remote:
+            return RemoteJob(self.settings, checksums, self.routes.io)
+        return Job(self.settings, checksums)
 
     def gpu_of(self, device: Device) -> int | None:
         return device.ordinal if self.routes[device] == "gpu" else None

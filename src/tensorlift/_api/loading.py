@@ -14,7 +14,7 @@ from tensorlift._api.reads import Read, Step, plan_steps
 from tensorlift._api.scratch import Scratch, Slab
 from tensorlift._api.verifier import Verifier
 from tensorlift._frameworks import Device, Tensor
-from tensorlift._pump import Failure, Job, Pattern, Stop, crc32c
+from tensorlift._pump import Failure, Pattern, Stop, crc32c
 from tensorlift._storage.failures import explain_read
 from tensorlift._storage.shards import Shard
 
@@ -52,7 +52,9 @@ class Loading:
         self._verifier = Verifier(reads, loader) if verify else None
         copying = any(device.copies for device in devices)
         self._read_ahead = min(read_ahead, _UNCOPIED_BYTES) if copying else read_ahead
-        self._scratch = Scratch(reads, (d for d in devices if loader.gpu_of(d) is not None))
+        self._scratch = Scratch(
+            reads, (d for d in devices if loader.gpu_of(d) is not None), loader.remote
+        )
         self._steps = plan_steps(reads, self._read_ahead / _STEPS_AHEAD, self._scratch.slab_bytes)
         self._next = next(self._steps, None)
         self._queued: deque[_Queued] = deque()
@@ -64,7 +66,7 @@ class Loading:
         self._in_pieces: Tensor = None  # The tensor that the next step goes on with.
         self._job = None
         with self._guarded():
-            self._job = Job(loader.settings, verify) if loader.pump else None
+            self._job = loader.new_job(verify) if loader.pump else None
 
     def start(self) -> None:
         """Sets the pump going on as much as the read-ahead allows."""

@@ -7,6 +7,7 @@ from tensorlift._api.selection import selected_region
 from tensorlift._api.target import Target
 from tensorlift._format.dtypes import CODES, DTYPES
 from tensorlift._frameworks import Destination, UnsupportedError
+from tensorlift._plan import boxes
 from tensorlift._plan.regions import Region
 from tensorlift._plan.spans import Spans
 from tensorlift._storage.shards import Shard
@@ -86,9 +87,7 @@ class Matching:
         shard = self._shard_of[stored]
         try:
             destination = self._target.destination(name)
-            region = selected_region(shard, stored, destination.device, self._indices[stored])
-            if (region.shape, destination.shape) == ((1,), ()):  # As old files store a scalar.
-                region = region._replace(shape=())
+            region = self._region(stored, destination)
             _check_fits(shard.header.entries[stored].dtype, region, destination)
             if destination.device.kind == "meta" and not self._can_create:
                 raise UnsupportedError("it is on the meta device; pass device= to create it")
@@ -132,13 +131,28 @@ class Matching:
         """`save_model` also records a part of a tensor as a tie, without saying which part."""
         if destination is None:
             return False
-        shard, index = self._shard_of[stored], self._indices[stored]
         try:
-            return (
-                selected_region(shard, stored, destination.device, index).shape == destination.shape
-            )
-        except MismatchError:
+            return self._region(stored, destination).shape == destination.shape
+        except (UnsupportedError, MismatchError):
             return False
+
+    def _region(self, stored: str, destination: Destination) -> Region:
+        shard, device = self._shard_of[stored], destination.device
+        region = selected_region(shard, stored, device, self._indices[stored])
+        if destination.part_of:
+            shape, box = destination.part_of
+            _check_shape(region.shape, shape)
+            if boxes.shape_of(region.box) != shape:
+                raise UnsupportedError("for a DTensor, select= takes slices only")
+            if not boxes.items_in(box):
+                return Region(destination.shape, 0, 0, 0, (), box)
+            own = tuple(
+                it[part.start : part.stop] for it, part in zip(region.box, box, strict=True)
+            )
+            return selected_region(shard, stored, device, boxes.index_of(own))
+        if (region.shape, destination.shape) == ((1,), ()):  # As old files store a scalar.
+            return region._replace(shape=())
+        return region
 
     def _recorded_ties(self) -> dict[str, str]:
         ties = {}
@@ -161,12 +175,15 @@ def _as_function(rename: Rename) -> Callable[[str], str | None]:
     return rename
 
 
-def _check_fits(code: str, region: Region, destination: Destination) -> None:
-    if region.shape != destination.shape:
+def _check_shape(found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if found != wanted:
         raise UnsupportedError(
-            f"the checkpoint gives shape {list(region.shape)}, and the target has "
-            f"{list(destination.shape)}"
+            f"the checkpoint gives shape {list(found)}, and the target has {list(wanted)}"
         )
+
+
+def _check_fits(code: str, region: Region, destination: Destination) -> None:
+    _check_shape(region.shape, destination.shape)
     wanted = CODES.get(destination.dtype)
     loses_imaginary = code == "C64" and not destination.dtype.startswith("complex")
     uncreatable = wanted is None and destination.device.kind == "meta"

@@ -12,17 +12,21 @@ from tensorlift._pump.settings import checked_io
 from tensorlift._storage.shards import Location, open_shards
 
 
-def open(location: Location, *, variant: str | None = None, io: IO | None = None) -> Checkpoint:
+def open(
+    location: Location, *, variant: str | None = None, store: Any = None, io: IO | None = None
+) -> Checkpoint:
     """Opens a checkpoint and reads its headers, but no tensor data.
 
     Args:
         location: A safetensors file, a shard index, a model folder, a list of files, or a file's
-            content as `bytes`, `bytearray` or `memoryview`.
+            content as `bytes`, `bytearray` or `memoryview`. A path may be a URL: s3://, gs://, az://,
+            https://, http:// or hf://org/repo[@revision][/path].
         variant: Picks one of a folder's checkpoints, such as "fp16".
+        store: An obstore store, in which the location is then a key.
         io: Tuning. The defaults are the fast settings.
     """
     io = checked_io(io)
-    name, shards = open_shards(location, variant)
+    name, shards = open_shards(location, variant, store)
     return Checkpoint(name, shards, io)
 
 
@@ -36,12 +40,13 @@ def load(
     verify: bool = False,
     progress: bool = False,
     variant: str | None = None,
+    store: Any = None,
     io: IO | None = None,
 ) -> dict[str, Tensor]:
     """Loads a checkpoint. The tensors are complete on return, and each owns its memory.
 
     Args:
-        location: As for `open`, and so are `variant` and `io`.
+        location: As for `open`, and so are `variant`, `store` and `io`.
         device: Whatever the framework takes for a device, or a map from prefixes of names to
             devices. The default is the CPU.
         dtype: Casts floating tensors of 16 bits and more. All others stay as they are.
@@ -51,7 +56,7 @@ def load(
         verify: Checks each tensor against its stored checksum, and raises where there is none.
         progress: Shows a progress bar on standard error.
     """
-    with open(location, variant=variant, io=io) as checkpoint:
+    with open(location, variant=variant, store=store, io=io) as checkpoint:
         return checkpoint.load(
             device=device,
             dtype=dtype,
@@ -73,6 +78,7 @@ def stream(
     verify: bool = False,
     progress: bool = False,
     variant: str | None = None,
+    store: Any = None,
     io: IO | None = None,
 ) -> Generator[tuple[str, Tensor], None, None]:
     """Yields each name with its complete tensor, while later ones are loading.
@@ -83,7 +89,7 @@ def stream(
         read_ahead_bytes: The most memory for tensors that have not been yielded yet. A larger
             tensor is read ahead alone.
     """
-    with open(location, variant=variant, io=io) as checkpoint:
+    with open(location, variant=variant, store=store, io=io) as checkpoint:
         return checkpoint.stream(
             read_ahead_bytes=read_ahead_bytes,
             device=device,
@@ -106,6 +112,7 @@ def load_into(
     verify: bool = False,
     progress: bool = False,
     variant: str | None = None,
+    store: Any = None,
     io: IO | None = None,
 ) -> IncompatibleKeys:
     """Fills tensors in place, after checking every name and shape. See `load` for the rest.
@@ -120,7 +127,7 @@ def load_into(
             for a tensor to leave out. `select` uses the file's names.
         device: Where to create tensors that are on the meta device. A map uses the target's names.
     """
-    with open(location, variant=variant, io=io) as checkpoint:
+    with open(location, variant=variant, store=store, io=io) as checkpoint:
         return checkpoint.load_into(
             target,
             select=select,

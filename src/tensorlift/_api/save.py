@@ -1,6 +1,6 @@
 """`save`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from typing import Any, Literal, overload
 
 from tensorlift._api import background
 from tensorlift._api.copier import Copier
+from tensorlift._api.delivery import deliver
 from tensorlift._api.progress import Reporter, progress_bar
 from tensorlift._api.save_plan import (
     Destination,
@@ -27,7 +28,6 @@ from tensorlift._frameworks import Outgoing, state_of
 from tensorlift._pump import IO, File
 from tensorlift._pump.settings import checked_io
 from tensorlift._storage.sink import LocalSink, Place
-from tensorlift._storage.stream import write_stream
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
 
@@ -47,6 +47,7 @@ def save(
     durable: bool = ...,
     wait: Literal[False],
     progress: bool = ...,
+    store: Any = ...,
     io: IO | None = ...,
 ) -> Future[None]: ...
 @overload
@@ -62,6 +63,7 @@ def save(
     durable: bool = ...,
     wait: bool = ...,
     progress: bool = ...,
+    store: Any = ...,
     io: IO | None = ...,
 ) -> Future[None] | None: ...
 def save(
@@ -76,6 +78,7 @@ def save(
     durable: bool = True,
     wait: bool = True,
     progress: bool = False,
+    store: Any = None,
     io: IO | None = None,
 ) -> Future[None] | None:
     """Saves tensors. A path then holds the whole new checkpoint, or after a failure a whole one.
@@ -83,7 +86,7 @@ def save(
     Args:
         tensors: A mapping of name to torch tensor, NumPy array or JAX array, or a torch module.
         location: A name that ends in ".safetensors" is one file, and any other name is a folder.
-            A writable file object gets one file's bytes.
+            It may be the URL of a bucket. A writable file object gets one file's bytes.
         metadata: Strings to keep in each file's header.
         max_shard_bytes: The most tensor data in one of a folder's files.
         stem: What a folder's file names start with.
@@ -92,9 +95,10 @@ def save(
         durable: Syncs the data to the disk before it is published.
         wait: With False, copies the checkpoint to host memory and returns a future.
         progress: Shows a progress bar on standard error.
+        store: An obstore store, in which the location is then a key.
         io: Tuning. The defaults are the fast settings.
     """
-    target = find_target(location, stem, variant)
+    target = find_target(location, stem, variant, store)
     values, twins = state_of(tensors)
     check_names(values, target)
     metadata = copy_metadata(metadata, target)
@@ -157,14 +161,16 @@ class _Save:
             sink.commit()
 
     def to_stream(self, tensors: Mapping[str, Outgoing], report: Reporter) -> None:
-        (layout,) = self.layouts
-        first_pass = self._copier(checksums=True)
-        if self.checksums:
-            # They stand before the data, and a file object may not be able to seek back.
-            for _ in first_pass.windows(layout, tensors):
+        first_pass, copier = self._copier(checksums=True), self._copier(report=report)
+
+        def parts_of(number: int) -> Iterator[bytes]:
+            layout = self.layouts[number]
+            # They stand before the data, and neither a bucket nor every file object can seek back.
+            for _ in first_pass.windows(layout, tensors) if self.checksums else ():
                 pass
-        data = self._copier(report=report).windows(layout, tensors)
-        write_stream(self.location, chain([layout.header(first_pass.checksums)], data))
+            return chain([layout.header(first_pass.checksums)], copier.windows(layout, tensors))
+
+        deliver(self.location, self.target, self.layouts, parts_of)
 
     def in_background(self, tensors: Mapping[str, Outgoing], report: Reporter) -> Future[None]:
         background.wait_for_earlier_saves()
@@ -190,10 +196,13 @@ class _Save:
         if sink:
             self._copier().seal(sink.files, images)
             sink.commit()
-        else:
-            starts = range(0, len(images[0]), _STREAM_PART_BYTES)
-            parts = (bytes(images[0][at : at + _STREAM_PART_BYTES]) for at in starts)
-            write_stream(self.location, parts)
+            return
+
+        def parts_of(number: int) -> Iterator[bytes]:
+            for at in range(0, len(images[number]), _STREAM_PART_BYTES):
+                yield bytes(images[number][at : at + _STREAM_PART_BYTES])
+
+        deliver(self.location, self.target, self.layouts, parts_of)
 
     def _open_sink(self) -> LocalSink:
         assert self.target.place

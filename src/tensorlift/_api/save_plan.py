@@ -1,7 +1,6 @@
 """From a save's arguments to its files' layouts. Every refusal comes before anything is written."""
 
 import os
-import re
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -11,6 +10,8 @@ from tensorlift._format.folder import SUFFIX, Naming
 from tensorlift._format.layout import Layout, Spec
 from tensorlift._frameworks import Outgoing, UnsupportedError, borrow
 from tensorlift._plan.shards import split_into_shards
+from tensorlift._storage.remote import is_url
+from tensorlift._storage.remote.sink import Bucket
 from tensorlift._storage.shards import Path, local_path
 from tensorlift._storage.sink import Place
 from tensorlift._text import printable, quoted
@@ -25,18 +26,27 @@ Destination: TypeAlias = Path | Writable
 
 class Target(NamedTuple):
     name: str  # For messages.
-    place: Place | None  # None for a file object.
+    place: Place | None  # For a local path.
+    bucket: Bucket | None = None  # With neither, it is a file object.
 
     @property
     def is_folder(self) -> bool:
-        return self.place is not None and self.place.naming is not None
+        where = self.place or self.bucket
+        return where is not None and where.naming is not None
 
 
-def find_target(location: Destination, stem: str, variant: str | None) -> Target:
-    if isinstance(location, str | os.PathLike):
+def find_target(location: Destination, stem: str, variant: str | None, store: Any) -> Target:
+    if is_url(location) or store is not None:
+        if not isinstance(location, str | os.PathLike):
+            raise TypeError("with store=, a save goes to a key")
+        bucket = Bucket.at(os.fsdecode(location), store, stem, variant)
+        target = Target(bucket.tree.name(bucket.key), None, bucket)
+        if target.is_folder:
+            return target
+    elif isinstance(location, str | os.PathLike):
         path = local_path(location)
-        if not path or re.match(r"[A-Za-z][\w+.-]*://", path):
-            raise ValueError(f"cannot save to {quoted(path)}: it is not a local path")
+        if not path:
+            raise ValueError("cannot save to '': it is not a path")
         if not path.endswith(SUFFIX):
             return Target(path, Place(path, Naming.checked(stem, variant)))
         target = Target(path, Place(path, None))

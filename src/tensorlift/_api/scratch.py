@@ -10,6 +10,7 @@ from tensorlift._frameworks import Device, open_device
 # On a GPU, the slabs that wait for the link must outlast the ring and one round of Python.
 _GPU_SLABS, _GPU_SLAB_BYTES = 7, 32 << 20
 _HOST_SLABS, _HOST_SLAB_BYTES = 2, 16 << 20
+_REMOTE_HOST_SLABS = 6  # A network needs more requests in flight.
 
 
 class Slab(NamedTuple):
@@ -21,7 +22,8 @@ class Slab(NamedTuple):
 class Scratch:
     """Slabs on each device that the pump reaches, and on the host for all others."""
 
-    def __init__(self, reads: Iterable[Read], reached: Iterable[Device]) -> None:
+    def __init__(self, reads: Iterable[Read], reached: Iterable[Device], remote: bool) -> None:
+        self._host_slabs = _REMOTE_HOST_SLABS if remote else _HOST_SLABS
         needed = sum(scratch_bytes(read) for read in reads if not read.direct)
         self._reached = set(reached)
         most = _GPU_SLAB_BYTES if self._reached else _HOST_SLAB_BYTES
@@ -34,7 +36,7 @@ class Scratch:
         home = self._home(device)
         if free := self._free.setdefault(home, []):
             return free.pop(0)
-        if self._made.get(home, 0) == (_GPU_SLABS if home else _HOST_SLABS):
+        if self._made.get(home, 0) == (_GPU_SLABS if home else self._host_slabs):
             return None
         holder = home or open_device("numpy", None)
         content, address, _ = holder.allocate(Entry("U8", (self.slab_bytes,), (0, self.slab_bytes)))

@@ -6,7 +6,7 @@ from tensorlift._api.loader import Loader
 from tensorlift._api.reads import Read
 from tensorlift._format.checksums import stored_checksums
 from tensorlift._format.header import Header
-from tensorlift._pump import Job, address_of, crc32c, extend_checksum
+from tensorlift._pump import address_of, crc32c, extend_checksum
 from tensorlift._text import listed, printable
 from tensorlift.errors import ChecksumError
 
@@ -71,7 +71,7 @@ class Verifier:
         if not self._loader.pump:
             source.file.read_into(offset, part, ())
             return crc32c(part)
-        job = Job(self._loader.settings, checksums=True)
+        job = self._loader.new_job(checksums=True)
         try:
             table = [offset, len(part), address_of(part), len(part)]
             job.add(source.file, table, self._loader.access[header], [part])

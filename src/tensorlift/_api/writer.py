@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Self
 
 from tensorlift._api.copier import Copier
+from tensorlift._api.delivery import deliver
 from tensorlift._api.progress import progress_bar
 from tensorlift._api.save import DEFAULT_SHARD_BYTES
 from tensorlift._api.save_plan import (
@@ -30,7 +31,6 @@ from tensorlift._frameworks import UnsupportedError, declare
 from tensorlift._pump import IO, File
 from tensorlift._pump.settings import checked_io
 from tensorlift._storage.sink import LocalSink
-from tensorlift._storage.stream import write_stream
 from tensorlift._text import listed, printable, quoted
 from tensorlift.errors import MismatchError, SafetensorError
 
@@ -60,11 +60,16 @@ class Writer:
         checksums: bool = False,
         durable: bool = True,
         progress: bool = False,
+        store: Any = None,
         io: IO | None = None,
     ) -> None:
         self._location = location
-        self._target = target = find_target(location, stem, variant)
-        if checksums and not target.place and not getattr(location, "seekable", bool)():
+        self._target = target = find_target(location, stem, variant, store)
+        if (
+            checksums
+            and not (target.place or target.bucket)
+            and not getattr(location, "seekable", bool)()
+        ):
             raise ValueError(
                 f"{printable(target.name)}: checksums stand before the data, so a Writer cannot "
                 "keep them in a file object that cannot seek. Use save, or write to a path."
@@ -100,10 +105,12 @@ class Writer:
                 self._sink.keep_between_calls()
                 self._files = self._sink.files
             else:
-                # Tensors come in any order, and the file object must get nothing until the last.
-                self._spool = held.enter_context(tempfile.TemporaryFile())
-                file = File.adopt(os.dup(self._spool.fileno()), self._layouts[0].size)
-                self._files = [held.enter_context(closing(file))]
+                # Tensors come in any order, and the location must get nothing until the last.
+                self._spools = [held.enter_context(tempfile.TemporaryFile()) for _ in self._layouts]
+                self._files = [
+                    held.enter_context(closing(File.adopt(os.dup(spool.fileno()), layout.size)))
+                    for spool, layout in zip(self._spools, self._layouts, strict=True)
+                ]
             total = sum(spec.nbytes for spec in self._unwritten.values())
             self._report = held.enter_context(progress_bar(progress, "Saving", total))
             self._held: ExitStack | None = held.pop_all()
@@ -167,7 +174,8 @@ class Writer:
         if self._sink:
             self._sink.commit()
         else:
-            write_stream(self._location, iter(partial(self._spool.read, 16 << 20), b""))
+            parts = [iter(partial(spool.read, 16 << 20), b"") for spool in self._spools]
+            deliver(self._location, self._target, self._layouts, parts.__getitem__)
 
 
 def _declared(

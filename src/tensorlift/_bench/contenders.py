@@ -19,13 +19,14 @@ Tensors = dict[str, Any]
 
 @dataclass(frozen=True)
 class Task:
-    location: str
+    location: Any
     files: list[str]
     device: str
     nbytes: int
-    output: str = ""  # For a save: the empty folder to write in.
+    output: str = ""  # An empty folder to write in.
     count: int = 1  # Of the tensors.
     load_seconds: float = 0  # What the last plain load of this job took.
+    environment: Mapping[str, str] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)  # From a contender's `prepare`.
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal
 
 from tensorlift._bench import contenders as ours
-from tensorlift._bench import drop_in, hosts, models, peers
+from tensorlift._bench import drop_in, hosts, models, peers, remote
 from tensorlift._bench.contenders import Contender
 from tensorlift._bench.saving import SAVERS
 
@@ -15,11 +15,12 @@ class Job:
     name: str
     title: str
     device: str
-    cache: Literal["cached", "cold", "small-pages"]
+    cache: Literal["cached", "cold", "small-pages", "s3"]
     contenders: list[Contender]
     cut: str = "whole"
     # Where the job makes new tensors, whose memory is not counted as extra.
     makes: Literal["device", "host", "nothing"] = "device"
+    latency: float | None = None  # Of the relay to an S3 server, in seconds.
 
     @property
     def fills_host(self) -> bool:
@@ -34,7 +35,18 @@ def make_job(name: str, gpu: bool) -> Job:
     device, place = ("cuda:0", "the GPU") if gpu else ("cpu", "host memory")
     link = [ours.LINK] if gpu else []
     cached = partial(Job, name, device=device, cache="cached")
+    from_s3 = partial(Job, name, device="cpu", cache="s3")
     match name:
+        case "s3":
+            return from_s3("from S3", contenders=remote.LOADERS)
+        case "s3-latency":
+            return from_s3("from S3 with 30 ms of latency", contenders=remote.LOADERS, latency=0.03)
+        case "s3-rows":
+            return from_s3(
+                "one eighth of the rows, from S3", contenders=remote.ROWS, cut="rows", latency=0
+            )
+        case "s3-ranks":
+            return from_s3("every rank loads all, from S3", contenders=remote.TOGETHER, latency=0)
         case "save":
             return cached(f"saving from {place}", contenders=SAVERS, makes="nothing")
         case "rows" | "columns":

@@ -9,13 +9,14 @@ from typing import Any
 from tensorlift._bench.contenders import Contender, Task, Tensors, by_load_file
 
 PREFETCH = "safetensors prefetch"
+RUNAI = "Run:ai Model Streamer"
 
 _DISTRIBUTIONS = {
     "safetensors": "safetensors",
     PREFETCH: "safetensors",
     "fastsafetensors": "fastsafetensors",
     "InstantTensor": "instanttensor",
-    "Run:ai Model Streamer": "runai-model-streamer",
+    RUNAI: "runai-model-streamer",
 }
 
 
@@ -72,7 +73,7 @@ def _instanttensor(task: Task, **options: Any) -> Tensors:
         return dict(file.tensors())
 
 
-def _runai(task: Task) -> Tensors:
+def by_runai(task: Task) -> Tensors:
     from runai_model_streamer import SafetensorsStreamer
 
     with SafetensorsStreamer() as streamer:
@@ -94,7 +95,7 @@ def _instant(setting: str, backend: str | None = None, **options: Any) -> Conten
 
 def _streamer(setting: str, **settings: str) -> Contender:
     environment = {f"RUNAI_STREAMER_{name}": value for name, value in settings.items()}
-    return Contender("Run:ai Model Streamer", setting, _runai, "runai_model_streamer", environment)
+    return Contender(RUNAI, setting, by_runai, "runai_model_streamer", environment)
 
 
 _FAST = [

@@ -26,7 +26,12 @@ class TrialProcess:
     def __init__(
         self, job: str, contender: Contender, task: Task, watch_gpu: bool, import_from: str | None
     ) -> None:
-        environment = {**os.environ, **contender.environment}
+        environment = dict(os.environ)
+        if task.environment:  # The user's own keys and endpoints must play no part.
+            environment = {
+                name: it for name, it in environment.items() if not name.startswith("AWS_")
+            }
+        environment |= {**task.environment, **contender.environment}
         if import_from:
             paths = [import_from, environment.get("PYTHONPATH")]
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

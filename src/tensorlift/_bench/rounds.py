@@ -13,6 +13,7 @@ from tensorlift._bench.contenders import LOAD, LOAD_AGAIN, Contender, Task
 from tensorlift._bench.jobs import Job
 from tensorlift._bench.peers import PREFETCH
 from tensorlift._bench.process import TrialError, TrialProcess
+from tensorlift._bench.s3_server import Relay
 from tensorlift._text import listed
 
 # A setting that lost to another of its own loader by this much in the warm-up is not run again.
@@ -20,7 +21,8 @@ _HOPELESS_SECONDS = 0.25
 # Nor is a slow peer that took this many times as long as the fastest loader.
 _FAR_BEHIND = 7
 _SLOW_SECONDS = 10
-_MEMORY_FIGURES = (
+_BYTE_FIGURES = (
+    "fetched_bytes",
     "extra_host_bytes",
     "extra_gpu_bytes",
     "host_bytes",
@@ -48,7 +50,7 @@ class Row:
             "median_seconds": statistics.median(timings) if timings and not self.error else None,
             "seconds": self.timings,
             "warm_up_seconds": self.warm_up,
-            **{name: self.peaks.get(name) for name in _MEMORY_FIGURES},
+            **{name: self.peaks.get(name) for name in _BYTE_FIGURES},
             "bytes_correct": not self.wrong_bytes if checked else None,
             "error": self.error,
         }
@@ -62,6 +64,7 @@ class Rounds:
     at_once: int  # How many processes may wait their turn together.
     prefetch_from: str | None
     announce: Callable[[str], None]
+    relay: Relay | None = None
 
     def run(self, contenders: list[Contender], repeats: int) -> list[Row]:
         rows = [Row(contender) for contender in contenders]
@@ -92,7 +95,11 @@ class Rounds:
         loads = (it.summary()["median_seconds"] for it in rows if it.contender is LOAD)
         try:
             self._prepare_cache(row.contender)
-            self._record(row, process.run(next(loads, None) or 0))
+            before = self.relay.answered_bytes if self.relay else 0
+            figures = process.run(next(loads, None) or 0)
+            if self.relay:
+                figures["fetched_bytes"] = self.relay.answered_bytes - before
+            self._record(row, figures)
         except TrialError as error:
             row.error = str(error)
         if self.task.output:
@@ -105,6 +112,8 @@ class Rounds:
 
     def _prepare_cache(self, contender: Contender) -> None:
         files = self.task.files
+        if self.job.cache == "s3":
+            return
         if self.job.cache != "cold":
             disk.ensure_cached(files, small_pages=self.job.cache == "small-pages")
             if (share := disk.cached_share(files)) is not None and share < 0.9:
@@ -123,7 +132,7 @@ class Rounds:
             row.warm_up = figures["seconds"]
         else:
             row.timings.append(figures["seconds"])
-        for name in figures.keys() & _MEMORY_FIGURES:
+        for name in figures.keys() & _BYTE_FIGURES:
             row.peaks[name] = max(row.peaks.get(name, 0), figures[name])
 
 

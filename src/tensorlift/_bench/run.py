@@ -7,14 +7,14 @@ import platform
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import tensorlift
-from tensorlift._bench import checkpoints
+from tensorlift._bench import checkpoints, remote
 from tensorlift._bench.contenders import LOAD, LOAD_AGAIN, VERIFY, Contender, Task
 from tensorlift._bench.digest import expected_of_files
 from tensorlift._bench.jobs import Job, make_job
@@ -38,6 +38,7 @@ def run_benchmark(
     scratch: Path,
     prefetch_from: Path | None,
     announce: Callable[[str], None],
+    minio: Path | None = None,
 ) -> dict[str, Any]:
     gpu = torch.cuda.is_available()
     import_from = str(prefetch_from.resolve()) if prefetch_from else None
@@ -47,8 +48,12 @@ def run_benchmark(
     if all(it.loader in _PROBES for _, field in fields for it in field):
         raise ValueError(f"no installed loader matches {', '.join(map(repr, loaders))}")
 
+    from_s3 = any(job.cache == "s3" for job, _ in fields)
+    if from_s3 and not minio:
+        raise ValueError("the s3 jobs start a server of their own: pass --minio with its program")
+
     results = []
-    with _checkpoint(path, shape, scratch, gpu, announce) as location:
+    with _checkpoint(path, shape, scratch, gpu, announce) as location, ExitStack() as servers:
         with tensorlift.open(location) as checkpoint:
             files = list(checkpoint.files)
             has_checksums = all(CHECKSUM_KEY in (it or {}) for it in checkpoint.files.values())
@@ -58,12 +63,23 @@ def run_benchmark(
             files, "cuda" if gpu else "cpu", {job.cut for job, _ in fields}
         )
         torch.cuda.empty_cache()
+        if from_s3 and minio:
+            folder = Path(servers.enter_context(_scratch_folder(scratch)))
+            port = servers.enter_context(remote.served(minio, folder, files))
         for job, field in fields:
             field = [contender for contender in field if has_checksums or contender is not VERIFY]
             digests, kept = expected[job.cut]
-            with _scratch_folder(scratch) if "save" in job.name else nullcontext("") as output:
-                task = Task(str(location), files, job.device, kept, output, len(digests))
-                rounds = Rounds(job, task, digests, _at_once(nbytes, gpu), import_from, announce)
+            with ExitStack() as held:
+                writes = "save" in job.name or job.cache == "s3"
+                output = held.enter_context(_scratch_folder(scratch)) if writes else ""
+                task, relay = (
+                    Task(str(location), files, job.device, kept, output, len(digests)),
+                    None,
+                )
+                if job.cache == "s3":
+                    task, relay = held.enter_context(remote.reached(port, job.latency, task))
+                at_once = _at_once(nbytes, gpu)
+                rounds = Rounds(job, task, digests, at_once, import_from, announce, relay)
                 rows = [row.summary() for row in rounds.run(field, repeats)]
             facts = {"job": job.name, "title": job.title, "device": job.device, "bytes": kept}
             results.append(facts | {"rows": rows})

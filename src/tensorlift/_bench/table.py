@@ -46,6 +46,7 @@ def _table(job: dict[str, Any]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("Loader", overflow="fold")
     columns = ["Seconds", "Spread", "GB/s", *([f"Of {limit}"] if floor else []), "+Host"]
+    columns += ["Fetched"] * any(row["fetched_bytes"] for row in rows)
     columns += ["+GPU", "Bytes"] if on_gpu else ["Bytes"]
     for column in columns:
         table.add_column(column, justify="right", no_wrap=True)
@@ -58,6 +59,7 @@ def _table(job: dict[str, Any]) -> Table:
             f"Of {limit}": f"{floor / seconds:.0%}" if floor else "",
             "+Host": _mebibytes(row["extra_host_bytes"]),
             "+GPU": _mebibytes(row["extra_gpu_bytes"]),
+            "Fetched": f"{(row['fetched_bytes'] or 0) / max(1, nbytes):.3f}x",
             "Bytes": "right" if row["bytes_correct"] else "",
         }
         table.add_row(Text(row["name"]), *(cells[column] for column in columns))

@@ -37,6 +37,10 @@ class JobName(StrEnum):
     PRETRAINED = "pretrained"
     PRETRAINED_TO = "pretrained-to"
     SAVE_PRETRAINED = "save-pretrained"
+    S3 = "s3"
+    S3_LATENCY = "s3-latency"
+    S3_ROWS = "s3-rows"
+    S3_RANKS = "s3-ranks"
 
 
 def bench(
@@ -65,6 +69,10 @@ def bench(
         Path | None,
         typer.Option(exists=True, file_okay=False, help="A folder that holds safetensors 0.9."),
     ] = None,
+    minio: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="MinIO's server program, for the s3 jobs."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
 ) -> None:
     """Time tensorlift beside the link, the disk and every other installed loader."""
@@ -89,6 +97,7 @@ def bench(
             repeats=repeats,
             scratch=scratch,
             prefetch_from=prefetch_from,
+            minio=minio,
             announce=lambda step: status.update(Text(step)),
         )
     if as_json:

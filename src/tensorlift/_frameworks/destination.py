@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from tensorlift._frameworks.base import Device, Tensor
+from tensorlift._plan.boxes import Box
 
 
 class Destination(NamedTuple):
@@ -15,6 +16,7 @@ class Destination(NamedTuple):
     span: range  # The addresses from its first byte to its last. Empty where it has none.
     dense: bool  # Whether it has every byte of that span.
     packed: bool  # Whether those bytes are its values in row-major order.
+    part_of: tuple[tuple[int, ...], Box] | None = None  # For a DTensor: its shape, and this part.
 
 
 def layout_of(shape: Any, byte_strides: Any, item_bytes: int) -> tuple[int, bool, bool]:

@@ -9,9 +9,16 @@ from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.base import UnsupportedError
 from tensorlift._frameworks.destination import Destination, layout_of
 from tensorlift._frameworks.torch_outgoing import check_has_data, check_plain
+from tensorlift._frameworks.torch_sharded import is_sharded, local_part
 
 
 def destination_of(tensor: torch.Tensor) -> Destination:
+    if is_sharded(tensor):
+        local, box = local_part(tensor)
+        if local.is_meta:
+            raise UnsupportedError("it is a DTensor on the meta device; call the model's to_empty")
+        found = destination_of(local)._replace(part_of=(tuple(tensor.shape), box))
+        return found if found.span else found._replace(identity=id(tensor))
     check_plain(tensor) if tensor.is_meta else check_has_data(tensor)
     device = adapter.device_of(tensor)
     shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
@@ -84,6 +91,7 @@ def _members(module: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, to
 
 def _storage_of(value: Any) -> object:
     try:
+        value = value._local_tensor if is_sharded(value) else value
         return value.untyped_storage().data_ptr() or None
     except (AttributeError, RuntimeError, ValueError):
         return None

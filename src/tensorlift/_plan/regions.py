@@ -15,6 +15,7 @@ class Region(NamedTuple):
     start: int  # Of the first run, from the start of the tensor.
     run: int
     levels: tuple[int, ...]  # A count and a stride for each, outermost first. Empty for one run.
+    box: tuple[range, ...]  # What it takes of each of the tensor's dimensions.
 
 
 def region_of(shape: Sequence[int], item_bytes: int, index: Any) -> Region:
@@ -30,7 +31,7 @@ def region_of(shape: Sequence[int], item_bytes: int, index: Any) -> Region:
             result.append(len(ranges[-1]))
     nbytes = item_bytes * math.prod(result)
     if not nbytes:
-        return Region(tuple(result), 0, 0, 0, ())
+        return Region(tuple(result), 0, 0, 0, (), tuple(ranges))
 
     pitches = list(itertools.accumulate(reversed(shape), operator.mul, initial=item_bytes))[-2::-1]
     pairs = list(zip(ranges, pitches, strict=True))
@@ -38,7 +39,7 @@ def region_of(shape: Sequence[int], item_bytes: int, index: Any) -> Region:
     grid = grid_of(list(map(len, ranges)), strides, item_bytes)
     assert grid
     start = sum(taken.start * pitch for taken, pitch in pairs)
-    return Region(tuple(result), nbytes, start, *grid[1:])
+    return Region(tuple(result), nbytes, start, *grid[1:], tuple(ranges))
 
 
 def grid_of(

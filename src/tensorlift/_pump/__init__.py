@@ -2,7 +2,16 @@
 
 import atexit
 
-from tensorlift._pump._native import Access, Failure, File, address_of, crc32c, release
+from tensorlift._pump._native import (
+    Access,
+    Failure,
+    File,
+    address_of,
+    crc32c,
+    crc32c_share,
+    prefer_huge_pages,
+    release,
+)
 from tensorlift._pump.job import Job, Pattern, Stop, extend_checksum, gpu_problem, stop_for_exit
 from tensorlift._pump.settings import IO
 
@@ -16,8 +25,10 @@ __all__ = [
     "Stop",
     "address_of",
     "crc32c",
+    "crc32c_share",
     "extend_checksum",
     "gpu_problem",
+    "prefer_huge_pages",
     "release",
 ]
 

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
-from typing import NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from tensorlift._format.folder import choose_checkpoint
 from tensorlift._format.header import Header
 from tensorlift._format.index import MAX_INDEX_BYTES, Index
+from tensorlift._storage.remote import is_url
+from tensorlift._storage.remote.source import RemoteSource
 from tensorlift._storage.source import Source
 from tensorlift._text import printable, quoted
 from tensorlift.errors import FormatError, TransferError
@@ -18,14 +20,18 @@ Location: TypeAlias = Path | Content | Sequence[Path | Content]
 
 
 class Shard(NamedTuple):
-    source: Source
+    source: Source | RemoteSource
     header: Header
 
 
-def open_shards(location: Location, variant: str | None = None) -> tuple[str, list[Shard]]:
+def open_shards(location: Location, variant: str | None, store: Any) -> tuple[str, list[Shard]]:
     """A name for messages, and the shards. Reads headers only, and if it raises closes all."""
+    if is_url(location) or (store is not None and isinstance(location, str | os.PathLike)):
+        from tensorlift._storage.remote.opening import open_remote
+
+        return open_remote(os.fsdecode(cast(Path, location)), variant, store)
     with ExitStack() as opened:
-        shards = _open_location(location, variant, opened)
+        shards = _open_location(location, variant, store, opened)
         opened.pop_all()
     if len(shards) != 1 and isinstance(location, str | os.PathLike):
         return local_path(location), shards
@@ -54,7 +60,9 @@ def local_path(path: Path) -> str:
     return text
 
 
-def _open_location(location: Location, variant: str | None, opened: ExitStack) -> list[Shard]:
+def _open_location(
+    location: Location, variant: str | None, store: Any, opened: ExitStack
+) -> list[Shard]:
     if isinstance(location, str | os.PathLike):
         path = local_path(location)
         if os.path.isdir(path):
@@ -73,7 +81,16 @@ def _open_location(location: Location, variant: str | None, opened: ExitStack) -
         raise ValueError(f"variant={variant!r} chooses within a folder, and this is not a folder")
     if not files:
         raise ValueError("the list of files is empty")
-    return [_open_into(opened, file) for file in files]
+    remote = {n: file for n, file in enumerate(files) if is_url(file) or store is not None}
+    fetched = {}
+    if remote:
+        from tensorlift._storage.remote.opening import open_remote_files
+
+        if not all(isinstance(file, str | os.PathLike) for file in remote.values()):
+            raise TypeError("with store=, a location is a key or a list of keys")
+        keys = [os.fsdecode(cast(Path, file)) for file in remote.values()]
+        fetched = dict(zip(remote, open_remote_files(keys, store), strict=True))
+    return [fetched.get(n) or _open_into(opened, file) for n, file in enumerate(files)]
 
 
 def _open_into(opened: ExitStack, file: Path | Content) -> Shard:
@@ -94,7 +111,7 @@ def _checkpoint_in(folder: str, variant: str | None) -> str:
     return os.path.join(folder, name)
 
 
-def read_index(source: Source) -> Index:
+def read_index(source: Source | RemoteSource) -> Index:
     if source.size > MAX_INDEX_BYTES:
         raise FormatError(
             f"Invalid shard index: {printable(source.name)}: it has {source.size:,} bytes, and "
@@ -128,7 +145,11 @@ def _check_still_live(index: Source) -> None:
     with suppress(FileNotFoundError):
         if os.path.samestat(os.fstat(index.file.fileno()), os.stat(index.name)):
             return
-    raise TransferError(
-        f"{printable(index.name)}: a save replaced the checkpoint while it was being opened. "
+    raise replaced_while_opening(index.name)
+
+
+def replaced_while_opening(index: str) -> TransferError:
+    return TransferError(
+        f"{printable(index)}: a save replaced the checkpoint while it was being opened. "
         "Open it again."
     )

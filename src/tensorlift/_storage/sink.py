@@ -74,6 +74,11 @@ class LocalSink:
     def files(self) -> list[File]:
         return [staged.file for staged in self._staged]
 
+    @property
+    def paths(self) -> list[str]:
+        """Of those files, for other processes that write them."""
+        return [self._folder.path(staged.hidden) for staged in self._staged]
+
     def hand_over(self) -> None:
         """Another thread will finish the save."""
         self._lock.hand_over()

@@ -55,6 +55,12 @@ class Source:
             IN_MEMORY, view.nbytes, File.in_memory(view if view.c_contiguous else bytes(view))
         )
 
+    may_change = False  # In a way that `version` shows.
+
+    @property
+    def version(self) -> str:
+        return str(self.size)
+
     def share(self) -> Self:
         """A second handle, which stays open when this one is closed."""
         return replace(self, file=self.file.share())

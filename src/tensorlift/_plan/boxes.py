@@ -1,0 +1,61 @@
+"""Parts of a tensor, as one ascending range of indices for each dimension."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from tensorlift._plan.windows import windows
+
+Box: TypeAlias = tuple[range, ...]
+
+
+def whole(shape: Sequence[int]) -> Box:
+    return tuple(map(range, shape))
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(map(len, box))
+
+
+def items_in(box: Box) -> int:
+    return math.prod(shape_of(box))
+
+
+def index_of(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(taken.start, taken.stop, taken.step) for taken in box)
+
+
+def bounds_of(boxes: Sequence[Box]) -> Box:
+    """A box that holds all of these, none of which is empty. It has steps only where all agree."""
+    return tuple(
+        along[0]
+        if len(set(along)) == 1
+        else range(min(taken[0] for taken in along), max(taken[-1] for taken in along) + 1)
+        for along in zip(*boxes, strict=True)
+    )
+
+
+def clipped(box: Box, limits: Box) -> Box:
+    """What it has between the first and the last index of `limits`."""
+    return tuple(
+        taken[
+            len(range(taken.start, to[0], taken.step)) : len(
+                range(taken.start, to[-1] + 1, taken.step)
+            )
+        ]
+        for taken, to in zip(box, limits, strict=True)
+    )
+
+
+def within(inner: Box, outer: Box) -> tuple[slice, ...]:
+    """The index of `inner`, which is not empty, in a tensor that holds `outer`."""
+    return tuple(
+        slice(it.index(part[0]), it.index(part[-1]) + 1, max(1, part.step // it.step))
+        for part, it in zip(inner, outer, strict=True)
+    )
+
+
+def pieces_of(box: Box, most_items: int) -> Iterator[Box]:
+    """In row-major order."""
+    for window in windows(shape_of(box), most_items):
+        yield (*(taken[cut] for taken, cut in zip(box, window, strict=False)), *box[len(window) :])

@@ -1,0 +1,86 @@
+"""Which rank reads which bytes, and in which round it passes them on. Every rank works it out."""
+
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from tensorlift._plan.boxes import Box, bounds_of, clipped, index_of, items_in, pieces_of
+from tensorlift._plan.fetches import PATTERN_GAP_BYTES
+from tensorlift._plan.regions import region_of
+
+ROUND_BYTES = 64 << 20  # What a rank sends, and what it receives, in one exchange.
+
+
+class Wanted(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    item_bytes: int
+    ranks: Mapping[Box, Sequence[int]]  # From each part that is wanted to those who want it.
+
+
+class Piece(NamedTuple):
+    name: str
+    box: Box
+    reader: int
+    parts: list[tuple[Box, Sequence[int]]]  # What is sent of it, and to whom.
+
+
+class Sharing:
+    def __init__(self, wanted: Iterable[Wanted], rank: int, world: int) -> None:
+        self.alone: dict[str, list[Box]] = {}  # What only this rank needs, and reads for itself.
+        self.rounds: list[list[Piece]] = []
+        self._loads = [(0, reader) for reader in range(world)]
+        self._received = ROUND_BYTES
+        self._sent: dict[int, int] = {}
+        for tensor in wanted:
+            for stretch in _stretches(tensor):
+                ranks = {it for _, ranks in stretch for it in ranks}
+                if ranks == {rank}:
+                    self.alone.setdefault(tensor.name, []).extend(box for box, _ in stretch)
+                elif len(ranks) > 1:
+                    self._share(tensor, stretch)
+
+    def _share(self, tensor: Wanted, stretch: list[tuple[Box, Sequence[int]]]) -> None:
+        bounds = bounds_of([box for box, _ in stretch])
+        # A piece is also read ahead whole, so it is never more than a share of a round.
+        most_items = max(1, ROUND_BYTES // len(self._loads) // tensor.item_bytes)
+        for box in pieces_of(bounds, most_items):
+            parts = [(part, to) for it, to in stretch if items_in(part := clipped(it, box))]
+            if not parts:
+                continue
+            nbytes = items_in(box) * tensor.item_bytes
+            sent = sum(items_in(part) * len(ranks) for part, ranks in parts) * tensor.item_bytes
+            load, reader = self._loads[0]
+            heapq.heapreplace(self._loads, (load + nbytes, reader))
+            if max(self._received + nbytes, self._sent.get(reader, 0) + sent) > ROUND_BYTES:
+                self.rounds.append([])
+                self._received, self._sent = 0, {}
+            self._received += nbytes
+            self._sent[reader] = self._sent.get(reader, 0) + sent
+            self.rounds[-1].append(Piece(tensor.name, box, reader, parts))
+
+
+def _stretches(tensor: Wanted) -> Iterator[list[tuple[Box, Sequence[int]]]]:
+    """Sets of parts that one read should serve. Columns are such a set: they share their rows."""
+    parts = [(box, ranks) for box, ranks in tensor.ranks.items() if items_in(box)]
+    if len(parts) <= 1 or _lie_apart(tensor, [box for box, _ in parts]):
+        yield from ([part] for part in parts)
+        return
+    edges = sorted({edge for box, _ in parts for edge in (box[0][0], box[0][-1] + 1)})
+    rest = tuple(map(range, tensor.shape[1:]))
+    for first, end in itertools.pairwise(edges):
+        rows = (range(first, end), *rest)
+        yield [(part, ranks) for box, ranks in parts if items_in(part := clipped(box, rows))]
+
+
+def _lie_apart(tensor: Wanted, boxes: list[Box]) -> bool:
+    """Whether they are disjoint, and so far apart that no read of one passes through another."""
+    for box in boxes:
+        region = region_of(tensor.shape, tensor.item_bytes, index_of(box))
+        if region.levels and region.levels[-1] - region.run <= PATTERN_GAP_BYTES:
+            return False
+    return any(
+        all(a[-1] < b[0] for a, b in itertools.pairwise(sorted(along, key=lambda it: it[0])))
+        for along in zip(*boxes, strict=True)
+    )

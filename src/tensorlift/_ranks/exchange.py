@@ -1,0 +1,169 @@
+"""A load whose shared bytes are read by one rank and passed to the others."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import msgspec
+
+from tensorlift._api.loader import Loader
+from tensorlift._api.loading import Loading, place_of
+from tensorlift._api.progress import Reporter
+from tensorlift._api.reads import Into, Read
+from tensorlift._format.header import Header
+from tensorlift._format.packing import item_bytes
+from tensorlift._frameworks import Device, Tensor
+from tensorlift._frameworks import torch as adapter
+from tensorlift._plan import boxes
+from tensorlift._plan.boxes import Box
+from tensorlift._plan.regions import region_of
+from tensorlift._plan.sharing import Piece, Sharing, Wanted
+from tensorlift._ranks.group import Ranks
+from tensorlift._storage.shards import Shard
+from tensorlift._text import printable
+from tensorlift.errors import MismatchError
+
+_READ_AHEAD_BYTES = 96 << 20
+
+
+class RankPeers:
+    """The other ranks, as a `Checkpoint` sees them."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+
+    def watching(self, report: Reporter) -> Reporter:
+        return self._ranks.watching(report)
+
+    def exchange(
+        self, shards: Sequence[Shard], loader: Loader, reads: Sequence[Read], possible: bool
+    ) -> "Exchange | None":
+        possible &= all(isinstance(read.device, adapter.TorchDevice) for read in reads)
+        from_storage = loader.remote or loader.cache != "read"
+        everyone = self._ranks.gather([_fingerprint(shards), possible, from_storage])
+        if others := [rank for rank, it in enumerate(everyone) if it[0] != everyone[0][0]]:
+            raise MismatchError(
+                f"{printable(shards[0].source.name)}: ranks 0 and {others[0]} of the group have "
+                "opened different checkpoints, or different versions of one."
+            )
+        # From the page cache, a rank reads faster than it could be sent anything.
+        if not all(it[1] for it in everyone) or not any(it[2] for it in everyone):
+            return None
+        return Exchange(self._ranks, shards, loader, reads)
+
+
+class Exchange:
+    def __init__(
+        self, ranks: Ranks, shards: Sequence[Shard], loader: Loader, reads: Sequence[Read]
+    ) -> None:
+        self._ranks, self._routes, self._reads = ranks, loader.routes, reads
+        self._shard_of = {name: shard for shard in shards for name in shard.header.entries}
+        self._targets: dict[str, dict[Box, list[tuple[Read, Tensor]]]] = {}
+        self.unreliable: set[str] = set()
+
+    def run(self, report: Reporter) -> dict[str, Tensor]:
+        tensors = {read.label: place_of(read)[0] for read in self._reads}
+        try:
+            for read in (read for read in self._reads if read.nbytes):
+                box = read.region.box if read.region else boxes.whole(self._shape(read.name))
+                target = tensors[read.label].detach().view(boxes.shape_of(box))
+                self._targets.setdefault(read.name, {}).setdefault(box, []).append((read, target))
+            sharing = Sharing(self._wanted(), self._ranks.rank, self._ranks.world)
+            self.unreliable = {read.label for read in self._reads if read.into}
+            done = self._pass_around(sharing.rounds, report)
+            alone = [it for name, own in sharing.alone.items() for it in self._alone(name, own)]
+            later = report and (lambda nbytes: report(done + nbytes))
+            Loading(Loader.for_reads(alone, self._routes), alone, report=later).take_all()
+        except BaseException:
+            tensors.clear()
+            raise
+        finally:
+            self._targets.clear()
+            for device in {read.device for read in self._reads}:
+                device.synchronize()
+        return tensors
+
+    def _wanted(self) -> Iterator[Wanted]:
+        own = {
+            name: [[(it.start, it.stop, it.step) for it in box] for box in targets]
+            for name, targets in self._targets.items()
+        }
+        wishes: dict[str, dict[Box, list[int]]] = {}
+        for rank, theirs in enumerate(self._ranks.gather(own)):
+            for name, parts in theirs.items():
+                for part in parts:
+                    box = tuple(range(*taken) for taken in part)
+                    wishes.setdefault(name, {}).setdefault(box, []).append(rank)
+        for name in filter(wishes.__contains__, self._shard_of):
+            yield Wanted(name, self._shape(name), item_bytes(self._code(name)), wishes[name])
+
+    def _pass_around(self, rounds: list[list[Piece]], report: Reporter) -> int:
+        ranks, done = self._ranks, 0
+        device = adapter.open_device(ranks.device)
+        own = (piece for pieces in rounds for piece in pieces if piece.reader == ranks.rank)
+        reads = [self._read(piece.name, piece.box, device) for piece in own]
+        loader, idle = Loader.for_reads(reads, self._routes), ranks.watching(None)
+        with closing(Loading(loader, reads, read_ahead=_READ_AHEAD_BYTES, report=idle)) as loading:
+            for pieces in rounds:
+                sending: list[list[Tensor]] = [[] for _ in range(ranks.world)]
+                coming: list[list[tuple[str, Box]]] = [[] for _ in range(ranks.world)]
+                for name, box, reader, parts in pieces:
+                    taken = loading.take() if reader == ranks.rank else None
+                    for part, receivers in parts:
+                        for receiver in receivers if taken else ():
+                            assert taken
+                            sending[receiver].append(taken[1][boxes.within(part, box)])
+                        coming[reader] += [(name, part)] * (ranks.rank in receivers)
+                done += self._receive(sending, coming)
+                if report:
+                    report(done)
+        return done
+
+    def _receive(self, sending: list[list[Tensor]], coming: list[list[tuple[str, Box]]]) -> int:
+        sizes = [sum(self._bytes(*it) for it in parts) for parts in coming]
+        received, at = self._ranks.swap(sending, sizes), 0
+        for name, part in (it for parts in coming for it in parts):
+            content = received[at : (at := at + self._bytes(name, part))]
+            if content.storage_offset() % item_bytes(self._code(name)):
+                content = content.clone()
+            for read, target in self._targets_of(name, part):
+                read.device.write(target, (), content, self._code(name))
+        return at
+
+    def _alone(self, name: str, parts: list[Box]) -> Iterator[Read]:
+        for part in parts:
+            for read, target in self._targets_of(name, part):
+                same = target.dtype == adapter.torch_dtype(self._code(name))
+                direct = same and target.is_contiguous() and read.direct
+                into = Into(target, target.data_ptr() if direct else None)
+                yield self._read(name, part, read.device, into)
+
+    def _targets_of(self, name: str, part: Box) -> Iterator[tuple[Read, Tensor]]:
+        """A part was cut from one of this rank's boxes, and may happen to lie in others too."""
+        for box, targets in self._targets[name].items():
+            if boxes.clipped(box, part) == part:
+                yield from ((read, it[boxes.within(part, box)]) for read, it in targets)
+
+    def _read(self, name: str, box: Box, device: Device, into: Into | None = None) -> Read:
+        region = region_of(self._shape(name), item_bytes(self._code(name)), boxes.index_of(box))
+        return self._routes.read(self._shard_of[name], name, device, region, into=into)
+
+    def _code(self, name: str) -> str:
+        return self._shard_of[name].header.entries[name].dtype
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        return adapter.torch_shape(self._shard_of[name].header.entries[name])
+
+    def _bytes(self, name: str, box: Box) -> int:
+        return boxes.items_in(box) * item_bytes(self._code(name))
+
+
+def _fingerprint(shards: Sequence[Shard]) -> list[Any]:
+    """Ranks may have one file under different paths, or some in a cache and some not."""
+    remote = [it.source.version for it in shards if it.source.may_change]
+    return [list(map(_sum_of, (shard.header for shard in shards))), remote]
+
+
+def _sum_of(header: Header) -> int:
+    return zlib.crc32(msgspec.json.encode([dict(header.entries), header.metadata]))

@@ -1,0 +1,171 @@
+"""The ranks of one call, which all succeed or all raise.
+
+Each exchange of data follows one of status, and all exchanges of status have one form. So a rank
+that fails at any point makes one more of those, and meets the others at whichever is their next.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from tensorlift._api.progress import Reporter
+from tensorlift._text import printable
+from tensorlift.errors import SafetensorError, TransferError, _both
+
+_POLL_SECONDS = 0.5
+_ROLL_CALL_SECONDS = 3
+
+
+class _EndedError(TransferError):
+    """Every rank knows already, so no more is exchanged."""
+
+
+class _CalledOffError(Exception):
+    """Another rank has failed, and is waiting to say why."""
+
+
+class Ranks:
+    def __init__(self, group: Any, location: str) -> None:
+        if not (dist.is_available() and dist.is_initialized()):
+            raise RuntimeError("call torch.distributed.init_process_group first")
+        self._group: Any = group or dist.group.WORLD
+        self._location = location
+        self.rank, self.world = dist.get_rank(self._group), dist.get_world_size(self._group)
+        if self.rank < 0:
+            raise ValueError("this process is not in the group")
+        backend = str(dist.get_backend(self._group))
+        self._on_gpu = "nccl" in backend
+        self._status_device = "cuda" if self._on_gpu and "gloo" not in backend else "cpu"
+        self._store = dist.distributed_c10d._get_default_store()
+        self._key: str | None = None  # Of this call, in the store.
+        self._polled = time.monotonic()
+
+    @property
+    def device(self) -> torch.device:
+        """Where data must be to travel."""
+        return (
+            torch.device("cuda", torch.cuda.current_device())
+            if self._on_gpu
+            else torch.device("cpu")
+        )
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        self._key = f"tensorlift/{self.gather(os.urandom(8).hex())[0]}"
+        try:
+            yield
+            self.gather()
+        except _EndedError:
+            raise
+        except _CalledOffError:
+            self.gather()
+            raise
+        except BaseException as error:
+            with contextlib.suppress(RuntimeError):
+                self._store.set(self._key, "failed")
+            with contextlib.suppress(_EndedError):
+                self._exchange(
+                    f"{type(error).__name__}: {error}"[:4000].encode(errors="replace"), True
+                )
+            if isinstance(error, Exception):
+                _name_the_rank(error, dist.get_rank())
+            raise
+
+    def gather(self, value: Any = None) -> list[Any]:
+        """Each rank's value, sent as JSON. Raises where a rank has failed instead."""
+        sent = b"" if value is None else zlib.compress(json.dumps(value).encode(), 1)
+        return [
+            json.loads(zlib.decompress(it)) if it else None for it in self._exchange(sent, False)
+        ]
+
+    def watching(self, report: Reporter) -> Reporter:
+        """A reporter that also ends a long read when another rank has failed."""
+
+        def watch(done: int) -> None:
+            if report:
+                report(done)
+            if self._key and time.monotonic() > self._polled + _POLL_SECONDS:
+                self._polled = time.monotonic()
+                if self._store.check([self._key]):
+                    raise _CalledOffError
+
+        return watch
+
+    def swap(self, sending: Sequence[Sequence[torch.Tensor]], sizes: Sequence[int]) -> torch.Tensor:
+        """Sends each rank some tensors. Returns what all have sent here, as bytes end to end."""
+        counts = [sum(tensor.nbytes for tensor in tensors) for tensors in sending]
+        sent = torch.empty(sum(counts), dtype=torch.uint8, device=self.device)
+        received = torch.empty(sum(sizes), dtype=torch.uint8, device=self.device)
+        at = 0
+        for tensor in itertools.chain(*sending):
+            as_bytes = bytes_of(tensor)
+            sent[at : (at := at + tensor.nbytes)].view(as_bytes.shape).copy_(as_bytes)
+        self.gather()
+        with self._in_contact():
+            dist.all_to_all_single(received, sent, list(sizes), counts, group=self._group)
+        return received
+
+    def _exchange(self, content: bytes, failed: bool) -> list[bytes]:
+        with self._in_contact():
+            states = self._all_gather(torch.tensor([failed, len(content)], device="cpu")).tolist()
+            contents = [b""] * self.world
+            if longest := max(length for _, length in states):
+                padded = torch.frombuffer(bytearray(content.ljust(longest)), dtype=torch.uint8)
+                rows = zip(self._all_gather(padded).numpy(), states, strict=True)
+                contents = [row[:length].tobytes() for row, (_, length) in rows]
+        for rank, (has_failed, _) in enumerate(states):
+            if has_failed:
+                cause = printable(contents[rank].decode(errors="replace"))
+                raise _EndedError(f"rank {dist.get_global_rank(self._group, rank)} failed: {cause}")
+        return contents
+
+    def _all_gather(self, own: torch.Tensor) -> torch.Tensor:
+        own = own.to(self._status_device)
+        everyone = own.new_empty(self.world, len(own))
+        dist.all_gather(list(everyone), own, group=self._group)
+        return everyone.cpu()
+
+    @contextlib.contextmanager
+    def _in_contact(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            kind: type = type(error)
+            cause = f"lost contact with {self._roll_call()}: {error}"
+            raise _both(_EndedError, kind)(f"{printable(self._location)}: {cause}") from error
+
+    def _roll_call(self) -> str:
+        """A collective's own error does not say who has gone."""
+        keys = {f"{self._key}/{rank}": rank for rank in dist.get_process_group_ranks(self._group)}
+        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        try:
+            self._store.set(f"{self._key}/{dist.get_rank()}", "here")
+            time.sleep(max(0, deadline - time.monotonic()))
+            absent = [str(rank) for key, rank in keys.items() if not self._store.check([key])]
+        except RuntimeError:
+            return "rank 0 or the launcher"
+        return f"rank {', '.join(absent)}" if absent else "the other ranks"
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of any strides with one more dimension. gloo refuses several dtypes."""
+    return (
+        tensor.unsqueeze(-1).as_strided((*tensor.shape, 1), (*tensor.stride(), 1)).view(torch.uint8)
+    )
+
+
+def _name_the_rank(error: Exception, rank: int) -> None:
+    if isinstance(error, OSError) and error.strerror:
+        error.strerror = f"rank {rank} failed: {error.strerror}"
+    elif isinstance(error, SafetensorError | ValueError | TypeError | RuntimeError) and error.args:
+        error.args = (f"rank {rank} failed: {error.args[0]}", *error.args[1:])
+    else:
+        error.add_note(f"rank {rank} failed")

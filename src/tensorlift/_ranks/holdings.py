@@ -1,0 +1,74 @@
+"""Who holds which part of each tensor of a save."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from tensorlift._api.save_plan import Target, borrow_tensor, check_names, find_ties, refusal
+from tensorlift._format.layout import Spec
+from tensorlift._format.packing import item_bytes
+from tensorlift._frameworks import UnsupportedError, state_of
+from tensorlift._frameworks.torch_outgoing import spec_of
+from tensorlift._frameworks.torch_sharded import is_sharded, local_part
+from tensorlift._plan import boxes
+from tensorlift._plan.boxes import Box
+from tensorlift._ranks.group import Ranks
+from tensorlift._text import printable, quoted
+from tensorlift.errors import MismatchError
+
+
+class Holdings:
+    """A name need not be on every rank. A plain tensor is taken from the first rank that has it."""
+
+    def __init__(
+        self, ranks: Ranks, tensors: Any, target: Target, metadata: Mapping[str, str]
+    ) -> None:
+        self._target = target
+        values, twins = state_of(tensors)
+        check_names(values, target)
+        self.own: dict[str, tuple[torch.Tensor, Box]] = {}
+        described = {name: self._describe(name, value) for name, value in values.items()}
+        outgoing = {name: borrow_tensor(name, it, target) for name, (it, _) in self.own.items()}
+        self.specs: dict[str, Spec] = {}
+        self.holders: dict[str, dict[Box, list[int]]] = {}
+        self.ties: dict[str, str] = {}
+        for rank, (theirs, ties) in enumerate(
+            ranks.gather([described, find_ties(outgoing, twins, metadata)])
+        ):
+            self.ties = ties | self.ties
+            for name, (code, shape, sharded, edges) in theirs.items():
+                self._note(rank, name, Spec(code, tuple(shape)), sharded, edges)
+        self.ties = {name: kept for name, kept in self.ties.items() if kept not in self.ties}
+        self.specs = {name: spec for name, spec in self.specs.items() if name not in self.ties}
+        for name, spec in self.specs.items():
+            held = sum(map(boxes.items_in, self.holders[name]))
+            if held * item_bytes(spec.dtype) != spec.nbytes:
+                raise self._mismatch(name, "the ranks of the group do not hold it exactly once")
+
+    def _describe(self, name: str, value: Any) -> list[Any]:
+        try:
+            if not isinstance(value, torch.Tensor):
+                raise TypeError(f"it is a {type(value).__name__}, not a torch tensor")
+            sharded = is_sharded(value)
+            local, box = local_part(value) if sharded else (value, boxes.whole(value.shape))
+            spec = spec_of(value.dtype, tuple(value.shape))
+        except (UnsupportedError, TypeError) as error:
+            raise refusal(self._target, name, error) from None
+        self.own[name] = (local.detach(), box)
+        return [*spec, sharded, [(it.start, it.stop) for it in box]]
+
+    def _note(
+        self, rank: int, name: str, spec: Spec, sharded: bool, edges: list[list[int]]
+    ) -> None:
+        if self.specs.setdefault(name, spec) != spec:
+            raise self._mismatch(name, f"rank {rank} has another shape or dtype for it")
+        holders = self.holders.setdefault(name, {})
+        box = tuple(range(*it) for it in edges)
+        if boxes.items_in(box) and (sharded or not holders):
+            holders.setdefault(box, []).append(rank)
+
+    def _mismatch(self, name: str, cause: str) -> MismatchError:
+        return MismatchError(
+            f"{printable(self._target.name)}: cannot save {quoted(name)}: {cause}."
+        )

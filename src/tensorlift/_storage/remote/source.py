@@ -1,0 +1,105 @@
+"""One remote object, pinned to the version that was first seen."""
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
+
+from tensorlift._format.lookalikes import SNIFF_BYTES
+from tensorlift._storage.remote.client import EmptyRangeError, attempt, changed, obstore
+from tensorlift._text import printable
+from tensorlift.errors import TransferError
+
+_PIECE_BYTES = 512 << 10  # Stays in a core's cache on its way to the tensor.
+
+
+class Address(NamedTuple):
+    store: Any
+    key: str
+
+
+class RemoteSource:
+    def __init__(
+        self, name: str, address: Address, renew: Callable[[], Address] | None = None
+    ) -> None:
+        """`name` holds no secret. `renew` gives a new address where a signed one has expired."""
+        self.name = name
+        self._address, self._renew = address, renew
+        self.may_change = renew is None  # Only the Hub renews, and its commits do not change.
+        self._renewing = threading.Lock()
+        self._version: dict[str, Any] = {}
+        self.size, self._start = 0, b""
+        try:
+            answer = self._get({"range": (0, SNIFF_BYTES)})
+        except EmptyRangeError:
+            return
+        self._version, self.size = answer.meta, answer.meta["size"]
+        self._start = b"".join(self._body(answer, 0, min(self.size, SNIFF_BYTES)))
+
+    @property
+    def version(self) -> str:
+        return _version_of(self._version) if self._version else ""
+
+    @property
+    def file(self) -> Any:
+        """What a job takes in place of an open file."""
+        return self
+
+    def share(self) -> Self:
+        return self
+
+    def close(self) -> None:
+        """It holds nothing open."""
+
+    def check_unchanged(self) -> None:
+        """Every answer has been checked already."""
+
+    def read(self, offset: int, length: int) -> bytearray:
+        content = bytearray(self._start[offset : offset + length])
+        if len(content) < length:
+            for piece in self.fetch(offset + len(content), offset + length):
+                content += piece
+        return content
+
+    def fetch(self, begin: int, end: int) -> Iterator[bytes]:
+        options: dict[str, Any] = {"range": (begin, end)}
+        # A weak tag never matches. The answer's own version is compared in any case.
+        if (tag := self._version["e_tag"]) and not tag.startswith("W/"):
+            options["if_match"] = tag
+        try:
+            answer = self._get(options)
+        except (EmptyRangeError, FileNotFoundError):
+            raise changed(self.name) from None
+        if _version_of(answer.meta) != self.version:
+            raise changed(self.name)
+        return self._body(answer, begin, end)
+
+    def _get(self, options: dict[str, Any]) -> Any:
+        def get(address: Address) -> Any:
+            return attempt(self.name, "read it", lambda: obstore().get(*address, options=options))
+
+        address = self._address
+        try:
+            return get(address)
+        except PermissionError:
+            if not self._renew:
+                raise
+        with self._renewing:
+            if self._address is address:
+                self._address = self._renew()
+        return get(self._address)
+
+    def _body(self, answer: Any, begin: int, end: int) -> Iterator[bytes]:
+        left = end - begin if tuple(answer.range) == (begin, end) else -1
+        pieces = iter(answer.stream(_PIECE_BYTES))
+        while left >= 0 and (piece := attempt(self.name, "read it", lambda: next(pieces, b""))):
+            if (left := left - len(piece)) >= 0:
+                yield piece
+        if left:
+            raise TransferError(
+                f"{printable(self.name)}: the server did not send bytes {begin:,} to {end:,} as it "
+                "was asked to."
+            )
+
+
+def _version_of(meta: dict[str, Any]) -> str:
+    return f"{meta['size']} {meta['e_tag'] or meta['last_modified']}"

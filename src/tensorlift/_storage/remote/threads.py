@@ -1,0 +1,58 @@
+"""Threads for requests, which nobody has to wait for: a stalled request cannot be interrupted."""
+
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+_OPENING_THREADS = 16
+
+
+class Requests:
+    """Runs functions in order on daemon threads, which end when there is nothing left."""
+
+    def __init__(self, most_threads: int) -> None:
+        self._most_threads = most_threads
+        self._threads = 0
+        self._waiting: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._lock = threading.Lock()
+
+    def submit(self, function: Callable[[], _Result]) -> Future[_Result]:
+        future: Future[_Result] = Future()
+        with self._lock:
+            self._waiting.append((future, function))
+            if self._threads < self._most_threads:
+                threading.Thread(target=self._work, name="tensorlift request", daemon=True).start()
+                self._threads += 1
+        return future
+
+    def drop_waiting(self) -> None:
+        with self._lock:
+            self._waiting.clear()
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._threads -= 1
+                    return
+                future, function = self._waiting.popleft()
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+
+
+def side_by_side(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    """Ctrl-C ends the wait, which it could not inside a request."""
+    requests = Requests(_OPENING_THREADS)
+    try:
+        futures = [requests.submit(functools.partial(function, item)) for item in items]
+        return [future.result() for future in futures]
+    finally:
+        requests.drop_waiting()

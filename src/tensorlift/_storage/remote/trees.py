@@ -1,0 +1,148 @@
+"""Places that hold objects under names with slashes: a store, or a web server."""
+
+import base64
+import os
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
+
+from tensorlift._storage.remote.client import attempt, obstore
+from tensorlift._storage.remote.source import Address, RemoteSource
+from tensorlift._storage.source import Source
+from tensorlift._text import printable
+
+_VARIABLES = {"s3": "AWS", "s3a": "AWS", "gs": "GOOGLE"} | dict.fromkeys(
+    ("az", "azure", "abfs", "abfss", "adl"), "AZURE"
+)
+# `timeout` covers a whole request of at most 32 MiB, and `read_timeout` a silence.
+_TIMEOUTS = {"timeout": "300s", "read_timeout": "20s", "connect_timeout": "5s"}
+_CLIENT_KEYS = (
+    *_TIMEOUTS,
+    *("allow_http", "allow_invalid_certificates", "http1_only", "http2_only", "user_agent"),
+    *("proxy_url", "proxy_ca_certificate", "proxy_excludes"),
+)
+_RETRIES = {"retry_timeout": timedelta(seconds=60)}
+
+
+class Tree(ABC):
+    changes = True  # Whether a name can come to hold other bytes.
+
+    @abstractmethod
+    def name(self, key: str) -> str:
+        """For messages, and so without a secret."""
+
+    @abstractmethod
+    def open(self, key: str) -> Source | RemoteSource: ...
+
+    def names(self, folder: str) -> list[str] | None:
+        """None where it cannot list."""
+        return None
+
+    def beside(self, key: str, name: str) -> str:
+        return self.inside(posixpath.dirname(key), name)
+
+    def inside(self, folder: str, name: str) -> str:
+        return posixpath.join(folder, posixpath.normpath(name))
+
+
+class StoreTree(Tree):
+    def __init__(self, store: Any, prefix: str) -> None:
+        self.store, self._prefix = store, prefix
+
+    def name(self, key: str) -> str:
+        return self._prefix + key
+
+    def open(self, key: str) -> RemoteSource:
+        return RemoteSource(self.name(key), Address(self.store, key))
+
+    def names(self, folder: str) -> list[str] | None:
+        if isinstance(self.store, obstore().store.HTTPStore):
+            return None
+        listing = obstore().list_with_delimiter
+        try:
+            found = attempt(
+                self.name(folder), "list it", lambda: listing(self.store, folder or None)
+            )
+        except PermissionError:
+            return None  # The right to read does not bring the right to list.
+        return [posixpath.basename(it["path"]) for it in found["objects"]]
+
+
+class WebTree(Tree):
+    """Its keys are the paths of URLs, as they are sent. The query goes with every request."""
+
+    def __init__(self, url: str, headers: Mapping[str, str] | None = None) -> None:
+        parts = urlsplit(url)
+        self._site = f"{parts.scheme.lower()}://{parts.netloc.rpartition('@')[2]}"
+        self._query = f"?{parts.query}" if parts.query else ""
+        self._headers = dict(headers or {})
+        self.key = parts.path or "/"
+        if parts.username is not None:
+            secret = f"{unquote(parts.username)}:{unquote(parts.password or '')}".encode()
+            self._headers["Authorization"] = f"Basic {base64.b64encode(secret).decode()}"
+
+    def name(self, key: str) -> str:
+        return self._site + key
+
+    def address(self, key: str) -> Address:
+        options = _TIMEOUTS | {"allow_http": True, "default_headers": self._headers}
+        make, url = obstore().store.HTTPStore, self.name(key) + self._query
+        store = attempt(
+            self.name(key),
+            "open it",
+            lambda: make(url, client_options=options, retry_config=_RETRIES),
+        )
+        return Address(store, "")
+
+    def open(self, key: str) -> RemoteSource:
+        return RemoteSource(self.name(key), self.address(key))
+
+    def inside(self, folder: str, name: str) -> str:
+        return super().inside(folder, quote(name))
+
+
+def tree_of(location: str, store: Any) -> tuple[Tree, str]:
+    """Where a location is, and its key there."""
+    if store is not None:
+        if not type(store).__module__.startswith("obstore") and not hasattr(store, "get_range"):
+            raise TypeError(f"store= takes an obstore store, not {type(store).__name__}")
+        if "://" in location:
+            raise ValueError("with store=, the location is a key in that store and not a URL")
+        return StoreTree(store, f"<{type(store).__name__}>/"), location.strip("/")
+    scheme, _, rest = location.partition("://")
+    scheme = scheme.lower()
+    if scheme in ("http", "https"):
+        return (web := WebTree(location)), web.key
+    if scheme == "hf":
+        from tensorlift._storage.remote.hub import HubTree
+
+        return (hub := HubTree(location)), hub.key
+    if scheme not in _VARIABLES:
+        known = "s3://, gs://, az://, https://, http:// and hf://"
+        raise ValueError(f"{printable(scheme)}:// is not a known scheme; those are {known}")
+    bucket, _, key = rest.partition("/")
+    if ":" in bucket.rpartition("@")[0] or "?" in rest:
+        raise ValueError(
+            f"a {scheme}:// URL takes no password and no query. Put credentials in the "
+            "environment, or pass a key and store=."
+        )
+    root, options = f"{scheme}://{bucket}", _client_options(_VARIABLES[scheme])
+    make = obstore().store.from_url
+    store = attempt(
+        root, "open it", lambda: make(root, client_options=options, retry_config=_RETRIES)
+    )
+    return StoreTree(store, f"{root}/"), key.strip("/")
+
+
+def _client_options(prefix: str) -> dict[str, Any]:
+    """Any option that we pass hides all of those that obstore would take from the environment."""
+    ours = {name: it for name, it in os.environ.items() if name.startswith(f"{prefix}_")}
+    options: dict[str, Any] = dict(_TIMEOUTS)
+    options["allow_http"] = "AZURE_STORAGE_USE_EMULATOR" in ours or any(
+        value.startswith("http://") for name, value in ours.items() if "ENDPOINT" in name
+    )
+    given = {key: ours.get(f"{prefix}_{key.upper()}") for key in _CLIENT_KEYS}
+    return options | {key: value for key, value in given.items() if value}

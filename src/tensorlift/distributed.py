@@ -1,0 +1,164 @@
+"""Loading and saving on torch.distributed. Every rank of the group makes the same call.
+
+When one rank fails, every rank raises, naming that rank and the cause.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from tensorlift._api.checkpoint import Checkpoint
+from tensorlift._api.matching import IncompatibleKeys, Rename
+from tensorlift._api.progress import progress_bar
+from tensorlift._api.save import DEFAULT_SHARD_BYTES
+from tensorlift._api.save_plan import copy_metadata, find_target, lay_out
+from tensorlift._api.selection import Select
+from tensorlift._frameworks import Tensor
+from tensorlift._pump import IO
+from tensorlift._pump.settings import checked_io
+from tensorlift._ranks.exchange import RankPeers
+from tensorlift._ranks.gathering import gathered, writer_of
+from tensorlift._ranks.group import Ranks
+from tensorlift._ranks.holdings import Holdings
+from tensorlift._ranks.saving import save_locally, save_to_bucket
+from tensorlift._storage.shards import Location, open_shards
+
+__all__ = ["load", "load_into", "save"]
+
+
+def load(
+    location: Location,
+    *,
+    group: Any = None,
+    device: object = None,
+    dtype: object = None,
+    select: Select = None,
+    framework: str = "torch",
+    verify: bool = False,
+    progress: bool = False,
+    variant: str | None = None,
+    store: Any = None,
+    io: IO | None = None,
+) -> dict[str, Tensor]:
+    """`tensorlift.load`, where bytes that several ranks need are read from storage once.
+
+    Each rank gives its own `select`, `device` and `dtype`.
+    """
+    with _opened(group, location, variant, store, io) as checkpoint:
+        return checkpoint.load(
+            device=device,
+            dtype=dtype,
+            select=select,
+            framework=framework,
+            verify=verify,
+            progress=progress,
+        )
+
+
+def load_into(
+    target: Any,
+    location: Location,
+    *,
+    group: Any = None,
+    select: Select = None,
+    strict: bool = True,
+    rename: Rename = None,
+    device: object = None,
+    verify: bool = False,
+    progress: bool = False,
+    variant: str | None = None,
+    store: Any = None,
+    io: IO | None = None,
+) -> IncompatibleKeys:
+    """`tensorlift.load_into`, shared likewise. No rank writes unless the names fit on all."""
+    with _opened(group, location, variant, store, io) as checkpoint:
+        return checkpoint.load_into(
+            target,
+            select=select,
+            strict=strict,
+            rename=rename,
+            device=device,
+            verify=verify,
+            progress=progress,
+        )
+
+
+def save(
+    tensors: Any,
+    location: str | os.PathLike[str],
+    *,
+    group: Any = None,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_bytes: int = DEFAULT_SHARD_BYTES,
+    stem: str = "model",
+    variant: str | None = None,
+    checksums: bool = False,
+    durable: bool = True,
+    wait: bool = True,
+    progress: bool = False,
+    store: Any = None,
+    io: IO | None = None,
+) -> None:
+    """`tensorlift.save` of a model whose tensors may be DTensors, without gathering it anywhere.
+
+    The location is a bucket, or a path that every rank sees. Rank 0's metadata is saved.
+    """
+    ranks = Ranks(group, "saving")
+    with ranks.together():
+        if not wait:
+            raise ValueError("a distributed save cannot finish in the background")
+        if not isinstance(location, str | os.PathLike):
+            raise TypeError("a distributed save goes to a path or a bucket")
+        target, io = find_target(location, stem, variant, store), checked_io(io)
+        own = [copy_metadata(metadata, target), target.is_folder, max_shard_bytes, bool(checksums)]
+        everyone = ranks.gather(own)
+        if any(theirs[1:] != own[1:] for theirs in everyone):
+            raise ValueError("the ranks differ in their location, max_shard_bytes or checksums")
+        metadata = everyone[0][0]
+        held = Holdings(ranks, tensors, target, metadata or {})
+        options: Any = {"max_shard_bytes": max_shard_bytes, "checksums": checksums}
+        metadata = {**(metadata or {}), **held.ties} if held.ties else metadata
+        layouts = lay_out(held.specs, metadata, target, for_torch=True, **options)
+        mine = (it for n, it in enumerate(layouts) if writer_of(n, ranks.world) == ranks.rank)
+        with progress_bar(
+            progress, "Saving", sum(it.size - it.data_start for it in mine)
+        ) as report:
+
+            def stretches() -> Iterator[tuple[int, str, torch.Tensor]]:
+                done = 0
+                for stretch in gathered(ranks, layouts, held.holders, held.own):
+                    yield stretch
+                    if report:
+                        report(done := done + stretch[2].nbytes)
+
+            if target.bucket:
+                save_to_bucket(ranks, target.bucket, layouts, stretches, checksums)
+            else:
+                save_locally(
+                    ranks, target, layouts, stretches, io, checksums=checksums, durable=durable
+                )
+
+
+@contextmanager
+def _opened(
+    group: Any, location: Location, variant: str | None, store: Any, io: IO | None
+) -> Iterator[Checkpoint]:
+    ranks = Ranks(group, "loading")
+    with ranks.together():
+        io = checked_io(io)
+        on_the_hub = isinstance(location, str) and location.lower().startswith("hf://")
+        pinned = ranks.gather(_at_its_commit(location) if on_the_hub and ranks.rank == 0 else None)
+        name, shards = open_shards((on_the_hub and pinned[0]) or location, variant, store)
+        with Checkpoint(name, shards, io, RankPeers(ranks)) as checkpoint:
+            yield checkpoint
+
+
+def _at_its_commit(location: Any) -> str:
+    """A branch can move between the requests of two ranks."""
+    from tensorlift._storage.remote.hub import HubTree
+
+    tree = HubTree(location)
+    return tree.name(tree.key)

@@ -1,0 +1,177 @@
+"""What each rank runs under torchrun: on_ranks.py BACKEND FOLDER LOCATION SCENARIO..."""
+
+import os
+import random
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.files import assert_same, model_like, read_as_transformers
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import tensorlift
+from tensorlift import Part, distributed
+from tensorlift._plan import sharing
+from tensorlift._ranks import gathering
+from tensorlift._ranks.group import Ranks
+
+BACKEND, FOLDER, LOCATION, *SCENARIOS = sys.argv[1:]
+FOLDER, DEVICE = Path(FOLDER), "cuda" if BACKEND == "nccl" else "cpu"
+dist.init_process_group(BACKEND)
+RANK, WORLD = dist.get_rank(), dist.get_world_size()
+sharing.ROUND_BYTES = gathering.ROUND_BYTES = 1 << 20  # So that small tensors take many rounds.
+TENSORS = model_like(4)
+swapped = []
+real_swap = Ranks.swap
+Ranks.swap = lambda *arguments: swapped.append(1) or real_swap(*arguments)
+
+
+def everything():
+    assert_same(distributed.load(LOCATION, device=DEVICE), TENSORS)
+
+
+def columns():
+    loaded = distributed.load(LOCATION, device=DEVICE, select={"embedding": Part(1, RANK, WORLD)})
+    assert_same(loaded, {"embedding": TENSORS["embedding"].chunk(WORLD, 1)[RANK]})
+
+
+def rows_need_no_exchange():
+    swapped.clear()
+    loaded = distributed.load(LOCATION, device=DEVICE, select={"head": Part(0, RANK, WORLD)})
+    assert_same(loaded, {"head": TENSORS["head"].chunk(WORLD)[RANK]})
+    assert not swapped
+
+
+def cached_file_needs_no_exchange():
+    swapped.clear()
+    assert_same(distributed.load(FOLDER / "local", device=DEVICE), TENSORS)
+    assert not swapped
+
+
+def any_overlap():
+    chance = random.Random(RANK)
+
+    def cut(size):
+        if size and chance.random() < 0.2:
+            return chance.randrange(size)
+        return slice(*sorted(chance.choices(range(size + 1), k=2)), chance.choice([1, 1, 2, 3]))
+
+    for _ in range(8):
+        names = chance.sample(["embedding", "head", "step", "nothing", "mask", "layer.4"], 4)
+        select = {
+            name: tuple(map(cut, TENSORS[name].shape[: chance.randrange(3)])) for name in names
+        }
+        loaded = distributed.load(LOCATION, device=DEVICE, select=select)
+        assert_same(loaded, {name: TENSORS[name][index] for name, index in select.items()})
+
+
+def subgroup():
+    group = dist.new_group([0, WORLD - 1])
+    if RANK in (0, WORLD - 1):
+        assert_same(distributed.load(LOCATION, group=group), TENSORS)
+
+
+def network(seed):
+    torch.manual_seed(seed)
+    sizes = {"a": (8, 1200), "b": (1200, 301), "c": (301, 2), "tied": (301, 2)}
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(*size) for name, size in sizes.items()})
+    model.tied.weight = model.c.weight
+    model.register_buffer("count", torch.tensor(seed, dtype=torch.int16))
+    return model.to(DEVICE)
+
+
+def sharded_networks():
+    line = init_device_mesh(DEVICE, (WORLD,))
+    plan = {"a": ColwiseParallel(), "b": RowwiseParallel()}
+    model = network(1)
+    for part in (model.a, model.b, [model.c, model.tied]):
+        fully_shard(part, mesh=line)
+    yield model
+    yield parallelize_module(network(1), line, plan)
+    if WORLD == 4:
+        grid = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("data", "tensor"))
+        model = parallelize_module(network(1), grid["tensor"], plan)
+        for part in (model.a, model.b):
+            fully_shard(part, mesh=grid["data"])
+        yield model
+
+
+def whole_state(model):
+    state = model.state_dict().items()
+    return {name: it.full_tensor() if isinstance(it, DTensor) else it for name, it in state}
+
+
+def dtensors():
+    expected = network(0).state_dict()
+    options = {"max_shard_bytes": 40_000, "checksums": True}
+    if RANK == 0:
+        tensorlift.save(network(0), FOLDER / "plain", **options)
+    dist.barrier()
+    elsewhere = f"{LOCATION}-saved"
+    for model in sharded_networks():
+        assert tensorlift.load_into(model, FOLDER / "plain") == ([], [])
+        assert_same(whole_state(model), expected)
+        for location in (FOLDER / "sharded", elsewhere, f"{elsewhere}.safetensors"):
+            distributed.save(model, location, **options)
+            with torch.no_grad():
+                for parameter in model.parameters():
+                    parameter.zero_()
+            assert distributed.load_into(model, location) == ([], [])
+            assert_same(whole_state(model), expected)
+            tensorlift.load(location, verify=True)
+        for file in (FOLDER / "plain").iterdir():
+            assert (FOLDER / "sharded" / file.name).read_bytes() == file.read_bytes()
+        dist.barrier()
+
+
+def names_on_some_ranks_only():
+    own = {f"stage.{RANK}": TENSORS["head"].to(DEVICE)[RANK:], "nothing": torch.ones(0)}
+    distributed.save(own, FOLDER / "stages", max_shard_bytes=1 << 20)
+    expected = {f"stage.{rank}": TENSORS["head"][rank:] for rank in range(WORLD)}
+    assert_same(read_as_transformers(FOLDER / "stages"), expected | {"nothing": torch.ones(0)})
+
+
+def one_rank_fails():
+    last = WORLD - 1
+    target = {"mask": torch.zeros(7 + (last == RANK), dtype=torch.bool)}
+    for call, cause in [
+        (
+            lambda: distributed.load(LOCATION, select=["absent" if last == RANK else "mask"]),
+            "absent",
+        ),
+        (lambda: distributed.load(FOLDER / ("gone" if last == RANK else "local")), "gone"),
+        (lambda: distributed.load_into(target, LOCATION, select=["mask"]), "shape"),
+        (
+            lambda: distributed.save({"w": 1 if last == RANK else torch.ones(1)}, FOLDER / "x"),
+            "int",
+        ),
+    ]:
+        with pytest.raises(Exception, match=f"(?s)rank {last} failed: .*{cause}"):
+            call()
+    assert not target["mask"].any()
+    assert not (FOLDER / "x").exists()
+    everything()
+
+
+def one_rank_fails_while_the_others_stall():
+    with pytest.raises(tensorlift.TransferError, match=r"rank 1 failed: .*400"):
+        distributed.load(f"{LOCATION}?rank={RANK}", select={"head": Part(0, RANK, WORLD)})
+
+
+def one_rank_dies():
+    if RANK == 1:
+        Ranks.swap = lambda *_: os._exit(0)
+    with pytest.raises(tensorlift.TransferError, match="lost contact with rank 1:"):
+        distributed.load(LOCATION)
+    print("done", flush=True)
+    os._exit(0)
+
+
+for scenario in SCENARIOS:
+    globals()[scenario]()
+dist.destroy_process_group()
+print("done", flush=True)

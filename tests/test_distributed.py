@@ -1,0 +1,98 @@
+"""Real processes under torchrun. What they run is in on_ranks.py."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support.files import model_like, write_file, write_sharded
+
+import tensorlift
+
+TENSORS = model_like(4)
+
+
+@pytest.fixture
+def torchrun(tmp_path):
+    write_sharded(tmp_path / "local", TENSORS)
+
+    def run(world, location, *scenarios, backend="gloo"):
+        meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        command = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            *meeting,
+            f"--nproc-per-node={world}",
+        ]
+        arguments = [
+            Path(__file__).with_name("on_ranks.py"),
+            backend,
+            tmp_path,
+            location,
+            *scenarios,
+        ]
+        loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        result = subprocess.run(
+            [*command, *map(str, arguments)],
+            env=os.environ | loopback,
+            capture_output=True,
+            text=True,
+            timeout=200,
+        )
+        assert result.returncode == 0, result.stderr[:9000]
+        return result.stdout.count("done")
+
+    return run
+
+
+def test_shared_bytes_are_fetched_once(torchrun, s3):
+    tensorlift.save(TENSORS, "", store=s3.store, max_shard_bytes=2 << 20)
+    assert torchrun(3, s3.url, "everything", "columns", "rows_need_no_exchange") == 3
+    fetched = s3.proxy.fetched
+    s3.proxy.requests.clear()
+    tensorlift.open(s3.url)
+    wanted = sum(it.nbytes for it in (*TENSORS.values(), TENSORS["embedding"], TENSORS["head"]))
+    assert fetched - 3 * 3 * s3.proxy.fetched == pytest.approx(wanted, rel=0.02)
+
+
+@pytest.mark.parametrize("world", [3, 4])
+def test_from_and_to_a_bucket(torchrun, s3, world):
+    tensorlift.save(TENSORS, "", store=s3.store, max_shard_bytes=2 << 20)
+    assert torchrun(world, s3.url, "any_overlap", "dtensors", "subgroup", "one_rank_fails") == world
+
+
+def test_local_files(torchrun, tmp_path):
+    scenarios = ["cached_file_needs_no_exchange", "dtensors", "names_on_some_ranks_only"]
+    assert torchrun(2, tmp_path / "local", *scenarios, "one_rank_fails") == 2
+
+
+def test_failure_ends_the_long_reads_of_others(torchrun, web):
+    write_file(web.root / "w.safetensors", TENSORS)
+
+    def fault(request):
+        if int(request.headers["range"].partition("-")[2]) > 100_000:
+            return 400 if request.path.endswith("rank=1") else "stall"
+
+    web.proxy.fault = fault
+    assert torchrun(2, f"{web.url}/w.safetensors", "one_rank_fails_while_the_others_stall") == 2
+    assert sum(it.path.endswith("rank=0") for it in web.proxy.requests) == 3  # It never retried.
+
+
+def test_rank_that_dies_is_named(torchrun, web):
+    write_file(web.root / "w.safetensors", TENSORS)
+    assert torchrun(3, f"{web.url}/w.safetensors", "one_rank_dies") == 2
+
+
+@pytest.mark.gpu
+def test_nccl_at_one_rank(torchrun, tmp_path):
+    scenarios = ["everything", "any_overlap", "dtensors", "names_on_some_ranks_only"]
+    assert torchrun(1, tmp_path / "local", *scenarios, "one_rank_fails", backend="nccl") == 1
+
+
+def test_without_a_process_group(tmp_path):
+    assert not torch.distributed.is_initialized()
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        tensorlift.distributed.load(tmp_path)

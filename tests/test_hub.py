@@ -1,0 +1,124 @@
+"""`hf://`, against a small Hub of our own and against the real one."""
+
+import json
+import re
+from types import SimpleNamespace
+
+import huggingface_hub.constants
+import pytest
+import safetensors.torch
+from support.files import assert_same, write_sharded
+from support.proxy import Server, reply
+
+import tensorlift
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+@pytest.fixture
+def hub(tmp_path, tensors, monkeypatch):
+    folder = write_sharded(tmp_path / "repository", tensors).parent
+    state = SimpleNamespace(asked=[], fetched=[], signature=0, folder=folder)
+
+    def send_range(handler, name):
+        content = (folder / name).read_bytes()
+        first, last = map(int, re.findall("[0-9]+", handler.headers["range"]))
+        part = content[first : last + 1]
+        described = f"bytes {first}-{first + len(part) - 1}/{len(content)}"
+        reply(handler, 206, {"content-range": described, "etag": '"of storage"'}, part)
+
+    def storage(handler):
+        state.fetched.append(handler)
+        name, _, signature = handler.path[1:].partition("?signature=")
+        send_range(handler, name) if signature == str(state.signature) else reply(handler, 403)
+
+    def site(handler):
+        state.asked.append(handler.path)
+        name = handler.path.rpartition("/")[2]
+        if handler.headers["authorization"] != "Bearer hf_dummy" or "org/model" not in handler.path:
+            reply(handler, 401, {"x-error-code": "RepoNotFound"})
+        elif handler.path.startswith("/api/"):
+            siblings = [{"rfilename": f"sub/{file.name}"} for file in folder.iterdir()]
+            info = {"id": "org/model", "sha": COMMIT, "siblings": siblings}
+            reply(handler, 200, body=json.dumps(info).encode())
+        elif name.endswith(".safetensors"):
+            location = f"{state.storage}/{name}?signature={state.signature}"
+            reply(handler, 302, {"location": location, "x-linked-etag": '"of the hub"'})
+        else:
+            send_range(handler, name) if handler.command == "GET" else reply(handler, 200)
+
+    with Server(site) as front, Server(storage) as back:
+        state.storage = back.url.replace("127.0.0.1", "localhost")
+        template = f"{front.url}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        monkeypatch.setenv("HF_TOKEN", "hf_dummy")
+        for name, value in {
+            "ENDPOINT": front.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": template,
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+        }.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        yield state
+
+
+def cache(hub, tmp_path, pattern):
+    repository = tmp_path / "cache" / "models--org--model"
+    (folder := repository / "snapshots" / COMMIT / "sub").mkdir(parents=True, exist_ok=True)
+    (repository / "refs").mkdir(exist_ok=True)
+    (repository / "refs" / "main").write_text(COMMIT)
+    for file in hub.folder.glob(pattern):
+        (folder / file.name).symlink_to(file)
+
+
+def test_one_commit_and_no_token_for_storage(hub, tensors, tmp_path, device):
+    assert_same(tensorlift.load("hf://org/model@refs/pr/7/sub", device=device), tensors)
+    resolved, *others = hub.asked
+    assert resolved.endswith("revision/refs%2Fpr%2F7")
+    assert all(COMMIT in path for path in others)
+    assert {request.headers["authorization"] for request in hub.fetched} == {None}
+    assert not (tmp_path / "cache").exists()
+
+
+def test_expired_location_is_renewed(hub, tensors):
+    with tensorlift.open("hf://org/model/sub") as checkpoint:
+        hub.signature += 1
+        assert_same(checkpoint.load(), tensors)
+
+
+def test_cached_shards_are_not_fetched(hub, tensors, tmp_path, device):
+    cache(hub, tmp_path, "*00002-of*")
+    assert_same(tensorlift.load("hf://org/model/sub", device=device), tensors)
+    assert {request.path[7:12] for request in hub.fetched} == {"00001", "00003"}
+
+
+def test_offline_mode_uses_the_cache_alone(hub, tensors, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    for pattern in ("nothing", "*.json"):
+        with pytest.raises(FileNotFoundError, match="offline"):
+            tensorlift.open("hf://org/model/sub/model.safetensors.index.json")
+        cache(hub, tmp_path, pattern)
+    cache(hub, tmp_path, "*.safetensors")
+    assert_same(tensorlift.load("hf://org/model/sub"), tensors)
+    assert hub.asked == hub.fetched == []
+
+
+def test_unknown_or_malformed_repository(hub):
+    with pytest.raises(FileNotFoundError, match="org/other") as caught:
+        tensorlift.open("hf://org/other")
+    assert "hf_dummy" not in str(caught.value)
+    for location in ("hf://model", "hf://org/model/../x", "hf://org/model@%2Fetc"):
+        with pytest.raises(ValueError, match="is not hf://"):
+            tensorlift.open(location)
+
+
+@pytest.mark.hub
+def test_published_model(tmp_path, monkeypatch):
+    name = "timm/resnet18.a1_in1k"
+    expected = safetensors.torch.load_file(
+        huggingface_hub.hf_hub_download(name, "model.safetensors")
+    )
+    with tensorlift.open(f"hf://{name}") as checkpoint:
+        assert_same(checkpoint.load(), expected)
+    assert next(iter(checkpoint.files)).startswith(huggingface_hub.constants.HF_HUB_CACHE)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    assert_same(tensorlift.load(f"hf://{name}"), expected)

@@ -1,0 +1,70 @@
+"""Saving to a real S3 server."""
+
+import pytest
+import torch
+from support.files import assert_same, model_like
+
+import tensorlift
+
+SHARDED = {"max_shard_bytes": 7 << 20}
+
+
+def test_bucket_gets_the_bytes_of_a_local_save(tmp_path, s3, device, place):
+    tensors = model_like(40)
+    options = {"max_shard_bytes": 21 << 20, "checksums": True, "metadata": {"k": "v"}}
+    tensorlift.save(tensors, tmp_path, **options)
+    tensorlift.save(place(tensors), s3.url, **options)
+    assert s3.names() == sorted(file.name for file in tmp_path.iterdir())
+    for name in s3.names():
+        assert bytes(s3.store.get(name).bytes()) == (tmp_path / name).read_bytes()
+    puts = [request.path for request in s3.proxy.requests if request.method == "PUT"]
+    assert any("partNumber=2" in path for path in puts)
+    assert puts[-1].endswith("index.json")
+
+
+def test_each_save_replaces_the_last_and_leaves_other_objects(s3):
+    s3.store.put("config.json", b"{}")
+    for seed, options in enumerate([SHARDED, SHARDED, SHARDED, {}, SHARDED]):
+        tensorlift.save(tensors := model_like(seed=seed), "", store=s3.store, **options)
+        assert_same(tensorlift.load(s3.url), tensors)
+        assert len(s3.names()) == (4 if options else 2)
+
+
+@pytest.mark.parametrize("failing", ["partNumber=2", "00002-of"])
+def test_failed_save_leaves_the_old_checkpoint_and_nothing_else(s3, failing):
+    options = {"max_shard_bytes": 21 << 20}
+    tensorlift.save(old := model_like(40), s3.url, **options)
+    before = s3.names()
+    s3.proxy.spoil(
+        400, 99, when=lambda request: request.method == "PUT" and failing in request.path
+    )
+    with pytest.raises(tensorlift.TransferError, match="400") as caught:
+        tensorlift.save(model_like(40, seed=1), s3.url, **options)
+    assert "Signature" not in str(caught.value)
+    assert (s3.names(), s3.unfinished_uploads()) == (before, [])
+    assert_same(tensorlift.load(s3.url), old)
+
+
+def test_failed_copy_aborts_the_upload(s3, fake_gpu):
+    tensors = {"w": fake_gpu.put(torch.ones(20 << 20))}
+    fake_gpu.fail("cuMemcpyDtoHAsync_v2", after=12)
+    with pytest.raises(tensorlift.TransferError, match="CUDA"):
+        tensorlift.save(tensors, f"{s3.url}/w.safetensors")
+    assert any(request.method == "DELETE" for request in s3.proxy.requests)
+    assert (s3.names(), s3.unfinished_uploads()) == ([], [])
+
+
+def test_writer_and_background_save(s3, tensors):
+    declared = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+    with tensorlift.Writer(f"{s3.url}/a", declared, checksums=True, **SHARDED) as writer:
+        for name in reversed(tensors):
+            writer.write(name, tensors[name])
+        assert s3.names() == []
+    tensorlift.save(tensors, f"{s3.url}/b", checksums=True, wait=False, **SHARDED).result()
+    for folder in "ab":
+        assert_same(tensorlift.load(f"{s3.url}/{folder}", verify=True), tensors)
+
+
+def test_web_server_takes_no_save():
+    with pytest.raises(ValueError, match="bucket"):
+        tensorlift.save({}, "http://127.0.0.1:1/w.safetensors")
