@@ -55,7 +55,7 @@ def test_shared_bytes_are_fetched_once(torchrun, s3):
     s3.proxy.requests.clear()
     tensorlift.open(s3.url)
     wanted = sum(it.nbytes for it in (*TENSORS.values(), TENSORS["embedding"], TENSORS["head"]))
-    assert fetched - 3 * 3 * s3.proxy.fetched == pytest.approx(wanted, rel=0.02)
+    assert fetched - 3 * 3 * s3.proxy.fetched == pytest.approx(wanted, rel=0.005)
 
 
 @pytest.mark.parametrize("world", [3, 4])

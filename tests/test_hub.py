@@ -33,7 +33,8 @@ def hub(tmp_path, tensors, monkeypatch):
         send_range(handler, name) if signature == str(state.signature) else reply(handler, 403)
 
     def site(handler):
-        state.asked.append(handler.path)
+        if "/org/" in handler.path:  # The Hub's client also makes requests of its own.
+            state.asked.append(handler.path)
         name = handler.path.rpartition("/")[2]
         if handler.headers["authorization"] != "Bearer hf_dummy" or "org/model" not in handler.path:
             reply(handler, 401, {"x-error-code": "RepoNotFound"})

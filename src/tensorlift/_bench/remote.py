@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 import tensorlift
@@ -84,6 +85,7 @@ def _streamer(threads: int | None) -> Contender:
 
 def _join(rank: int, meeting: str) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)  # As under torchrun.
     dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=RANKS)
 
 
@@ -117,7 +119,7 @@ def _of_every_rank(task: Task, tensors: Tensors) -> Tensors:
 _OURS = replace(LOAD, module="obstore")
 LOADERS = [
     _OURS,
-    *map(_streamer, (None, 2, 16)),
+    *map(_streamer, (None, 1, 2, 4)),
     Contender(
         "safetensors", "download, load_file and clone", _download_and_load, "safetensors.torch"
     ),

@@ -31,6 +31,7 @@ class Sharing:
         self.alone: dict[str, list[Box]] = {}  # What only this rank needs, and reads for itself.
         self.rounds: list[list[Piece]] = []
         self._loads = [(0, reader) for reader in range(world)]
+        self._in_this_turn = 0
         self._received = ROUND_BYTES
         self._sent: dict[int, int] = {}
         for tensor in wanted:
@@ -51,14 +52,22 @@ class Sharing:
                 continue
             nbytes = items_in(box) * tensor.item_bytes
             sent = sum(items_in(part) * len(ranks) for part, ranks in parts) * tensor.item_bytes
-            load, reader = self._loads[0]
-            heapq.heapreplace(self._loads, (load + nbytes, reader))
+            reader = self._reader_of(nbytes)
             if max(self._received + nbytes, self._sent.get(reader, 0) + sent) > ROUND_BYTES:
                 self.rounds.append([])
                 self._received, self._sent = 0, {}
             self._received += nbytes
             self._sent[reader] = self._sent.get(reader, 0) + sent
             self.rounds[-1].append(Piece(tensor.name, box, reader, parts))
+
+    def _reader_of(self, nbytes: int) -> int:
+        """The least loaded rank. Small neighbours stay with one, so that they share a request."""
+        load, reader = self._loads[0]
+        self._in_this_turn += nbytes
+        if self._in_this_turn >= ROUND_BYTES // len(self._loads) // 2:
+            heapq.heapreplace(self._loads, (load + self._in_this_turn, reader))
+            self._in_this_turn = 0
+        return reader
 
 
 def _stretches(tensor: Wanted) -> Iterator[list[tuple[Box, Sequence[int]]]]:

@@ -19,6 +19,7 @@ from tensorlift._plan import boxes
 from tensorlift._plan.boxes import Box
 from tensorlift._plan.regions import region_of
 from tensorlift._plan.sharing import Piece, Sharing, Wanted
+from tensorlift._pump import prefer_huge_pages
 from tensorlift._ranks.group import Ranks
 from tensorlift._storage.shards import Shard
 from tensorlift._text import printable
@@ -68,6 +69,8 @@ class Exchange:
             for read in (read for read in self._reads if read.nbytes):
                 box = read.region.box if read.region else boxes.whole(self._shape(read.name))
                 target = tensors[read.label].detach().view(boxes.shape_of(box))
+                if target.is_cpu and not read.into:
+                    prefer_huge_pages(target.data_ptr(), target.nbytes)
                 self._targets.setdefault(read.name, {}).setdefault(box, []).append((read, target))
             sharing = Sharing(self._wanted(), self._ranks.rank, self._ranks.world)
             self.unreliable = {read.label for read in self._reads if read.into}

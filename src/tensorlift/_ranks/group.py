@@ -47,6 +47,7 @@ class Ranks:
         self._store = dist.distributed_c10d._get_default_store()
         self._key: str | None = None  # Of this call, in the store.
         self._polled = time.monotonic()
+        self._buffers: dict[str, torch.Tensor] = {}
 
     @property
     def device(self) -> torch.device:
@@ -78,6 +79,8 @@ class Ranks:
             if isinstance(error, Exception):
                 _name_the_rank(error, dist.get_rank())
             raise
+        finally:
+            self._buffers.clear()
 
     def gather(self, value: Any = None) -> list[Any]:
         """Each rank's value, sent as JSON. Raises where a rank has failed instead."""
@@ -100,10 +103,9 @@ class Ranks:
         return watch
 
     def swap(self, sending: Sequence[Sequence[torch.Tensor]], sizes: Sequence[int]) -> torch.Tensor:
-        """Sends each rank some tensors. Returns what all have sent here, as bytes end to end."""
+        """Sends each rank some tensors. Returns all that was sent here, valid until the next swap."""
         counts = [sum(tensor.nbytes for tensor in tensors) for tensors in sending]
-        sent = torch.empty(sum(counts), dtype=torch.uint8, device=self.device)
-        received = torch.empty(sum(sizes), dtype=torch.uint8, device=self.device)
+        sent, received = self._buffer("sent", sum(counts)), self._buffer("received", sum(sizes))
         at = 0
         for tensor in itertools.chain(*sending):
             as_bytes = bytes_of(tensor)
@@ -112,6 +114,13 @@ class Ranks:
         with self._in_contact():
             dist.all_to_all_single(received, sent, list(sizes), counts, group=self._group)
         return received
+
+    def _buffer(self, role: str, nbytes: int) -> torch.Tensor:
+        """Kept between rounds: on the CPU, fresh pages cost more than the bytes' journey."""
+        if role not in self._buffers or len(self._buffers[role]) < nbytes:
+            self._buffers.pop(role, None)
+            self._buffers[role] = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        return self._buffers[role][:nbytes]
 
     def _exchange(self, content: bytes, failed: bool) -> list[bytes]:
         with self._in_contact():
