@@ -39,7 +39,7 @@ os.environ.update(
     ),
 )
 
-pytest_plugins = ["support.servers"]
+pytest_plugins = ["support.cli", "support.servers"]
 
 REAL_GPU = torch.cuda.is_available()
 

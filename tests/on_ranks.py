@@ -3,6 +3,7 @@
 import os
 import random
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -135,6 +136,32 @@ def names_on_some_ranks_only():
     assert_same(read_as_transformers(FOLDER / "stages"), expected | {"nothing": torch.ones(0)})
 
 
+def files_with_equal_headers_are_not_mixed():
+    own = {name: torch.full((1 << 18,), RANK) for name in "abcd"}
+    tensorlift.save(own, path := FOLDER / f"step-{RANK}.safetensors")
+    assert_same(distributed.load(path, io=tensorlift.IO(cache="bypass")), own)
+    swapped.clear()
+    assert_same(distributed.load(FOLDER / "local", io=tensorlift.IO(cache="bypass")), TENSORS)
+    assert swapped
+
+
+def tie_on_a_later_rank_drops_nothing():
+    ones = torch.ones(3)
+    distributed.save({"a": ones, "b": ones if RANK else 2 * ones}, FOLDER / "ties")
+    assert_same(tensorlift.load(FOLDER / "ties"), {"a": ones, "b": 2 * ones})
+
+
+def save_to_different_places_changes_nothing():
+    from obstore.store import from_url
+
+    with pytest.raises(Exception, match="differ in their location"):
+        distributed.save(TENSORS, LOCATION + "x" * RANK, max_shard_bytes=1 << 20)
+    store = from_url(LOCATION + "x" * RANK, client_options={"allow_http": True})
+    with pytest.raises(tensorlift.TransferError, match="same bucket"):
+        distributed.save(TENSORS, "", store=store, max_shard_bytes=1 << 20)
+    everything()
+
+
 def one_rank_fails():
     last = WORLD - 1
     target = {"mask": torch.zeros(7 + (last == RANK), dtype=torch.bool)}
@@ -164,9 +191,13 @@ def one_rank_fails_while_the_others_stall():
 
 def one_rank_dies():
     if RANK == 1:
-        Ranks.swap = lambda *_: os._exit(0)
+        distributed.open_shards = lambda *_: os._exit(0)
     with pytest.raises(tensorlift.TransferError, match="lost contact with rank 1:"):
         distributed.load(LOCATION)
+    # A survivor that exited would wake the others by that alone.
+    (FOLDER / f"raised-{RANK}").touch()
+    while len(list(FOLDER.glob("raised-*"))) < WORLD - 1:
+        time.sleep(0.1)
     print("done", flush=True)
     os._exit(0)
 

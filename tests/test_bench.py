@@ -97,5 +97,5 @@ def test_written_checkpoint_is_valid_and_fits_its_budget(tmp_path):
 
 def test_bad_path_gets_one_line(tmp_path):
     result = bench(tmp_path / "absent")
-    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert "absent" in result.stderr

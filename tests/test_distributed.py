@@ -61,11 +61,13 @@ def test_shared_bytes_are_fetched_once(torchrun, s3):
 @pytest.mark.parametrize("world", [3, 4])
 def test_from_and_to_a_bucket(torchrun, s3, world):
     tensorlift.save(TENSORS, "", store=s3.store, max_shard_bytes=2 << 20)
-    assert torchrun(world, s3.url, "any_overlap", "dtensors", "subgroup", "one_rank_fails") == world
+    scenarios = ["any_overlap", "dtensors", "subgroup", "save_to_different_places_changes_nothing"]
+    assert torchrun(world, s3.url, *scenarios, "one_rank_fails") == world
 
 
 def test_local_files(torchrun, tmp_path):
     scenarios = ["cached_file_needs_no_exchange", "dtensors", "names_on_some_ranks_only"]
+    scenarios += ["files_with_equal_headers_are_not_mixed", "tie_on_a_later_rank_drops_nothing"]
     assert torchrun(2, tmp_path / "local", *scenarios, "one_rank_fails") == 2
 
 
@@ -83,7 +85,7 @@ def test_failure_ends_the_long_reads_of_others(torchrun, web):
 
 def test_rank_that_dies_is_named(torchrun, web):
     write_file(web.root / "w.safetensors", TENSORS)
-    assert torchrun(3, f"{web.url}/w.safetensors", "one_rank_dies") == 2
+    assert torchrun(4, f"{web.url}/w.safetensors", "one_rank_dies") == 3
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from support.files import assert_same, random_tensor, write_file, write_sharded
 from support.indices import valid_indices
 
 import tensorlift
+import tensorlift.numpy
 from tensorlift import IO, Part, TransferError
 
 
@@ -205,3 +207,21 @@ def test_missing_extra_gives_the_install_command(monkeypatch, url, extra):
     monkeypatch.setitem(sys.modules, "obstore" if extra == "remote" else "huggingface_hub", None)
     with pytest.raises(ModuleNotFoundError, match=rf"pip install 'tensorlift\[{extra}\]'"):
         tensorlift.open(url)
+
+
+@pytest.mark.parametrize(
+    "location",
+    [
+        "http://127.0.0.1:SECRET/x@127.0.0.1:1/w.safetensors",
+        "http://127.0.0.1:SECRET#x@127.0.0.1:1/w.safetensors",
+        "s3://dummyuser:SECRET/x@bench/a",
+        "hf://user:SECRET@org/repo",
+        " http://127.0.0.1:1/w.safetensors?signature=SECRET",
+        Path("http://user:SECRET@127.0.0.1:1/w.safetensors?signature=SECRET"),
+    ],
+)
+def test_malformed_url_is_refused_without_its_secret(location):
+    for call in (tensorlift.open, tensorlift.numpy.load_file):
+        with pytest.raises((ValueError, FileNotFoundError)) as caught:
+            call(location)
+        assert "SECRET" not in str(caught.value)

@@ -1,5 +1,9 @@
 """Saving to a real S3 server."""
 
+import os
+import signal
+from pathlib import Path
+
 import pytest
 import torch
 from support.files import assert_same, model_like
@@ -68,3 +72,50 @@ def test_writer_and_background_save(s3, tensors):
 def test_web_server_takes_no_save():
     with pytest.raises(ValueError, match="bucket"):
         tensorlift.save({}, "http://127.0.0.1:1/w.safetensors")
+
+
+def test_unreadable_index_protects_the_live_shards(s3):
+    tensorlift.save(old := model_like(), s3.url, **SHARDED)
+    before = s3.names()
+    s3.proxy.fault = lambda it: 403 if it.method == "GET" else "00002-of" in it.path and 400
+    with pytest.raises(tensorlift.TransferError, match="400"):
+        tensorlift.save(model_like(seed=1), s3.url, **SHARDED)
+    s3.proxy.spoil(None, 0)
+    assert set(before) <= set(s3.names())
+    assert_same(tensorlift.load(s3.url), old)
+
+
+def test_refused_index_leaves_no_shards(s3, tensors):
+    s3.proxy.spoil(403, 9, when=lambda it: it.method == "PUT" and "index" in it.path)
+    with pytest.raises(PermissionError):
+        tensorlift.save(tensors, s3.url, **SHARDED)
+    assert s3.names() == []
+
+
+def test_without_the_right_to_delete(s3, tensors):
+    s3.proxy.spoil(403, 99, when=lambda it: it.method == "DELETE" or "?delete" in it.path)
+    tensorlift.save(tensors, s3.url, **SHARDED)
+    tensorlift.save(tensors, s3.url)
+    with pytest.raises(PermissionError, match="still loads in place of the new shards"):
+        tensorlift.save(tensors, s3.url, **SHARDED)
+
+
+@pytest.mark.timeout(30)
+def test_ctrl_c_ends_a_stalled_upload(s3, tensors):
+    def fault(request):
+        if request.method == "PUT":
+            os.kill(os.getpid(), signal.SIGINT)
+            s3.proxy.closed.wait(60)
+            return 400
+
+    s3.proxy.fault = fault
+    with pytest.raises(KeyboardInterrupt):
+        tensorlift.save(tensors, f"{s3.url}/w.safetensors")
+    assert s3.names() == []
+
+
+def test_url_in_a_path_object_is_not_a_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(FileNotFoundError, match="as a str"):
+        tensorlift.save({}, Path("s3://bench/run") / "step")
+    assert not list(tmp_path.iterdir())

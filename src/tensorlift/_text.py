@@ -9,6 +9,8 @@ _LONGEST_LIST = 12
 
 def printable(text: str) -> str:
     """The text with control characters and undecodable bytes escaped."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

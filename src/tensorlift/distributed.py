@@ -24,7 +24,9 @@ from tensorlift._ranks.gathering import gathered, writer_of
 from tensorlift._ranks.group import Ranks
 from tensorlift._ranks.holdings import Holdings
 from tensorlift._ranks.saving import save_locally, save_to_bucket
+from tensorlift._storage.remote.threads import Requests, result_of
 from tensorlift._storage.shards import Location, open_shards
+from tensorlift._text import printable
 
 __all__ = ["load", "load_into", "save"]
 
@@ -113,10 +115,20 @@ def save(
         if not isinstance(location, str | os.PathLike):
             raise TypeError("a distributed save goes to a path or a bucket")
         target, io = find_target(location, stem, variant, store), checked_io(io)
-        own = [copy_metadata(metadata, target), target.is_folder, max_shard_bytes, bool(checksums)]
+        own = [
+            copy_metadata(metadata, target),
+            target.name,
+            stem,
+            variant,
+            max_shard_bytes,
+            bool(checksums),
+        ]
         everyone = ranks.gather(own)
         if any(theirs[1:] != own[1:] for theirs in everyone):
-            raise ValueError("the ranks differ in their location, max_shard_bytes or checksums")
+            raise ValueError(
+                f"{printable(target.name)}: the ranks differ in their location, stem, variant, "
+                "max_shard_bytes or checksums"
+            )
         metadata = everyone[0][0]
         held = Holdings(ranks, tensors, target, metadata or {})
         options: Any = {"max_shard_bytes": max_shard_bytes, "checksums": checksums}
@@ -150,8 +162,11 @@ def _opened(
     with ranks.together():
         io = checked_io(io)
         on_the_hub = isinstance(location, str) and location.lower().startswith("hf://")
-        pinned = ranks.gather(_at_its_commit(location) if on_the_hub and ranks.rank == 0 else None)
-        name, shards = open_shards((on_the_hub and pinned[0]) or location, variant, store)
+        own = [location, _at_its_commit(location)] if on_the_hub and ranks.rank == 0 else None
+        if (first := ranks.gather(own)[0]) and first[0] == location:
+            location = first[1]
+        opening = Requests(1).submit(lambda: open_shards(location, variant, store))
+        name, shards = result_of(opening, ranks.look_around)
         with Checkpoint(name, shards, io, RankPeers(ranks)) as checkpoint:
             yield checkpoint
 

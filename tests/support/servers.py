@@ -83,8 +83,8 @@ def web(tmp_path):
     temporary = "".join(f"{kind}_temp_path {tmp_path};" for kind in kinds)
     user = "user root root;" if os.geteuid() == 0 else ""  # Its default group may not exist.
     (tmp_path / "nginx.conf").write_text(
-        f"{user} daemon off; master_process off; pid {tmp_path}/pid; events {{}} http {{ access_log off;"
-        f"{temporary} server {{ listen 127.0.0.1:{port}; root {root}; }} }}"
+        f"{user} daemon off; master_process off; pid {tmp_path}/pid; events {{}} http {{"
+        f"access_log off; {temporary} server {{ listen 127.0.0.1:{port}; root {root}; }} }}"
     )
     command = [program("bin/nginx"), "-c", tmp_path / "nginx.conf", "-e", os.devnull]
     with running(command, port), Proxy(port) as proxy:

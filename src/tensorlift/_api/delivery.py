@@ -21,5 +21,8 @@ def deliver(
         return
     with closing(BucketSink(target.bucket, layouts)) as sink:
         for number in range(len(layouts)):
-            sink.upload(number, parts_of(number))
+            with closing(sink.begin(number)) as upload:
+                for part in parts_of(number):
+                    upload.feed(part)
+                upload.finish()
         sink.commit()

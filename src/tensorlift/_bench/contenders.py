@@ -1,6 +1,5 @@
 """What gets timed: tensorlift's calls, and the bare hardware."""
 
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +12,7 @@ import tensorlift.torch
 from tensorlift._bench import disk
 from tensorlift._frameworks.torch import torch_dtype, torch_shape
 from tensorlift._storage.shards import open_shard
+from tensorlift._tools.probes import link_rate
 
 Tensors = dict[str, Any]
 
@@ -76,17 +76,7 @@ def _by_get_tensor(task: Task) -> Tensors:
 
 
 def _link_seconds(task: Task) -> float:
-    """What the checkpoint's bytes would take at the best rate of one large pinned copy."""
-    size = min(1 << 30, torch.cuda.mem_get_info(task.device)[0] // 4)
-    source = torch.ones(size, dtype=torch.uint8, pin_memory=True)
-    target = torch.empty_like(source, device=task.device)
-    timings = []
-    for _ in range(6):
-        started = time.perf_counter()
-        target.copy_(source)
-        torch.cuda.synchronize()
-        timings.append(time.perf_counter() - started)
-    return min(timings) * task.nbytes / size
+    return task.nbytes / link_rate(task.device)
 
 
 def allocate_only(task: Task) -> Tensors:

@@ -15,7 +15,7 @@ class Job:
     name: str
     title: str
     device: str
-    cache: Literal["cached", "cold", "small-pages", "s3"]
+    cache: Literal["cached", "cold", "small-pages", "s3", "remote"]
     contenders: list[Contender]
     cut: str = "whole"
     # Where the job makes new tensors, whose memory is not counted as extra.
@@ -37,6 +37,8 @@ def make_job(name: str, gpu: bool) -> Job:
     cached = partial(Job, name, device=device, cache="cached")
     from_s3 = partial(Job, name, device="cpu", cache="s3")
     match name:
+        case "remote":
+            return Job(name, f"from its URL, to {place}", device, "remote", [*link, ours.LOAD])
         case "s3":
             return from_s3("from S3", contenders=remote.LOADERS)
         case "s3-latency":

@@ -112,7 +112,7 @@ class Rounds:
 
     def _prepare_cache(self, contender: Contender) -> None:
         files = self.task.files
-        if self.job.cache == "s3":
+        if self.job.cache in ("s3", "remote"):
             return
         if self.job.cache != "cold":
             disk.ensure_cached(files, small_pages=self.job.cache == "small-pages")

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,9 @@ from tensorlift._bench.peers import installed_versions
 from tensorlift._bench.rounds import Rounds
 from tensorlift._format.checksums import CHECKSUM_KEY
 from tensorlift._pump.machine import available_memory, usable_cpus
+from tensorlift._storage.remote import is_url
+from tensorlift._tools.converting import Conversion, convert
+from tensorlift._tools.stored import Stored
 
 _PROBES = ("link", "disk")
 _LARGEST_WITHOUT_GPU = 2 * 10**9
@@ -30,7 +34,8 @@ _PROCESS_BYTES = 1 << 30  # About what a waiting process takes, on the host and 
 
 def run_benchmark(
     *,
-    path: Path | None,
+    locations: Sequence[str],
+    variant: str | None,
     shape: str | None,
     jobs: Sequence[str],
     loaders: Sequence[str],
@@ -43,8 +48,12 @@ def run_benchmark(
     gpu = torch.cuda.is_available()
     import_from = str(prefetch_from.resolve()) if prefetch_from else None
     versions = installed_versions(import_from)
-    names = dict.fromkeys(jobs or (["cached", "host", "cold"] if gpu else ["cached", "cold"]))
-    fields = [(job := make_job(name, gpu), _field(job, loaders, versions)) for name in names]
+    has_url = any(map(is_url, locations))
+    usual = ["remote"] if has_url else ["cached", "host", "cold"] if gpu else ["cached", "cold"]
+    names = dict.fromkeys(jobs or usual)
+    if "remote" in names and (variant or not has_url):
+        raise ValueError("the job remote needs the URL of a checkpoint, and takes no --variant")
+    fields = [(job := make_job(it, gpu), _field(job, loaders, versions)) for it in names]
     if all(it.loader in _PROBES for _, field in fields for it in field):
         raise ValueError(f"no installed loader matches {', '.join(map(repr, loaders))}")
 
@@ -53,7 +62,12 @@ def run_benchmark(
         raise ValueError("the s3 jobs start a server of their own: pass --minio with its program")
 
     results = []
-    with _checkpoint(path, shape, scratch, gpu, announce) as location, ExitStack() as servers:
+    with ExitStack() as servers:
+        if locations:
+            name, location = servers.enter_context(_given(locations, variant, scratch, announce))
+        else:
+            name = shape or "dense, sized for this machine"
+            location = servers.enter_context(_written(shape, scratch, gpu, announce))
         with tensorlift.open(location) as checkpoint:
             files = list(checkpoint.files)
             has_checksums = all(CHECKSUM_KEY in (it or {}) for it in checkpoint.files.values())
@@ -73,11 +87,13 @@ def run_benchmark(
                 writes = "save" in job.name or job.cache == "s3"
                 output = held.enter_context(_scratch_folder(scratch)) if writes else ""
                 task, relay = (
-                    Task(str(location), files, job.device, kept, output, len(digests)),
+                    Task(location, files, job.device, kept, output, len(digests)),
                     None,
                 )
                 if job.cache == "s3":
                     task, relay = held.enter_context(remote.reached(port, job.latency, task))
+                if job.cache == "remote":
+                    task = replace(task, location=_one_or_list(locations))
                 at_once = _at_once(nbytes, gpu)
                 rounds = Rounds(job, task, digests, at_once, import_from, announce, relay)
                 rows = [row.summary() for row in rounds.run(field, repeats)]
@@ -88,7 +104,7 @@ def run_benchmark(
         "machine": _machine(gpu),
         "versions": {"tensorlift": tensorlift.__version__, "torch": torch.__version__, **versions},
         "checkpoint": {
-            "name": str(path) if path else shape or "dense, sized for this machine",
+            "name": name,
             "bytes": nbytes,
             "tensors": len(checkpoint),
             "files": len(files),
@@ -107,13 +123,31 @@ def _field(job: Job, patterns: Sequence[str], versions: dict[str, str | None]) -
     return [c for c in job.contenders if versions.get(c.loader, "ours") and wanted(c)]
 
 
+def _one_or_list(locations: Sequence[str]) -> str | list[str]:
+    return locations[0] if len(locations) == 1 else list(locations)
+
+
 @contextmanager
-def _checkpoint(
-    path: Path | None, shape: str | None, scratch: Path, gpu: bool, announce: Callable[[str], None]
-) -> Iterator[Path]:
-    if path:
-        yield path
+def _given(
+    locations: Sequence[str], variant: str | None, scratch: Path, announce: Callable[[str], None]
+) -> Iterator[tuple[str, str | list[str]]]:
+    """Its name, and where it is on this machine."""
+    with Stored(locations, variant) as stored:
+        name, files = stored.name, list(stored.checkpoint.files)
+        keys = {key for metadata in stored.checkpoint.files.values() for key in metadata or ()}
+    if not any(map(is_url, locations)):
+        yield name, files if variant else _one_or_list(locations)
         return
+    with _scratch_folder(scratch) as folder:
+        announce("copying the checkpoint to this machine")
+        convert(locations, folder, Conversion(variant=variant, metadata=dict.fromkeys(keys)))
+        yield name, folder
+
+
+@contextmanager
+def _written(
+    shape: str | None, scratch: Path, gpu: bool, announce: Callable[[str], None]
+) -> Iterator[str]:
     free_disk = shutil.disk_usage(scratch).free
     if shape:
         shapes = checkpoints.SHAPES[shape]()
@@ -128,7 +162,7 @@ def _checkpoint(
     with _scratch_folder(scratch) as folder:
         announce(f"writing a checkpoint of {size / 1e9:.2f} GB")
         checkpoints.write_checkpoint(shapes, Path(folder))
-        yield Path(folder)
+        yield folder
 
 
 def _scratch_folder(scratch: Path) -> tempfile.TemporaryDirectory[str]:

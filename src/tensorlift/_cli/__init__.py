@@ -1,16 +1,31 @@
-"""The command line, one verb a file."""
+"""The command line, one verb a file. Each imports its work late, so that --help is quick."""
 
+import io
+import signal
 import sys
 
 import typer
 
-from tensorlift._cli import run
-from tensorlift._cli.bench import bench
-from tensorlift._text import printable
+from tensorlift._cli import bench, convert, diff, doctor, inspect, run, verify
+from tensorlift._cli.output import FAILURE, cause_of, stop
 from tensorlift.errors import SafetensorError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(bench)
+# Help through rich would take a third longer to appear.
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for verb in (
+    inspect.inspect,
+    verify.verify,
+    diff.diff,
+    convert.convert,
+    doctor.doctor,
+    bench.bench,
+):
+    app.command()(verb)
 app.command(context_settings=run.CONTEXT)(run.run)
 
 
@@ -20,7 +35,11 @@ def _tensorlift() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # As an exception, so that unfinished files and uploads are removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="tensorlift")
-    except (SafetensorError, OSError, ValueError, ModuleNotFoundError) as error:
-        sys.exit(f"tensorlift: {printable(str(error))}")
+    except (SafetensorError, OSError, ValueError, TypeError, ImportError, MemoryError) as error:
+        stop(cause_of(error), FAILURE)

@@ -1,12 +1,14 @@
 """`tensorlift bench`."""
 
 import importlib.util
-import json
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from tensorlift._cli.options import AsJson, Variant
+from tensorlift._cli.output import FINDING, say_json, stop
 
 
 class Shape(StrEnum):
@@ -37,6 +39,7 @@ class JobName(StrEnum):
     PRETRAINED = "pretrained"
     PRETRAINED_TO = "pretrained-to"
     SAVE_PRETRAINED = "save-pretrained"
+    REMOTE = "remote"
     S3 = "s3"
     S3_LATENCY = "s3-latency"
     S3_ROWS = "s3-rows"
@@ -44,10 +47,11 @@ class JobName(StrEnum):
 
 
 def bench(
-    path: Annotated[
-        Path | None,
-        typer.Argument(help="A file, index or model folder. Without it, one is written."),
+    locations: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[LOCATION]...", help="A checkpoint. Without it, one is written."),
     ] = None,
+    variant: Variant = None,
     shape: Annotated[
         Shape | None,
         typer.Option(help="Write this checkpoint: dense 16 GB, moe 10, flux 7.8, adapter 0.26."),
@@ -73,11 +77,15 @@ def bench(
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="MinIO's server program, for the s3 jobs."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    plot: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, help="Draw the comparison into a .png, .svg or .pdf file."),
+    ] = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Time tensorlift beside the link, the disk and every other installed loader."""
-    if path and shape:
-        raise typer.BadParameter("give PATH or --shape, not both")
+    """Time tensorlift beside the hardware and other loaders."""
+    if locations and shape:
+        raise typer.BadParameter("give LOCATION or --shape, not both")
     if not importlib.util.find_spec("torch"):
         raise ModuleNotFoundError("the benchmark needs torch: pip install torch")
 
@@ -85,12 +93,16 @@ def bench(
     from rich.console import Console
     from rich.text import Text
 
+    from tensorlift._bench.plot import check_can_draw, draw
     from tensorlift._bench.run import run_benchmark
     from tensorlift._bench.table import render
 
+    if plot:
+        check_can_draw(plot)
     with Console(stderr=True).status("starting", refresh_per_second=2) as status:
         results = run_benchmark(
-            path=path,
+            locations=locations or [],
+            variant=variant,
             shape=shape,
             jobs=job or [],
             loaders=loader or [],
@@ -101,14 +113,16 @@ def bench(
             announce=lambda step: status.update(Text(step)),
         )
     if as_json:
-        print(json.dumps(results, indent=2))
+        say_json(results)
     else:
         console = Console()
         if not console.is_terminal:
             console.width = 120
         for part in render(results):
             console.print(part)
+    if plot:
+        draw(results, plot)
 
-    rows = [row for result in results["jobs"] for row in result["rows"]]
-    if any(row["error"] and row["loader"].startswith("tensorlift") for row in rows):
-        raise typer.Exit(1)
+    for row in (row for result in results["jobs"] for row in result["rows"]):
+        if row["error"] and row["loader"].startswith("tensorlift"):
+            stop(f"{results['checkpoint']['name']}: {row['name']}: {row['error']}", FINDING)

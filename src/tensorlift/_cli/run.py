@@ -22,7 +22,7 @@ def run(
     arguments: Annotated[list[str] | None, typer.Argument(help="The program's own.")] = None,
     module: Annotated[bool, typer.Option("-m", help="The program is a module's name.")] = False,
 ) -> None:
-    """Run an unchanged program with tensorlift.enable(), also in the Python workers it starts."""
+    """Run a program and its Python workers with tensorlift.enable()."""
     start = ["-m", program] if module else [] if program in _PYTHONS else ["--", _script(program)]
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}

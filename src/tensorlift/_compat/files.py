@@ -11,6 +11,7 @@ from tensorlift._api.save import save_plainly
 from tensorlift._compat import arguments
 from tensorlift._compat.handle import Handle
 from tensorlift._frameworks import Outgoing, Tensor, UnsupportedError
+from tensorlift._storage.remote import without_secrets
 from tensorlift._storage.shards import Shard, local_path, open_shard
 from tensorlift._text import printable, quoted
 from tensorlift.errors import TransferError, _both
@@ -21,6 +22,7 @@ def open_file(filename: str | os.PathLike[str]) -> Shard:
     try:
         return open_shard(path)
     except FileNotFoundError:
+        path = without_secrets(path)
         raise _worded(errno.ENOENT, path, f"No such file or directory: {path}", False) from None
 
 

@@ -8,6 +8,9 @@ from tensorlift._text import listed, printable, quoted
 from tensorlift.errors import FormatError
 
 SUFFIX = ".safetensors"
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+# Of transformers, diffusers and peft.
+USUAL_STEMS = ("model", "diffusion_pytorch_model", "adapter_model")
 
 _INDEX = re.compile(r"(.+)\.safetensors\.index(\.[^.]+)?\.json", re.DOTALL)
 _NUMBERED_SHARD = re.compile(r"-\d+-of-\d+(\.[^.]+)?\.safetensors\Z")
@@ -43,6 +46,13 @@ class Naming:
             return [self.single]
         start = f"{self.stem}{self._tag}"
         return [f"{start}-{number:05}-of-{count:05}{SUFFIX}" for number in range(1, count + 1)]
+
+    def is_shard(self, name: str) -> bool:
+        """A save to a bucket may put a token of its own before the numbers."""
+        numbers = "(-[0-9a-f]{8})?-[0-9]+-of-[0-9]+"
+        return bool(
+            re.fullmatch(re.escape(self.stem + self._tag) + numbers + re.escape(SUFFIX), name)
+        )
 
     @property
     def _tag(self) -> str:
@@ -102,6 +112,9 @@ def _why_none(names: Collection[str]) -> str:
         )
     if "model_index.json" in names:
         return "it is a diffusers pipeline. Pass the folder of one of its components."
-    if pickles := sorted(name for name in names if name.endswith((".bin", ".pt", ".pth", ".ckpt"))):
-        return f"it has no {SUFFIX} file, only {listed(pickles)}, and tensorlift never unpickles."
+    if pickles := sorted(name for name in names if name.endswith(PICKLE_SUFFIXES)):
+        return (
+            f"it has no {SUFFIX} file, only {listed(pickles)}. Loading never unpickles; pass one "
+            "to `tensorlift convert`."
+        )
     return f"it has no {SUFFIX} file and no shard index."

@@ -144,9 +144,17 @@ class Header:
         else:
             cause = (
                 f"{size - expected:,} extra bytes follow the last tensor. If they are of no use, "
-                f"cut a copy of the file to {expected:,} bytes."
+                f"`tensorlift convert --repair` drops all after the first {expected:,}."
             )
         self._refuse("incomplete metadata, file not fully covered", cause)
+
+
+class HeaderForRepair(Header):
+    """Allows bytes after the last tensor."""
+
+    def _check_coverage(self, data_bytes: int, size: int) -> None:
+        self.extra_bytes = max(0, size - self.data_start - data_bytes)
+        super()._check_coverage(data_bytes, size - self.extra_bytes)
 
 
 def _in_data_order(entries: dict[str, Entry]) -> dict[str, Entry]:

@@ -5,7 +5,8 @@ import re
 SNIFF_BYTES = 512
 
 _PICKLE_ADVICE = (
-    "tensorlift never unpickles, since that can run code. Get the weights in safetensors format."
+    "Loading never unpickles, since that can run code. `tensorlift convert` turns a .bin, .pt or "
+    ".ckpt file into safetensors."
 )
 
 _LOOKALIKES = [

@@ -23,12 +23,15 @@ class Piece(NamedTuple):
     name: str
     box: Box
     reader: int
-    parts: list[tuple[Box, Sequence[int]]]  # What is sent of it, and to whom.
+    parts: list[
+        tuple[Box, Sequence[int]]
+    ]  # What goes to whom. Off its reader, only what comes here.
 
 
 class Sharing:
     def __init__(self, wanted: Iterable[Wanted], rank: int, world: int) -> None:
         self.alone: dict[str, list[Box]] = {}  # What only this rank needs, and reads for itself.
+        self._rank = rank
         self.rounds: list[list[Piece]] = []
         self._loads = [(0, reader) for reader in range(world)]
         self._in_this_turn = 0
@@ -46,13 +49,16 @@ class Sharing:
         bounds = bounds_of([box for box, _ in stretch])
         # A piece is also read ahead whole, so it is never more than a share of a round.
         most_items = max(1, ROUND_BYTES // len(self._loads) // tensor.item_bytes)
+        copies = [len(ranks) for _, ranks in stretch]
+        most_copies = max(copies) if _disjoint([box for box, _ in stretch]) else sum(copies)
+        own = [(box, [self._rank]) for box, ranks in stretch if self._rank in ranks]
         for box in pieces_of(bounds, most_items):
-            parts = [(part, to) for it, to in stretch if items_in(part := clipped(it, box))]
-            if not parts:
+            if not any(items_in(clipped(it, box)) for it, _ in stretch):
                 continue
             nbytes = items_in(box) * tensor.item_bytes
-            sent = sum(items_in(part) * len(ranks) for part, ranks in parts) * tensor.item_bytes
-            reader = self._reader_of(nbytes)
+            reader, sent = self._reader_of(nbytes), nbytes * most_copies
+            relevant = stretch if reader == self._rank else own
+            parts = [(part, to) for it, to in relevant if items_in(part := clipped(it, box))]
             if max(self._received + nbytes, self._sent.get(reader, 0) + sent) > ROUND_BYTES:
                 self.rounds.append([])
                 self._received, self._sent = 0, {}
@@ -89,7 +95,12 @@ def _lie_apart(tensor: Wanted, boxes: list[Box]) -> bool:
         region = region_of(tensor.shape, tensor.item_bytes, index_of(box))
         if region.levels and region.levels[-1] - region.run <= PATTERN_GAP_BYTES:
             return False
-    return any(
+    return _disjoint(boxes)
+
+
+def _disjoint(boxes: list[Box]) -> bool:
+    """Whether one dimension separates them all."""
+    return len(boxes) == 1 or any(
         all(a[-1] < b[0] for a, b in itertools.pairwise(sorted(along, key=lambda it: it[0])))
         for along in zip(*boxes, strict=True)
     )

@@ -1,5 +1,6 @@
 """A load whose shared bytes are read by one rank and passed to the others."""
 
+import os
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -22,6 +23,7 @@ from tensorlift._plan.sharing import Piece, Sharing, Wanted
 from tensorlift._pump import prefer_huge_pages
 from tensorlift._ranks.group import Ranks
 from tensorlift._storage.shards import Shard
+from tensorlift._storage.source import Source
 from tensorlift._text import printable
 from tensorlift.errors import MismatchError
 
@@ -42,7 +44,9 @@ class RankPeers:
     ) -> "Exchange | None":
         possible &= all(isinstance(read.device, adapter.TorchDevice) for read in reads)
         from_storage = loader.remote or loader.cache != "read"
-        everyone = self._ranks.gather([_fingerprint(shards), possible, from_storage])
+        everyone = self._ranks.gather(
+            [_fingerprint(shards), possible, from_storage, _stamps(shards)]
+        )
         if others := [rank for rank, it in enumerate(everyone) if it[0] != everyone[0][0]]:
             raise MismatchError(
                 f"{printable(shards[0].source.name)}: ranks 0 and {others[0]} of the group have "
@@ -50,6 +54,9 @@ class RankPeers:
             )
         # From the page cache, a rank reads faster than it could be sent anything.
         if not all(it[1] for it in everyone) or not any(it[2] for it in everyone):
+            return None
+        # Equal headers do not make equal files: every step of a training run has the same ones.
+        if any(it[3] != everyone[0][3] for it in everyone):
             return None
         return Exchange(self._ranks, shards, loader, reads)
 
@@ -163,9 +170,17 @@ class Exchange:
 
 
 def _fingerprint(shards: Sequence[Shard]) -> list[Any]:
-    """Ranks may have one file under different paths, or some in a cache and some not."""
+    """Ranks may have copies of one file under different paths."""
     remote = [it.source.version for it in shards if it.source.may_change]
     return [list(map(_sum_of, (shard.header for shard in shards))), remote]
+
+
+def _stamps(shards: Sequence[Shard]) -> list[Any]:
+    """Equal where the ranks surely have the same files. Bytes in memory never are."""
+    return [
+        [it.name, it.modified_ns or os.urandom(8).hex()] if isinstance(it, Source) else it.name
+        for it, _ in shards
+    ]
 
 
 def _sum_of(header: Header) -> int:

@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import json
 import os
+import threading
 import time
 import zlib
 from collections.abc import Iterator, Sequence
@@ -24,7 +25,7 @@ _POLL_SECONDS = 0.5
 _ROLL_CALL_SECONDS = 3
 
 
-class _EndedError(TransferError):
+class RankError(TransferError):
     """Every rank knows already, so no more is exchanged."""
 
 
@@ -64,15 +65,15 @@ class Ranks:
         try:
             yield
             self.gather()
-        except _EndedError:
+        except RankError:
             raise
         except _CalledOffError:
             self.gather()
             raise
         except BaseException as error:
             with contextlib.suppress(RuntimeError):
-                self._store.set(self._key, "failed")
-            with contextlib.suppress(_EndedError):
+                self._store.set(f"{self._key}/failed", "yes")
+            with contextlib.suppress(RankError):
                 self._exchange(
                     f"{type(error).__name__}: {error}"[:4000].encode(errors="replace"), True
                 )
@@ -95,15 +96,33 @@ class Ranks:
         def watch(done: int) -> None:
             if report:
                 report(done)
-            if self._key and time.monotonic() > self._polled + _POLL_SECONDS:
-                self._polled = time.monotonic()
-                if self._store.check([self._key]):
-                    raise _CalledOffError
+            self.look_around()
 
         return watch
 
+    def look_around(self) -> None:
+        """Raises if another rank has failed."""
+        if self._is_set("failed"):
+            raise _CalledOffError
+
+    def _is_set(self, flag: str) -> bool:
+        if not self._key or time.monotonic() < self._polled + _POLL_SECONDS:
+            return False
+        self._polled = time.monotonic()
+        return bool(self._store.check([f"{self._key}/{flag}"]))
+
+    def _complete(self, work: Any) -> None:
+        """In gloo's ring only a dead rank's neighbours notice, and they tell the others."""
+        if self._status_device == "cpu":
+            done = threading.Event()
+            work.get_future().add_done_callback(lambda _: done.set())
+            while not done.wait(_POLL_SECONDS):
+                if self._is_set("lost"):
+                    raise RuntimeError("another rank's connection broke")
+        work.wait()
+
     def swap(self, sending: Sequence[Sequence[torch.Tensor]], sizes: Sequence[int]) -> torch.Tensor:
-        """Sends each rank some tensors. Returns all that was sent here, valid until the next swap."""
+        """Sends each rank some tensors. Returns all that came, valid until the next swap."""
         counts = [sum(tensor.nbytes for tensor in tensors) for tensors in sending]
         sent, received = self._buffer("sent", sum(counts)), self._buffer("received", sum(sizes))
         at = 0
@@ -112,7 +131,9 @@ class Ranks:
             sent[at : (at := at + tensor.nbytes)].view(as_bytes.shape).copy_(as_bytes)
         self.gather()
         with self._in_contact():
-            dist.all_to_all_single(received, sent, list(sizes), counts, group=self._group)
+            self._complete(
+                dist.all_to_all_single(received, sent, list(sizes), counts, self._group, True)
+            )
         return received
 
     def _buffer(self, role: str, nbytes: int) -> torch.Tensor:
@@ -133,13 +154,13 @@ class Ranks:
         for rank, (has_failed, _) in enumerate(states):
             if has_failed:
                 cause = printable(contents[rank].decode(errors="replace"))
-                raise _EndedError(f"rank {dist.get_global_rank(self._group, rank)} failed: {cause}")
+                raise RankError(f"rank {dist.get_global_rank(self._group, rank)} failed: {cause}")
         return contents
 
     def _all_gather(self, own: torch.Tensor) -> torch.Tensor:
         own = own.to(self._status_device)
         everyone = own.new_empty(self.world, len(own))
-        dist.all_gather(list(everyone), own, group=self._group)
+        self._complete(dist.all_gather(list(everyone), own, self._group, async_op=True))
         return everyone.cpu()
 
     @contextlib.contextmanager
@@ -149,13 +170,16 @@ class Ranks:
         except RuntimeError as error:
             kind: type = type(error)
             cause = f"lost contact with {self._roll_call()}: {error}"
-            raise _both(_EndedError, kind)(f"{printable(self._location)}: {cause}") from error
+            raise _both(RankError, kind)(f"{printable(self._location)}: {cause}") from error
 
     def _roll_call(self) -> str:
         """A collective's own error does not say who has gone."""
+        if not self._key:
+            return "the other ranks"
         keys = {f"{self._key}/{rank}": rank for rank in dist.get_process_group_ranks(self._group)}
         deadline = time.monotonic() + _ROLL_CALL_SECONDS
         try:
+            self._store.set(f"{self._key}/lost", "yes")
             self._store.set(f"{self._key}/{dist.get_rank()}", "here")
             time.sleep(max(0, deadline - time.monotonic()))
             absent = [str(rank) for key, rank in keys.items() if not self._store.check([key])]

@@ -36,10 +36,12 @@ class Holdings:
         for rank, (theirs, ties) in enumerate(
             ranks.gather([described, find_ties(outgoing, twins, metadata)])
         ):
-            self.ties = ties | self.ties
+            # A tie counts only where both names are taken from this rank.
+            self.ties |= {
+                a: b for a, b in ties.items() if a not in self.specs and b not in self.specs
+            }
             for name, (code, shape, sharded, edges) in theirs.items():
                 self._note(rank, name, Spec(code, tuple(shape)), sharded, edges)
-        self.ties = {name: kept for name, kept in self.ties.items() if kept not in self.ties}
         self.specs = {name: spec for name, spec in self.specs.items() if name not in self.ties}
         for name, spec in self.specs.items():
             held = sum(map(boxes.items_in, self.holders[name]))

@@ -2,11 +2,9 @@
 
 import errno
 import os
-import queue
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, wait
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
 from typing import TypeAlias
 
 import torch
@@ -19,9 +17,9 @@ from tensorlift._pump import IO, File, crc32c, extend_checksum
 from tensorlift._ranks.gathering import writer_of
 from tensorlift._ranks.group import Ranks
 from tensorlift._storage.remote.sink import Bucket, BucketSink
-from tensorlift._storage.remote.threads import Requests
+from tensorlift._storage.remote.upload import Upload
 from tensorlift._storage.sink import LocalSink
-from tensorlift.errors import TransferError, _system_error
+from tensorlift.errors import _system_error
 
 Gathered: TypeAlias = Callable[[], Iterable[tuple[int, str, torch.Tensor]]]
 
@@ -81,19 +79,29 @@ def save_to_bucket(
     first = BucketSink(bucket, layouts) if ranks.rank == 0 else None
     names = ranks.gather(first and first.names)[0]
     with closing(first or BucketSink(bucket, layouts, names)) as sink:
-        with closing(_Uploads(sink)) as uploads:
-            unstarted = deque(own)
+        with ExitStack() as held:
+            unstarted, uploads = deque(own), list[Upload]()
 
             def begin_up_to(number: int) -> None:  # A file of empty tensors brings no bytes.
                 while unstarted and unstarted[0] <= number:
-                    uploads.begin(unstarted[0], layouts[unstarted.popleft()].header(sums))
+                    if uploads:
+                        uploads.pop().finish()
+                    upload = held.enter_context(
+                        closing(sink.begin(unstarted[0], ranks.look_around))
+                    )
+                    upload.feed(layouts[unstarted.popleft()].header(sums))
+                    uploads.append(upload)
 
             for number, _, content in gathered():
                 begin_up_to(number)
-                uploads.feed(content.numpy().tobytes())
+                uploads[0].feed(content.numpy().tobytes())
             begin_up_to(len(layouts))
             ranks.gather()  # The end of a lone file is its commit.
-            uploads.finish()
+            if uploads:
+                uploads.pop().finish()
+        ranks.gather()
+        if first and ranks.world > 1:
+            sink.check_all_arrived()
         ranks.gather()
         sink.keep()
         if first:
@@ -102,45 +110,3 @@ def save_to_bucket(
 
 def _own_files(ranks: Ranks, layouts: Sequence[Layout]) -> list[int]:
     return [n for n in range(len(layouts)) if writer_of(n, ranks.world) == ranks.rank]
-
-
-class _Uploads:
-    """An upload pulls its bytes, and the ranks push them, so it runs on a thread of its own."""
-
-    def __init__(self, sink: BucketSink) -> None:
-        self._sink = sink
-        self._thread = Requests(1)
-        self._parts: queue.Queue[bytes | None] = queue.Queue(1)
-        self._upload: Future[None] | None = None
-        self._abandoned = False
-
-    def begin(self, number: int, header: bytes) -> None:
-        self.finish()
-        self._upload = self._thread.submit(lambda: self._sink.upload(number, self._pulled()))
-        self.feed(header)
-
-    def feed(self, part: bytes | None) -> None:
-        while self._upload and not self._upload.done():
-            with suppress(queue.Full):
-                return self._parts.put(part, timeout=0.1)
-        if self._upload:
-            self._upload.result()
-
-    def finish(self) -> None:
-        if self._upload:
-            self.feed(None)
-            self._upload.result()
-            self._upload = None
-
-    def close(self) -> None:
-        self._abandoned = True
-        if self._upload:
-            wait([self._upload], timeout=5)
-
-    def _pulled(self) -> Iterator[bytes]:
-        while not self._abandoned:
-            with suppress(queue.Empty):
-                if (part := self._parts.get(timeout=0.1)) is None:
-                    return
-                yield part
-        raise TransferError("the save was abandoned")

@@ -1,5 +1,6 @@
 """From a location to its open files and their headers."""
 
+import errno
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 from tensorlift._format.folder import choose_checkpoint
 from tensorlift._format.header import Header
 from tensorlift._format.index import MAX_INDEX_BYTES, Index
-from tensorlift._storage.remote import is_url
+from tensorlift._storage.remote import is_url, looks_like_url, without_secrets
 from tensorlift._storage.remote.source import RemoteSource
 from tensorlift._storage.source import Source
 from tensorlift._text import printable, quoted
@@ -24,14 +25,28 @@ class Shard(NamedTuple):
     header: Header
 
 
-def open_shards(location: Location, variant: str | None, store: Any) -> tuple[str, list[Shard]]:
+class _Opened(NamedTuple):
+    """The shards so far, which are closed if a later one fails."""
+
+    stack: ExitStack
+    parse: type[Header]
+
+    def add(self, file: Path | Content) -> Shard:
+        shard = open_shard(file, self.parse)
+        self.stack.callback(shard.source.close)
+        return shard
+
+
+def open_shards(
+    location: Location, variant: str | None, store: Any, parse: type[Header] = Header
+) -> tuple[str, list[Shard]]:
     """A name for messages, and the shards. Reads headers only, and if it raises closes all."""
     if is_url(location) or (store is not None and isinstance(location, str | os.PathLike)):
         from tensorlift._storage.remote.opening import open_remote
 
-        return open_remote(os.fsdecode(cast(Path, location)), variant, store)
+        return open_remote(os.fsdecode(cast(Path, location)), variant, store, parse)
     with ExitStack() as opened:
-        shards = _open_location(location, variant, store, opened)
+        shards = _open_location(location, variant, store, _Opened(opened, parse))
         opened.pop_all()
     if len(shards) != 1 and isinstance(location, str | os.PathLike):
         return local_path(location), shards
@@ -39,14 +54,14 @@ def open_shards(location: Location, variant: str | None, store: Any) -> tuple[st
     return shards[0].source.name + others, shards
 
 
-def open_shard(file: Path | Content) -> Shard:
+def open_shard(file: Path | Content, parse: type[Header] = Header) -> Shard:
     """Exactly one safetensors file, whatever its name."""
     if isinstance(file, bytes | bytearray | memoryview):
         source = Source.from_bytes(file)
     else:
         source = Source.from_path(local_path(file))
     try:
-        return Shard(source, Header(source.name, source.size, source.read))
+        return Shard(source, parse(source.name, source.size, source.read))
     except BaseException:
         source.close()
         raise
@@ -54,6 +69,9 @@ def open_shard(file: Path | Content) -> Shard:
 
 def local_path(path: Path) -> str:
     text = os.fsdecode(path)
+    if looks_like_url(text) and not os.path.lexists(text.partition("/")[0]):
+        cause = "No such local path. Only tensorlift.load, save and their like take a URL, as a str"
+        raise FileNotFoundError(errno.ENOENT, cause, without_secrets(text))
     # A folder that really is called "~" keeps its meaning.
     if text.startswith("~") and not os.path.lexists(text.partition("/")[0]):
         return os.path.expanduser(text)
@@ -61,7 +79,7 @@ def local_path(path: Path) -> str:
 
 
 def _open_location(
-    location: Location, variant: str | None, store: Any, opened: ExitStack
+    location: Location, variant: str | None, store: Any, opened: _Opened
 ) -> list[Shard]:
     if isinstance(location, str | os.PathLike):
         path = local_path(location)
@@ -89,14 +107,8 @@ def _open_location(
         if not all(isinstance(file, str | os.PathLike) for file in remote.values()):
             raise TypeError("with store=, a location is a key or a list of keys")
         keys = [os.fsdecode(cast(Path, file)) for file in remote.values()]
-        fetched = dict(zip(remote, open_remote_files(keys, store), strict=True))
-    return [fetched.get(n) or _open_into(opened, file) for n, file in enumerate(files)]
-
-
-def _open_into(opened: ExitStack, file: Path | Content) -> Shard:
-    shard = open_shard(file)
-    opened.callback(shard.source.close)
-    return shard
+        fetched = dict(zip(remote, open_remote_files(keys, store, opened.parse), strict=True))
+    return [fetched.get(n) or opened.add(file) for n, file in enumerate(files)]
 
 
 def _checkpoint_in(folder: str, variant: str | None) -> str:
@@ -120,7 +132,7 @@ def read_index(source: Source | RemoteSource) -> Index:
     return Index(source.name, source.read(0, source.size))
 
 
-def _open_indexed(path: str, opened: ExitStack) -> list[Shard]:
+def _open_indexed(path: str, opened: _Opened) -> list[Shard]:
     with closing(Source.from_path(path)) as source:
         index = read_index(source)
         try:
@@ -131,10 +143,10 @@ def _open_indexed(path: str, opened: ExitStack) -> list[Shard]:
     return list(shards.values())
 
 
-def _open_beside(index: str, file: str, opened: ExitStack) -> Shard:
+def _open_beside(index: str, file: str, opened: _Opened) -> Shard:
     try:
         # Beside the path as given: in the Hub's cache the index is a symlink to a blob.
-        return _open_into(opened, os.path.join(os.path.dirname(index), file))
+        return opened.add(os.path.join(os.path.dirname(index), file))
     except FileNotFoundError as error:
         cause = f"The index {quoted(index)} names a shard that is missing"
         raise FileNotFoundError(error.errno, cause, error.filename) from None

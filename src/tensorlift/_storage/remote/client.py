@@ -22,7 +22,7 @@ _ADVICE = {
     "TimedOut": "the server stopped answering",
     "timed out": "the server stopped answering",
     "InvalidCertificate": "the server's certificate is not trusted",
-    "kind: Connect": "the server cannot be reached",
+    "kind: Connect": "the server cannot be reached, or hangs up",
     "body error": "the connection broke in the middle of an answer",
 }
 
@@ -92,7 +92,7 @@ def _worded(name: str, doing: str, kind: str, text: str) -> Exception:
     )
     if kind == "PreconditionError":
         return changed(name)
-    if kind == "FileNotFoundError":
+    if kind == "FileNotFoundError" or (status and status[1].startswith("404")):
         return refusal(errno.ENOENT, name, f"No such object: {answer or 'it is not there'}")
     if kind in ("PermissionDeniedError", "UnauthenticatedError"):
         return refusal(errno.EACCES, name, f"Access denied: {answer}. Check the credentials")

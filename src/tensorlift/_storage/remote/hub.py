@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 
+from tensorlift._storage.remote import without_secrets
 from tensorlift._storage.remote.client import needs, refusal
 from tensorlift._storage.remote.source import Address, RemoteSource
 from tensorlift._storage.remote.trees import Tree, WebTree
@@ -38,7 +39,9 @@ class HubTree(Tree):
             or ".." in f"{found[2]}/{revision}/{found[4]}".split("/")
             or revision[0] == "/"
         ):
-            raise ValueError(f"{quoted(location)} is not hf://org/repo[@revision][/path]")
+            raise ValueError(
+                f"{quoted(without_secrets(location))} is not hf://org/repo[@revision][/path]"
+            )
         self._hub = needs("huggingface_hub", "hub")
         self._constants = needs("huggingface_hub.constants", "hub")
         self._type, self._repository, self.key = found[1] or "model", found[2], found[4] or ""

@@ -10,17 +10,21 @@ The old shards are then removed. A failure before the commit removes the new one
 """
 
 import contextlib
+import errno
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tensorlift._format.folder import SUFFIX, Naming
 from tensorlift._format.index import encode_index
 from tensorlift._format.layout import Layout
-from tensorlift._storage.remote.client import attempt, obstore
+from tensorlift._storage.remote.client import attempt, obstore, refusal
 from tensorlift._storage.remote.opening import files_of_index
+from tensorlift._storage.remote.threads import Idle, side_by_side
 from tensorlift._storage.remote.trees import StoreTree, tree_of
+from tensorlift._storage.remote.upload import Upload
+from tensorlift._text import printable
 from tensorlift.errors import TransferError
 
 _LEAST_PART_BYTES = 16 << 20
@@ -41,9 +45,11 @@ class Bucket(NamedTuple):
             raise ValueError(
                 "a save goes to a local path or a bucket, not to a web server or the Hub"
             )
-        tree, key = tree_of(location, store)
+        tree, key = tree_of(location, store, saving=True)
         assert isinstance(tree, StoreTree)
-        return cls(tree, key, None if location.endswith(SUFFIX) else Naming.checked(stem, variant))
+        if key.endswith(".json"):
+            raise ValueError(f"{printable(tree.name(key))}: a load would take this for an index")
+        return cls(tree, key, None if key.endswith(SUFFIX) else Naming.checked(stem, variant))
 
 
 class BucketSink:
@@ -53,53 +59,83 @@ class BucketSink:
         """`names` are those that another process has chosen for the same save."""
         self._tree, self._key, self._naming = bucket
         self._layouts = layouts
-        self._uploaded: list[str] = []
+        self._to_remove: list[str] = []
         self._old_shards: list[str] = []
         self.names = names or self._choose_names()
 
-    def upload(self, number: int, parts: Iterable[bytes]) -> None:
-        size = self._layouts[number].size
+    def begin(self, number: int, idle: Idle = None) -> Upload:
+        name, size = self.names[number], self._layouts[number].size
         part_bytes = max(_LEAST_PART_BYTES, -(-size // _MOST_PARTS))
         if len(self.names) > 1:
-            self._uploaded.append(self.names[number])
+            self._to_remove.append(name)
         options = {
             "chunk_size": part_bytes,
             "max_concurrency": max(1, _UPLOADING_BYTES // part_bytes),
         }
-        self._put(self.names[number], b"".join(parts) if size <= part_bytes else parts, **options)
+
+        def put(parts: Iterator[bytes]) -> None:
+            self._put(name, b"".join(parts) if size <= part_bytes else parts, **options)
+
+        return Upload(put, idle)
+
+    def check_all_arrived(self) -> None:
+        """Where other processes upload, their settings may lead to another bucket."""
+
+        def check(name: str, layout: Layout) -> None:
+            with contextlib.suppress(PermissionError):
+                if not self._tree.exists(key := self._key_of(name), layout.size):
+                    raise TransferError(
+                        f"{printable(self._tree.name(key))}: a rank has uploaded it, and it is "
+                        "not there. Every rank must reach the same bucket."
+                    )
+
+        side_by_side(lambda it: check(*it), zip(self.names, self._layouts, strict=True))
 
     def keep(self) -> None:
         """From here on an index may name the shards, even if its upload seems to fail."""
-        self._uploaded.clear()
+        self._to_remove.clear()
 
     def commit(self) -> None:
         if not self._naming:
             return
         self.keep()
+        obsolete = [it for it in self._old_shards if self._naming.is_shard(it)]
         if len(self.names) > 1:
-            shards = {name: it.entries for name, it in zip(self.names, self._layouts, strict=True)}
-            self._put(self._naming.index, encode_index(shards))
-        self._remove(self._naming.single if len(self.names) > 1 else self._naming.index)
-        start = re.escape(self._naming.single.removesuffix(SUFFIX))
-        ours = re.compile(rf"{start}(-[0-9a-f]{{8}})?-[0-9]+-of-[0-9]+{re.escape(SUFFIX)}")
-        self._uploaded = [
-            it for it in self._old_shards if ours.fullmatch(it) and it not in self.names
-        ]
+            self._publish_index(self._naming)
+        else:
+            obsolete.append(self._naming.index)
+        self._to_remove = [name for name in obsolete if name not in self.names]
+
+    def _publish_index(self, naming: Naming) -> None:
+        shards = {name: it.entries for name, it in zip(self.names, self._layouts, strict=True)}
+        try:
+            side_by_side(lambda index: self._put(naming.index, index), [encode_index(shards)])
+        except PermissionError:  # The one answer which proves that it has not landed.
+            self._to_remove = list(self.names)
+            raise
+        try:
+            self._remove(naming.single)
+        except PermissionError as error:
+            if self._tree.exists(self._key_of(naming.single)):
+                cause = "No right to remove it, so it still loads in place of the new shards"
+                raise refusal(errno.EACCES, error.filename, cause) from None
 
     def close(self) -> None:
         """The save's outcome stands whether or not these can be removed."""
         with contextlib.suppress(TransferError):
-            while self._uploaded:
-                self._remove(self._uploaded.pop())
+            while self._to_remove:
+                self._remove(self._to_remove.pop())
 
     def _choose_names(self) -> list[str]:
         if not self._naming:
             return [""]
-        # Without the right to list, S3 answers 403 for an index that is not there.
+        names = self._naming.shards(len(self._layouts))
+        # An index that may not be read may name any of them.
         with contextlib.suppress(PermissionError):
             self._old_shards = files_of_index(self._tree, self._key, self._naming.index)
-        names = self._naming.shards(len(self._layouts))
-        if len(names) == 1 or set(names).isdisjoint(self._old_shards):
+            if set(names).isdisjoint(self._old_shards):
+                return names
+        if len(names) == 1:
             return names
         start = self._naming.single.removesuffix(SUFFIX)
         return [

@@ -4,12 +4,16 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from concurrent.futures import Future, wait
+from typing import Any, TypeAlias, TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+# Is called now and then during a wait, and may raise to end it.
+Idle: TypeAlias = Callable[[], None] | None
+
+POLL_SECONDS = 0.1
 _OPENING_THREADS = 16
 
 
@@ -46,6 +50,12 @@ class Requests:
                 future.set_result(function())
             except BaseException as error:
                 future.set_exception(error)
+
+
+def result_of(future: Future[_Result], idle: Idle) -> _Result:
+    while idle and not wait([future], POLL_SECONDS).done:
+        idle()
+    return future.result()
 
 
 def side_by_side(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:

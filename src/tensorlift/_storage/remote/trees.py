@@ -3,8 +3,10 @@
 import base64
 import os
 import posixpath
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import closing
 from datetime import timedelta
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
@@ -17,14 +19,23 @@ from tensorlift._text import printable
 _VARIABLES = {"s3": "AWS", "s3a": "AWS", "gs": "GOOGLE"} | dict.fromkeys(
     ("az", "azure", "abfs", "abfss", "adl"), "AZURE"
 )
-# `timeout` covers a whole request of at most 32 MiB, and `read_timeout` a silence.
-_TIMEOUTS = {"timeout": "300s", "read_timeout": "20s", "connect_timeout": "5s"}
+# `timeout` covers a whole request. `read_timeout` covers a silence, and to it an upload is one.
+_TIMEOUTS = {"timeout": "3600s", "read_timeout": "20s", "connect_timeout": "5s"}
+_UPLOAD_TIMEOUTS = {"timeout": "900s", "read_timeout": "900s"}
 _CLIENT_KEYS = (
     *_TIMEOUTS,
     *("allow_http", "allow_invalid_certificates", "http1_only", "http2_only", "user_agent"),
     *("proxy_url", "proxy_ca_certificate", "proxy_excludes"),
 )
-_RETRIES = {"retry_timeout": timedelta(seconds=60)}
+_RETRIES = {
+    "retry_timeout": timedelta(seconds=60),
+    "max_retries": 10,
+    "backoff": {
+        "init_backoff": timedelta(seconds=0.4),
+        "max_backoff": timedelta(seconds=8),
+        "base": 2,
+    },
+}
 
 
 class Tree(ABC):
@@ -40,6 +51,13 @@ class Tree(ABC):
     def names(self, folder: str) -> list[str] | None:
         """None where it cannot list."""
         return None
+
+    def exists(self, key: str, size: int | None = None) -> bool:
+        try:
+            with closing(self.open(key)) as source:
+                return size in (None, source.size)
+        except FileNotFoundError:
+            return False
 
     def beside(self, key: str, name: str) -> str:
         return self.inside(posixpath.dirname(key), name)
@@ -76,6 +94,11 @@ class WebTree(Tree):
 
     def __init__(self, url: str, headers: Mapping[str, str] | None = None) -> None:
         parts = urlsplit(url)
+        if not re.fullmatch(r"(\[.*\]|[^:]+)(:[0-9]*)?", parts.netloc.rpartition("@")[2]):
+            raise ValueError(
+                "the URL's host or port is malformed. In a password, write / ? and # as %2F, %3F "
+                "and %23."
+            )
         self._site = f"{parts.scheme.lower()}://{parts.netloc.rpartition('@')[2]}"
         self._query = f"?{parts.query}" if parts.query else ""
         self._headers = dict(headers or {})
@@ -104,7 +127,7 @@ class WebTree(Tree):
         return super().inside(folder, quote(name))
 
 
-def tree_of(location: str, store: Any) -> tuple[Tree, str]:
+def tree_of(location: str, store: Any, saving: bool = False) -> tuple[Tree, str]:
     """Where a location is, and its key there."""
     if store is not None:
         if not type(store).__module__.startswith("obstore") and not hasattr(store, "get_range"):
@@ -124,12 +147,12 @@ def tree_of(location: str, store: Any) -> tuple[Tree, str]:
         known = "s3://, gs://, az://, https://, http:// and hf://"
         raise ValueError(f"{printable(scheme)}:// is not a known scheme; those are {known}")
     bucket, _, key = rest.partition("/")
-    if ":" in bucket.rpartition("@")[0] or "?" in rest:
+    if ":" in bucket or "?" in rest:
         raise ValueError(
-            f"a {scheme}:// URL takes no password and no query. Put credentials in the "
+            f"{scheme}:// takes no password and no query. Put credentials in the "
             "environment, or pass a key and store=."
         )
-    root, options = f"{scheme}://{bucket}", _client_options(_VARIABLES[scheme])
+    root, options = f"{scheme}://{bucket}", _client_options(_VARIABLES[scheme], saving)
     make = obstore().store.from_url
     store = attempt(
         root, "open it", lambda: make(root, client_options=options, retry_config=_RETRIES)
@@ -137,10 +160,10 @@ def tree_of(location: str, store: Any) -> tuple[Tree, str]:
     return StoreTree(store, f"{root}/"), key.strip("/")
 
 
-def _client_options(prefix: str) -> dict[str, Any]:
+def _client_options(prefix: str, saving: bool) -> dict[str, Any]:
     """Any option that we pass hides all of those that obstore would take from the environment."""
     ours = {name: it for name, it in os.environ.items() if name.startswith(f"{prefix}_")}
-    options: dict[str, Any] = dict(_TIMEOUTS)
+    options: dict[str, Any] = {**_TIMEOUTS, **(_UPLOAD_TIMEOUTS if saving else {})}
     options["allow_http"] = "AZURE_STORAGE_USE_EMULATOR" in ours or any(
         value.startswith("http://") for name, value in ours.items() if "ENDPOINT" in name
     )

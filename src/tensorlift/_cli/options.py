@@ -1,0 +1,17 @@
+"""Arguments that several verbs share."""
+
+from typing import Annotated
+
+import typer
+
+Locations = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="LOCATION...",
+        help="A file, index, folder or URL, or the files of one checkpoint.",
+    ),
+]
+Variant = Annotated[
+    str | None, typer.Option(help="Picks one of a folder's checkpoints, such as fp16.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -1,0 +1,61 @@
+"""Printing. All text passes through here, so that nothing from a file can steer the terminal."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from tensorlift._text import printable
+
+FINDING = 1  # The exit status where the answer is no.
+FAILURE = 2  # And where there is no answer.
+
+_WIDEST_COLUMN = 72  # A longer cell pushes its own row only.
+
+
+def on_terminal() -> bool:
+    return sys.stderr.isatty()
+
+
+def say(text: str = "") -> None:
+    print(printable(text))
+
+
+def warn(text: str) -> None:
+    print(f"tensorlift: {printable(text)}", file=sys.stderr)
+
+
+def stop(text: str, status: int) -> NoReturn:
+    warn(text)
+    sys.exit(status)
+
+
+def say_json(document: object) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def say_rows(rows: Sequence[Sequence[str]], alignment: str) -> None:
+    """`alignment` has < or > for each column. rich's tables take minutes for 100,000 rows."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = zip(row, alignment, widths, strict=True)
+        print("  ".join(f"{cell:{side}{width}}" for cell, side, width in padded).rstrip())
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.995:
+            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.2f} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:,.2f} TB"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def cause_of(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or type(error).__name__

@@ -1,0 +1,1 @@
+"""The work behind the command line's verbs. Only pickles and GPUs need torch."""
