@@ -4,6 +4,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
@@ -24,7 +25,7 @@ using Address = std::uintptr_t;
 using Ranges = std::map<Address, std::size_t>;
 
 constexpr int invalid_value = 1, invalid_device = 101, invalid_context = 201, not_ready = 600;
-constexpr std::size_t segment_bytes = 2 << 20, arena_bytes = std::size_t{32} << 30;
+constexpr std::size_t segment_bytes = 2 << 20, arena_bytes = std::size_t{64} << 30;
 
 struct Stream {
     int device;
@@ -315,6 +316,7 @@ void* fake_allocate(int ordinal, std::size_t bytes) {
         state.arena =
             reinterpret_cast<Address>(mmap(nullptr, arena_bytes, PROT_READ | PROT_WRITE,
                                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+        state.arena = (state.arena + 65535) / 65536 * 65536;
     }
     Device& device = state.devices[ordinal];
     std::size_t rounded = (bytes + 511) / 512 * 512;
@@ -337,10 +339,16 @@ void fake_free(void* address) {
     auto block = state.blocks.find(reinterpret_cast<Address>(address));
     check_idle(block->first, block->second, "a tensor freed under a pending copy");
     state.counts["live_bytes"] -= static_cast<long>(block->second);
-    Address begin = (block->first + 65535) / 65536 * 65536;
-    Address end = (block->first + block->second) / 65536 * 65536;
+    // Addresses are never reused, so every page that no live block touches is given up.
+    Address begin = block->first / 65536 * 65536, end = block->first + block->second + 65535;
+    auto next = state.blocks.erase(block);
+    if (next != state.blocks.end()) end = std::min(end, next->first);
+    if (next != state.blocks.begin()) {
+        begin = std::max(begin, std::prev(next)->first + std::prev(next)->second);
+    }
+    begin = (begin + 65535) / 65536 * 65536;
+    end = end / 65536 * 65536;
     if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_DONTNEED);
-    state.blocks.erase(block);
 }
 
 void* fake_new_stream(int device) { return start_stream(device); }
