@@ -86,6 +86,11 @@ bool Job::confirm_guess(const Batch& real) {
     return false;
 }
 
+void Job::prepare(int ordinal) {
+    if (state().work.settings.slots == 0) throw misuse("a GPU job needs slots");
+    pump_.prepare(state_->work, Gpu::get(ordinal));
+}
+
 void Job::start() {
     while (!state().held.empty()) {
         std::unique_ptr<Batch> batch = std::move(state_->held.front());

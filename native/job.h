@@ -26,6 +26,8 @@ public:
     void guess(std::shared_ptr<File> file, std::uint64_t offset, std::uint64_t bytes, Access access,
                int ordinal, Patterns patterns = {});
 
+    // Pins the ring in the background, for another job that is still being planned.
+    void prepare(int ordinal);
     // Starts the tables for host memory, which otherwise start with the first wait.
     void start();
 

@@ -223,6 +223,8 @@ void bind_job(nb::module_& module) {
                  self.guessed_file = file.memory;
                  self.job.guess(file.get(), offset, bytes, access, ordinal, patterns_of(numbers));
              })
+        .def("prepare",
+             [](JobHandle& self, int gpu) { without_gil([&] { self.job.prepare(gpu); }); })
         .def("start", [](JobHandle& self) { without_gil([&] { self.job.start(); }); })
         .def("wait", wait_for)
         .def("checksums",

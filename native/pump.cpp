@@ -83,6 +83,14 @@ void Pump::admit(Work& work, std::unique_ptr<Batch> batch, bool guess) {
     cost > bytes_worth_a_thread ? work_ready_.notify_all() : work_ready_.notify_one();
 }
 
+void Pump::prepare(Work& work, Gpu& gpu) {
+    Lock lock(mutex_);
+    if (work.stopped || !ring_.shortfall(work.settings.slots, work.settings.chunk_bytes)) return;
+    start_workers(1);
+    work.preparing = &gpu;
+    work_ready_.notify_one();
+}
+
 bool Pump::confirm(Work& work, const Batch& real) {
     Lock lock(mutex_);
     if (work.stopped || !work.guess) return false;
@@ -216,6 +224,7 @@ void Pump::run_worker(std::uint64_t generation) {
 
 Pump::Step Pump::next_step(const Work& work) const {
     if (!work.staged.empty() && !work.guess) return Step::send_staged;
+    if (!work.stopped && work.preparing) return Step::grow_ring;
     if (!work.stopped && !work.uncut.empty() && work.uncut.front()->gate) {
         // Earlier copies come first, unless another worker is seeing to those.
         if (!work.watching_gate && (work.flights.empty() || work.awaiting)) return Step::watch_gate;
@@ -244,9 +253,8 @@ Work* Pump::next_work() const {
 
 // Runs the slow part of a step. A failure stops the job; returns whether there was none.
 template <class Action>
-bool Pump::unlocked(Work& work, const Batch& batch, std::uint64_t offset, Lock& lock,
+bool Pump::unlocked(Work& work, std::size_t batch, std::uint64_t offset, Lock& lock,
                     Action action) {
-    std::size_t number = batch.number;
     bool more_to_do = next_work() != nullptr;
     lock.unlock();
     if (more_to_do) work_ready_.notify_one();
@@ -261,7 +269,7 @@ bool Pump::unlocked(Work& work, const Batch& batch, std::uint64_t offset, Lock& 
     }
     lock.lock();
     if (!failure) return true;
-    failure->batch = number;
+    failure->batch = batch;
     failure->offset = std::max(failure->offset, offset);
     stop(work, std::move(*failure));
     return false;
@@ -283,12 +291,15 @@ void Pump::take_step(Work& work, Lock& lock, Scratch& scratch) {
 }
 
 void Pump::grow_ring(Work& work, Lock& lock) {
-    Gpu& gpu = *work.uncut.front()->gpu();
+    std::size_t batch = work.preparing ? 0 : work.uncut.front()->number;
+    Gpu& gpu =
+        work.preparing ? *std::exchange(work.preparing, nullptr) : *work.uncut.front()->gpu();
     std::size_t count = ring_.shortfall(work.settings.slots, work.settings.chunk_bytes);
+    if (count == 0) return;
     std::size_t bytes = ring_.slot_bytes();
     Slots made;
     ring_.begin_growth(count);
-    unlocked(work, *work.uncut.front(), 0, lock,
+    unlocked(work, batch, 0, lock,
              [&] { made = make_slots(count, bytes, gpu, work.settings.threads); });
     ring_.end_growth(count, std::move(made));
     work_ready_.notify_all();
@@ -299,7 +310,7 @@ void Pump::watch_gate(Work& work, Lock& lock) {
     Batch& batch = *work.uncut.front();
     bool reached = false;
     work.watching_gate = true;
-    unlocked(work, batch, 0, lock, [&] {
+    unlocked(work, batch.number, 0, lock, [&] {
         Gpu::Scope scope(*batch.gpu());
         if (!(reached = batch.gate->reached())) std::this_thread::sleep_for(gate_nap);
     });
@@ -312,7 +323,7 @@ void Pump::watch_gate(Work& work, Lock& lock) {
 void Pump::move(Work& work, std::unique_ptr<Slot> slot, Lock& lock, Scratch& scratch) {
     Chunk chunk = cut(work);
     ++work.readers;
-    bool done = unlocked(work, *chunk.batch, chunk.offset, lock, [&] {
+    bool done = unlocked(work, chunk.batch->number, chunk.offset, lock, [&] {
         if (!slot) return move_on_host(chunk, scratch);
         chunk.batch->writes() ? write_from_gpu(chunk, *slot) : read_to_slot(chunk, *slot, scratch);
     });
@@ -339,7 +350,7 @@ void Pump::move(Work& work, std::unique_ptr<Slot> slot, Lock& lock, Scratch& scr
 void Pump::await(Work& work, Work::Flight flight, Lock& lock) {
     const Chunk& chunk = flight.chunk;
     ++work.awaiting;
-    bool done = unlocked(work, *chunk.batch, chunk.offset, lock,
+    bool done = unlocked(work, chunk.batch->number, chunk.offset, lock,
                          [&] { await_copies(chunk, *flight.slot); });
     --work.awaiting;
     if (done) finish(work, chunk);
@@ -348,7 +359,7 @@ void Pump::await(Work& work, Work::Flight flight, Lock& lock) {
 
 bool Pump::send(Work& work, Work::Flight flight, Lock& lock) {
     const Chunk& chunk = flight.chunk;
-    bool sent = unlocked(work, *chunk.batch, chunk.offset, lock,
+    bool sent = unlocked(work, chunk.batch->number, chunk.offset, lock,
                          [&] { start_copies(chunk, *flight.slot); });
     sent ? work.flights.push_back(std::move(flight)) : ring_.give_back(std::move(flight.slot));
     return sent;

@@ -51,7 +51,8 @@ struct Work {
     std::uint64_t admitted_cost = 0;
     std::uint64_t cut_bytes = 0;
     std::uint64_t finished_bytes = 0;
-    bool guess = false;  // Reads ahead, with slots that nobody else wants.
+    Gpu* preparing = nullptr;  // Grows the ring for this GPU, with no table of its own.
+    bool guess = false;        // Reads ahead, with slots that nobody else wants.
     bool watching_gate = false;
     bool was_guess = false;
     bool stopped = false;
@@ -66,6 +67,7 @@ public:
 
     void enter(Work& work);
     void admit(Work& work, std::unique_ptr<Batch> batch, bool guess = false);
+    void prepare(Work& work, Gpu& gpu);
     // Turns a guess into the real thing. False if it was for other bytes, or had to make way.
     bool confirm(Work& work, const Batch& real);
     // Whether the first `batches` are complete. Throws the job's failure once nothing of it runs.
@@ -102,7 +104,7 @@ private:
     Chunk cut(Work& work);
     void finish(Work& work, const Chunk& chunk);
     template <class Action>
-    bool unlocked(Work& work, const Batch& batch, std::uint64_t offset, Lock& lock, Action action);
+    bool unlocked(Work& work, std::size_t batch, std::uint64_t offset, Lock& lock, Action action);
 
     std::mutex mutex_;
     std::condition_variable work_ready_;

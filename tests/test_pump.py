@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -198,3 +199,21 @@ def test_threads_share_one_handle_that_reads_ahead(tmp_path, cuda):
                 assert torch.equal(tensor.cpu(), tensors[name])
     finally:
         sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("fault", [False, True])
+def test_ring_is_pinned_while_the_load_is_planned(tmp_path, fake_gpu, fault):
+    tensors = {"w": random_tensor((70 << 20,), torch.uint8)}
+    target = {"w": fake_gpu.empty((70 << 20,), torch.uint8)}
+    tensorlift.release()
+    fake_gpu.fail("cuMemHostRegister_v2", times=fault, code=OUT_OF_MEMORY)
+
+    def rename(name):
+        while not fake_gpu.count("pinned_bytes"):
+            time.sleep(0.001)
+        return name
+
+    tensorlift.load_into(target, write_file(tmp_path / "w", tensors), rename=rename)
+    assert_same(target, tensors)
+    assert fake_gpu.count("unpinned_bytes") == 0
+    tensorlift.release()

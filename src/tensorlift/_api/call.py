@@ -1,8 +1,8 @@
 """One load from a checkpoint, from its borrowed files to its report."""
 
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 
 from tensorlift._api.loader import Loader, Routes
 from tensorlift._api.peers import Exchange, Peers
@@ -10,8 +10,12 @@ from tensorlift._api.progress import Reporter, progress_bar
 from tensorlift._api.reads import Read
 from tensorlift._api.records import Report
 from tensorlift._api.selection import DeviceMap
-from tensorlift._pump import IO
+from tensorlift._frameworks import Device
+from tensorlift._pump import IO, Failure, Job
+from tensorlift._pump.settings import choose_settings
 from tensorlift._storage.shards import Shard
+
+_LEAST_WARM_UP_BYTES = 64 << 20
 
 
 class Call(ExitStack):
@@ -28,6 +32,17 @@ class Call(ExitStack):
         self.routes = Routes(io)
         for shard in shards:
             self.callback(shard.source.close)
+
+    def warm_up(self, devices: Iterable[Device]) -> None:
+        """For a load of everything: the ring is pinned while Python plans the reads."""
+        gpu = next((it for it in devices if it.kind == "cuda" and self.routes[it] == "gpu"), None)
+        total = sum(shard.source.size - shard.header.data_start for shard in self.shards)
+        if gpu is None or total < _LEAST_WARM_UP_BYTES:
+            return
+        with suppress(Failure):  # The load itself meets the same fault, and words it.
+            job = Job(choose_settings(self.routes.io, total, gpu=True, from_disk=False))
+            self.callback(job.close)
+            job.prepare(gpu.ordinal)
 
     def begin(self, reads: Sequence[Read]) -> tuple[Loader, Reporter]:
         loader = Loader.for_reads(reads, self.routes)

@@ -108,6 +108,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
     ) -> dict[str, Tensor]:
         """Loads tensors. The arguments are those of `tensorlift.load`."""
         with self._call(device, framework, progress) as call:
+            call.warm_up(call.devices.used if select is None else ())
             indices = indices_of(select, self._shard_of, self._name)
             names = indices if select is None else sorted(indices, key=self._position)
             reads = self._reads(call, names, indices, cast_code(dtype))
@@ -162,6 +163,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         """Fills tensors in place. The arguments are those of `tensorlift.load_into`."""
         with self._call(device, "numpy" if device is None else "torch", progress) as call:
             filled = Target(target)
+            call.warm_up([*filled.first_device(), *call.devices.used] if select is None else ())
             shard_of = {name: call.shards[number] for name, number in self._shard_of.items()}
             indices = indices_of(select, shard_of, self._name)
             matching = Matching(filled, shard_of, indices, rename, can_create=device is not None)

@@ -4,9 +4,10 @@ import contextlib
 import warnings
 from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
-from tensorlift._frameworks import Destination, Tensor, UnsupportedError, is_instance
+from tensorlift._frameworks import Destination, Device, Tensor, UnsupportedError, is_instance
 from tensorlift._plan.spans import Spans
 from tensorlift._text import listed
 
@@ -44,6 +45,12 @@ class Target:
 
             return destination_of(value)
         raise UnsupportedError(f"it is a {type(value).__name__}, not a torch tensor or NumPy array")
+
+    def first_device(self) -> list[Device]:
+        """As a list, which is empty where the first value cannot be filled."""
+        with contextlib.suppress(UnsupportedError):
+            return [self.destination(name).device for name in islice(self.state, 1)]
+        return []
 
     def sharing_memory(self, names: Collection[str]) -> list[str]:
         """These names, and all others that may have some of their bytes."""

@@ -20,6 +20,8 @@ class Region(NamedTuple):
 
 def region_of(shape: Sequence[int], item_bytes: int, index: Any) -> Region:
     """Indexes as NumPy does, with integers, slices of positive step, None and one ellipsis."""
+    if index is ... and (nbytes := item_bytes * math.prod(shape)):  # Most tensors of a model.
+        return Region(tuple(shape), nbytes, 0, nbytes, (), tuple(map(range, shape)))
     result: list[int] = []
     ranges: list[range] = []
     for item in _spelled_out(index, len(shape)):

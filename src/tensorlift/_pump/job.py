@@ -68,6 +68,7 @@ class Job:
         self.close = self._native.close
         self.checksums = self._native.checksums
         self.start = self._native.start
+        self.prepare = self._native.prepare
         self.guess = self._native.guess
 
     def add(
