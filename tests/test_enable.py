@@ -174,5 +174,5 @@ def test_run_keeps_the_users_sitecustomize(run, tmp_path, monkeypatch):
 
 def test_run_of_a_missing_script(run):
     result = run("absent.py")
-    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert "absent.py" in result.stderr

@@ -69,7 +69,7 @@ def s3(minio, monkeypatch):
             store=store,
             upload=upload,
             names=lambda: sorted(it["path"] for it in store.list().collect()),
-            unfinished_uploads=lambda: list(minio.folder.glob(".minio.sys/multipart/*/*")),
+            unfinished_uploads=lambda: list(minio.folder.glob(".minio.sys/multipart/*/*/xl.meta")),
         )
 
 

@@ -1,0 +1,90 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import tensorlift
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).splitlines()
+    return [shlex.split(it, comments=True)[1:] for it in lines if it.startswith("tensorlift ")]
+
+
+def with_examples(page):
+    marks = [pytest.mark.hub] * ("hf://" in "".join(blocks(page, "python")))
+    marks += [pytest.mark.gpu] * torch.cuda.is_available()
+    return pytest.param(page, id=page.stem, marks=marks)
+
+
+@pytest.fixture(scope="session")
+def example_files(tmp_path_factory):
+    import transformers
+
+    folder = tmp_path_factory.mktemp("examples")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=1024, num_hidden_layers=2, **sizes)
+    model = transformers.LlamaForCausalLM(config)
+    model.save_pretrained(folder / "Llama-3-8B", max_shard_size="300kB")
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    tensorlift.save(model, folder / "model.safetensors")
+    tensorlift.save(torch.nn.Linear(4096, 4096), folder / "linear.safetensors")
+    attention = {name: torch.rand(4096, 4096).half() for name in "qkv"}
+    tensorlift.save(attention, folder / "attention.safetensors", durable=False)
+    (folder / "my").mkdir()
+    for program in ("train.py", "my/server.py"):
+        (folder / program).write_text("import sys; assert 'tensorlift' in sys.modules")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "page", [with_examples(it) for it in PAGES if blocks(it, "python") or commands(it)]
+)
+def test_examples_run(page, example_files, tmp_path, request):
+    shutil.copytree(example_files, tmp_path, copy_function=os.link, dirs_exist_ok=True)
+    script = "\n".join(blocks(page, "python"))
+    if not torch.cuda.is_available():
+        script = script.replace('"cuda"', '"cpu"')
+    if "s3://" in script:
+        request.getfixturevalue("s3")
+        script = script.replace("s3://models", "s3://bench").replace('"models"', '"bench"')
+    (tmp_path / "example.py").write_text(script)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    launcher = [*torchrun, "--nproc-per-node=2"] if script.startswith("# torchrun") else []
+    runs = [[*launcher, "example.py"]]
+    # The benchmark takes minutes, so only its flags are checked here.
+    runs += [["-m", "tensorlift", *it, *["--help"] * (it[0] == "bench")] for it in commands(page)]
+    for arguments in runs:
+        result = subprocess.run(
+            [sys.executable, *arguments],
+            cwd=tmp_path,
+            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "USE_TF": "0"},
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, f"{arguments}\n{result.stderr}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", it).replace(" ", "-") for it in headings]
