@@ -81,6 +81,17 @@ def test_gpu_memory_is_that_of_plain_allocation(tmp_path, sizes):
     assert ours[1] <= plain[1] + (64 << 20)
 
 
+def test_many_tensors_share_a_call_to_the_driver(tmp_path):
+    tensors = {f"t{n:03}": random_tensor((3 << 20,), torch.uint8, n) for n in range(84)}
+    path = write_file(tmp_path / "model.safetensors", tensors)
+    start_afresh()
+    calls = torch.cuda.memory_stats()["num_device_alloc"]
+    loaded = tensorlift.load(path, device="cuda")
+    assert torch.cuda.memory_stats()["num_device_alloc"] - calls == 1
+    assert len({tensor.untyped_storage().data_ptr() for tensor in loaded.values()}) == 84
+    assert_same(loaded, tensors)
+
+
 def test_full_gpu_names_the_file_and_frees_everything(model_file, tensors):
     start_afresh()
     allocated = torch.cuda.memory_allocated()

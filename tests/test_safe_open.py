@@ -146,3 +146,17 @@ def test_reading_ahead_never_changes_a_result(tmp_path, cuda, steps):
                 position = (position + (1 if step == "next" else 3)) % len(tensors)
                 name = f"t{position}"
                 assert_same({name: file.get_tensor(name)}, {name: tensors[name]})
+
+
+@pytest.mark.parametrize(("capacity", "tensors_ahead"), [(1 << 40, 12), (1 << 30, 0)])
+def test_large_tensors_load_ahead_only_with_room_to_spare(
+    tmp_path, fake_gpu, capacity, tensors_ahead
+):
+    size, fake_gpu.capacity = 20 << 20, capacity
+    tensors = {f"layer.{n:02}": torch.full((size,), n, dtype=torch.uint8) for n in range(18)}
+    live, held = fake_gpu.count("live_bytes"), []
+    with tensorlift.safe_open(write_file(tmp_path / "w", tensors), "pt", "cuda") as file:
+        for name, tensor in tensors.items():
+            assert torch.equal(file.get_tensor(name), tensor)
+            held.append(fake_gpu.count("live_bytes") - live)
+    assert max(held) == tensors_ahead * size

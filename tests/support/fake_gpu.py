@@ -54,6 +54,7 @@ class FakeGpu:
         self.driver.fake_reset()
         self.stream = 0
         self.capacity = math.inf
+        self.reserved = []
         self.on_allocate = lambda address, size: None
 
     def count(self, name):
@@ -111,6 +112,15 @@ class FakeGpu:
 
             def empty_with_layout(self, tensor):
                 return self.empty_like(tensor).as_strided(tensor.shape, tensor.stride()).detach()
+
+            def free_bytes(self):
+                return gpu.capacity - gpu.count("live_bytes")
+
+            def gains_by_reserving(self):
+                return True
+
+            def reserve(self, nbytes):
+                gpu.reserved.append(nbytes)
 
             def stream(self):
                 return gpu.stream

@@ -1,4 +1,4 @@
-"""Loading small tensors and slices onto the GPU before a caller's loop asks for them.
+"""Loading tensors and slices onto the GPU before a caller's loop asks for them.
 
 One at a time, each would wait in turn for its allocation, its read and its copy.
 """
@@ -16,8 +16,8 @@ from tensorlift._api.reads import Read
 from tensorlift._frameworks import Tensor
 from tensorlift.errors import SafetensorError
 
-MOST_BYTES = 16 << 20  # Of one tensor.
-_READ_AHEAD_BYTES = 64 << 20
+# Of one tensor. The larger limit holds where the GPU has room to spare.
+SMALL_BYTES, LARGE_BYTES = 16 << 20, 128 << 20
 _MOST_MISSES = 2
 
 _started: weakref.WeakSet["Ahead"] = weakref.WeakSet()
@@ -51,13 +51,15 @@ class Ahead:
     def may_start(self) -> bool:
         return self._loading is None and self._misses < _MOST_MISSES
 
-    def start(self, loader: Loader, reads: Sequence[Read]) -> None:
+    def start(self, loader: Loader, reads: Sequence[Read], roomy: bool) -> None:
         stop_all()  # One at a time bounds the memory, however many handles are open.
         with self._lock:
             if self._loading is not None:
                 return
             self._expected, self._mode = deque(reads), reads[0].device.allocation_mode()
-            self._loading = Loading(loader, reads, read_ahead=_READ_AHEAD_BYTES)
+            large = any(read.nbytes > SMALL_BYTES for read in reads)
+            ahead = 2 * LARGE_BYTES if large else 4 * SMALL_BYTES
+            self._loading = Loading(loader, reads, read_ahead=ahead, reserve=roomy)
             _started.add(self)
             try:
                 self._loading.start()

@@ -11,6 +11,7 @@ from tensorlift._api.devices import PLACING_ERRORS, cannot_place
 from tensorlift._api.loader import Loader
 from tensorlift._api.progress import Reporter
 from tensorlift._api.reads import Read, Step, plan_steps
+from tensorlift._api.reserver import Reserver
 from tensorlift._api.scratch import Scratch, Slab
 from tensorlift._api.verifier import Verifier
 from tensorlift._frameworks import Device, Tensor
@@ -44,8 +45,12 @@ class Loading:
         verify: bool = False,
         read_ahead: float = math.inf,
         report: Reporter = None,
+        reserve: bool = False,
     ) -> None:
-        """`read_ahead` bounds the bytes of tensors that are allocated and not yet taken."""
+        """`read_ahead` bounds the bytes of tensors that are allocated and not yet taken.
+
+        Under such a bound, blocks are reserved only with `reserve`, since they may double it.
+        """
         devices = {read.device for read in reads}
         self._loader = loader
         self._report = report
@@ -55,6 +60,10 @@ class Loading:
         self._scratch = Scratch(
             reads, (d for d in devices if loader.gpu_of(d) is not None), loader.remote
         )
+        reserving = reserve or self._read_ahead == math.inf
+        self._reserver = Reserver(reads, self._read_ahead) if reserving else None
+        for device in devices:
+            device.expect(read.result for read in reads if read.device is device)
         self._steps = plan_steps(reads, self._read_ahead / _STEPS_AHEAD, self._scratch.slab_bytes)
         self._next = next(self._steps, None)
         self._queued: deque[_Queued] = deque()
@@ -174,11 +183,11 @@ class Loading:
         for row, read in enumerate(step.reads):
             if slab:
                 _, _, position, nbytes, place = step.pieces[row]
-                tensors.append(self._in_pieces if position else place_of(read)[0])
+                tensors.append(self._in_pieces if position else self._place(read)[0])
                 address, room = slab.address + place, self._scratch.slab_bytes - place
             else:
                 position, nbytes = 0, read.nbytes
-                tensor, address, room = place_of(read)
+                tensor, address, room = self._place(read)
                 tensors.append(tensor)
             offset, pattern = read.source(position)
             table += (offset, nbytes, address, room)
@@ -191,6 +200,11 @@ class Loading:
             owners, gpu = [slab] if slab else tensors, self._loader.gpu_of(device)
             access = self._loader.access[shard.header]
             self._job.add(shard.source.file, table, access, owners, gpu, device.stream(), patterns)
+
+    def _place(self, read: Read) -> tuple[Tensor, int, int]:
+        if self._reserver:
+            self._reserver.before_allocating()
+        return place_of(read)
 
     def _finish(self, queued: _Queued) -> None:
         step, tensors, slab = queued

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from tensorlift._api.ahead import MOST_BYTES, Ahead, stop_all
+from tensorlift._api.ahead import LARGE_BYTES, SMALL_BYTES, Ahead, stop_all
 from tensorlift._api.devices import PLACING_ERRORS, cannot_place
 from tensorlift._api.loader import Loader, Routes, warn_of_narrowing
 from tensorlift._api.loading import Loading, finished, place_of
@@ -21,6 +21,7 @@ from tensorlift.errors import TransferError
 
 _HABIT_STEPS = 2
 _LEAST_AHEAD = 4
+_SPARE_BYTES = 2 << 30
 
 
 class TensorReader:
@@ -34,6 +35,7 @@ class TensorReader:
         self._shard = shard
         self._routes = Routes(IO())
         self._loaders: dict[Device, Loader] = {}
+        self._roomy: dict[Device, bool] = {}
         self._guesses: dict[object, Job] = {}  # One at most. `pop` hands it to one thread only.
         self._mapping: Any = None
         self._mapping_lock = threading.Lock()
@@ -150,22 +152,25 @@ class TensorReader:
             held.clear()  # A traceback keeps its frames' variables, and with them the memory.
 
     def _load_ahead(self, last: Read, loader: Loader) -> bool:
-        """Starts on the rest of a loop that has become a habit, where its tensors are small."""
-        if (
-            self._walk.streak >= _HABIT_STEPS
-            and self._ahead.may_start
-            and last.nbytes <= MOST_BYTES
-        ):
-            reads = []
-            for name, region in self._walk.habitual():
+        """Starts on the rest of a loop that has become a habit, as far as its tensors are small."""
+        if self._walk.streak >= _HABIT_STEPS and self._ahead.may_start:
+            roomy = self._has_room(last.device)
+            most_bytes, reads = LARGE_BYTES if roomy else SMALL_BYTES, []
+            for name, region in self._walk.habitual() if last.nbytes <= most_bytes else ():
                 read = self._routes.read(self._shard, name, last.device, region)
-                if read.nbytes > MOST_BYTES or read.device is not last.device:
+                if read.nbytes > most_bytes or read.device is not last.device:
                     break
                 reads.append(read)
             if len(reads) >= _LEAST_AHEAD:
                 self._guesses = {}
-                self._ahead.start(loader, reads)
+                self._ahead.start(loader, reads, roomy)
         return self._ahead.running
+
+    def _has_room(self, device: Device) -> bool:
+        """Whether the caller could keep the whole file twice over, with memory to spare."""
+        if device not in self._roomy:
+            self._roomy[device] = device.free_bytes() >= 2 * self._shard.source.size + _SPARE_BYTES
+        return self._roomy[device]
 
     def _guess(self, last: Read, loader: Loader, gpu: int) -> None:
         """Reads a large tensor into the ring only, so that a wrong guess takes no GPU memory."""

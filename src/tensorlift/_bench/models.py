@@ -97,6 +97,7 @@ def _fast_items(batch_bytes: int | None, task: Task) -> _Items:
         "nogds": True,
         "bbuf_size_kb": 64 << 10,
         "borrowed_tensors": True,
+        "accumulate_resident": False,
     }
     loader = ParallelLoader(None, task.files, device=task.device, use_tqdm_on_load=False, **options)
     yield from loader.iterate_weights()

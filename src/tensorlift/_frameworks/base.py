@@ -1,7 +1,7 @@
 """The few operations in which frameworks differ."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, Literal, TypeAlias
 
 from tensorlift._format.entries import Entry
@@ -31,6 +31,19 @@ class Device(ABC):
     @abstractmethod
     def allocate(self, entry: Entry) -> tuple[Tensor, int, int]:
         """A new tensor that owns its storage, with that storage's address and length."""
+
+    def expect(self, entries: Iterable[Entry]) -> None:  # noqa: B027
+        """These are about to be allocated."""
+
+    def free_bytes(self) -> int:
+        """0 where that is not known."""
+        return 0
+
+    def gains_by_reserving(self) -> bool:
+        return False
+
+    def reserve(self, nbytes: int) -> None:  # noqa: B027
+        """Puts a block into the allocator's cache, from which the next tensors are cut."""
 
     def write(self, tensor: Tensor, window: Window, content: Any, code: str) -> None:
         """Copies values of a header's dtype into part of a tensor, casting them where it differs.

@@ -1,14 +1,17 @@
 """JAX arrays."""
 
 import functools
+import itertools
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.entries import Entry
 from tensorlift._frameworks.base import Device, Tensor
 from tensorlift._frameworks.numpy import NumpyDevice, OutgoingArray, numpy_dtype, spec_of
@@ -18,6 +21,8 @@ from tensorlift._plan.windows import windows
 _ALIGNMENT = 64  # On the CPU, JAX takes over such an array and copies any other.
 # Each shape costs a compilation to allocate on the GPU, which small tensors do not repay.
 _LEAST_PUMPED_BYTES = 1 << 20
+_KEPT_ALLOCATORS = 256
+_COMPILING_THREADS = 8
 _WIDE = ("I64", "U64", "F64")
 _NAME = re.compile(r"([a-z]+)(?::([0-9]+))?")
 
@@ -100,6 +105,14 @@ class JaxCudaDevice(Device):
         array = _allocator(entry.shape, dtype, host.device, host.committed)().block_until_ready()
         return array, array.unsafe_buffer_pointer(), array.on_device_size_in_bytes()
 
+    def expect(self, entries: Iterable[Entry]) -> None:
+        """Compiles side by side. Not for 64-bit types, which a thread may turn on for itself."""
+        host, kinds = self._through_host, {(it.shape, it.dtype) for it in entries}
+        with ThreadPoolExecutor(_COMPILING_THREADS) as pool:
+            for shape, code in itertools.islice(kinds if len(kinds) > 1 else (), _KEPT_ALLOCATORS):
+                if code not in _WIDE and DTYPES[code].bits >= 8:
+                    pool.submit(_allocator, shape, numpy_dtype(code), host.device, host.committed)
+
     def serving(self, entry: Entry, pumped: bool) -> Device:
         direct = pumped and entry.nbytes >= _LEAST_PUMPED_BYTES
         return self if direct and entry.dtype not in self.narrowed() else self._through_host
@@ -108,7 +121,7 @@ class JaxCudaDevice(Device):
         return self._through_host.narrowed()
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(_KEPT_ALLOCATORS)
 def _allocator(
     shape: tuple[int, ...], dtype: Any, device: Any, committed: bool
 ) -> Callable[[], jax.Array]:

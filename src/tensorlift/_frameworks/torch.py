@@ -1,5 +1,6 @@
 """torch tensors."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,8 @@ from tensorlift._frameworks.base import Device, Tensor, UnsupportedError, Window
 
 # Copies go through these, which every device can copy and which keep the bits of a NaN.
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_AMPLE_CACHE_BYTES = 64 << 20
 
 
 def open_device(device: Any) -> "TorchDevice":
@@ -111,6 +114,23 @@ class CudaDevice(TorchDevice):
     def stream(self) -> int:
         # A tenth of the cost of `current_stream`, which shows in a loop over small tensors.
         return int(torch._C._cuda_getCurrentRawStream(self.ordinal))
+
+    def free_bytes(self) -> int:
+        return int(torch.cuda.mem_get_info(self.ordinal)[0])
+
+    def gains_by_reserving(self) -> bool:
+        """Not where the cache has room already, or would not split the block."""
+        if torch.cuda.get_allocator_backend() != "native":
+            return False
+        stats = torch.cuda.memory_stats_as_nested_dict(self.ordinal)
+        held, used = (
+            stats[it]["large_pool"]["current"] for it in ("reserved_bytes", "allocated_bytes")
+        )
+        return bool(stats["max_split_size"] < 0 and held - used < _AMPLE_CACHE_BYTES)
+
+    def reserve(self, nbytes: int) -> None:
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):  # The tensors may fit one by one.
+            torch.UntypedStorage(nbytes, device=self._device)  # type: ignore[no-untyped-call]
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.ordinal).synchronize()
