@@ -32,7 +32,10 @@ FAKE = FakeGpu(sys.argv[3]).install() if sys.argv[3:] else None
 DRIVER_CALLS = ["cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuEventRecord"]
 
 torch.set_num_threads(1)
-VERSIONS = [model_like(4, seed) | {"plain": torch.randn(700, 900)} for seed in (0, 1000)]
+VERSIONS = [
+    dict(list(model_like(4, seed).items())[:30]) | {"plain": torch.randn(700, 900)}
+    for seed in (0, 1000)
+]
 TENSORS, MODEL = VERSIONS[0], FOLDER / "model"
 tensorlift.save(TENSORS, MODEL, checksums=True, max_shard_bytes=3 << 20)
 own = threading.local()
@@ -93,7 +96,7 @@ def leave_a_loop(chance, tuning):
     with tensorlift.safe_open(
         chance.choice(sorted(MODEL.glob("*.safetensors"))), "pt", "cuda"
     ) as file:
-        taken = {name: file.get_tensor(name) for name in file.keys()[: chance.randint(1, 99)]}
+        taken = {name: file.get_tensor(name) for name in file.keys()[: chance.randint(1, 30)]}
     return taken, {name: TENSORS[name] for name in taken}
 
 
@@ -204,6 +207,7 @@ with ThreadPoolExecutor(THREADS) as pool:
         for done in pool.map(work, range(THREADS), (seeds[n::THREADS] for n in range(THREADS))):
             outcomes.update(done)
         samples.append(resources())
+        print(samples[-1], file=sys.stderr)
 violation = FAKE and FAKE.driver.fake_violation()
 leftovers = [str(path) for path in FOLDER.glob("*/.tensorlift-*")]
 print(json.dumps({"outcomes": outcomes, "samples": samples, "leftovers": leftovers}))

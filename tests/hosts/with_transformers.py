@@ -144,10 +144,20 @@ def to_behaves_as_before(folder):
     model = save_experts(folder)
     for part in (model.lm_head, model.model.norm):
         part.register_buffer("shared", model.lm_head._buffers.get("shared", torch.zeros(8)))
-    with tensorlift.enable():
-        compiled = torch.compile(
+
+    def compiles():
+        """Older torch cannot trace `Module.to`, with or without us."""
+        torch.compiler.reset()
+        step = torch.compile(
             lambda x: model.to(x.device).lm_head(x), backend="eager", fullgraph=True
         )
-        assert compiled(torch.ones(256)).shape == (2048,)
+        try:
+            return step(torch.ones(256)).shape
+        except torch._dynamo.exc.Unsupported as error:
+            return str(error).partition("\n")[0]
+
+    without = compiles()
+    with tensorlift.enable():
+        assert compiles() == without
         model.to(GPU)
     assert model.lm_head.shared.data_ptr() != model.model.norm.shared.data_ptr()

@@ -68,6 +68,7 @@ void load_once(Random& random, const char* path, void* stream) {
     Job job({1 + random() % 12, least_chunk_bytes * (1 + random() % 8), 1 + random() % 6});
     std::size_t batches = 1 + random() % 4;
     try {
+        if (random() % 4 == 0) job.prepare(0);
         if (random() % 3 == 0) {
             Copy first = tensors.emplace_back(0, random() % 1000, 1 + random() % 2'000'000).copy();
             bool wrong = random() % 4 == 0;
