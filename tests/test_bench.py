@@ -22,10 +22,21 @@ def bench(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def test_json_and_table_of_a_real_run(model_file):
+def test_json_table_and_plot_of_a_real_run(model_file, tmp_path):
     loaders = ["--loader", "tensorlift.load", "--loader", "safetensors, load_file"]
-    result = bench(model_file, "--job", "host", "--repeats", 2, "--json", *loaders)
+    result = bench(
+        model_file,
+        "--job",
+        "host",
+        "--repeats",
+        2,
+        "--json",
+        *loaders,
+        "--plot",
+        tmp_path / "p.svg",
+    )
     assert result.returncode == 0, result.stderr
+    assert "safetensors, load_file and clone" in (tmp_path / "p.svg").read_text()
     results = json.loads(result.stdout)
     (job,) = results["jobs"]
     assert [row["loader"] for row in job["rows"]] == ["tensorlift.load", "safetensors"]

@@ -97,7 +97,7 @@ def test_help_imports_nothing_slow(run_python):
 
 def test_verify_names_damaged_tensors(tmp_path, tensors, cli):
     tensorlift.save(tensors, path := tmp_path / "w.safetensors", checksums=True)
-    assert f"{len(tensors)} checksums match" in cli("verify", path).out
+    assert f"{len(tensors)} matching checksums" in cli("verify", path).out
     content = bytearray(path.read_bytes())
     content[len(content) // 4] ^= 1
     path.write_bytes(content)
@@ -111,6 +111,9 @@ def test_verify_checks_the_index_and_says_what_it_could_not(tmp_path, tensors, c
     assert cli("verify", tmp_path).out.count("no checksums") == 3
     write_file(tmp_path / "model-00002-of-00003.safetensors", {"other": torch.ones(1)})
     assert "disagrees with its shards" in cli("verify", tmp_path, "--json", status=1).err
+    (tmp_path / "model-00002-of-00003.safetensors").unlink()
+    assert "missing" in cli("verify", tmp_path, "--json", status=1).json["faults"][0]
+    assert "no variant" in cli("verify", tmp_path, "--variant", "typo", status=2).err
 
 
 def test_finite_counts_as_torch_does(tmp_path, cli):
@@ -171,6 +174,21 @@ def test_largest_difference(tmp_path, cli, a, b, differing, largest):
         write_file(tmp_path / name, {"w": torch.tensor(values, dtype=stored).view(dtype)})
     change = cli("diff", tmp_path / "a", tmp_path / "b", "--json", status=1).json["changed"]["w"]
     assert (change["differing_values"], change["largest_difference"]) == (differing, largest)
+
+
+def test_diff_between_every_two_dtypes(tmp_path, cli):
+    dtypes = [it for it in DTYPES if it not in (torch.float4_e2m1fn_x2, torch.bool)]
+    pairs = {f"{a} {b}": (a, b) for a in dtypes for b in dtypes}
+    for side, last in enumerate([2.0, 4.0]):
+        tensors = {name: torch.tensor([1, last]).to(it[side]) for name, it in pairs.items()}
+        write_file(tmp_path / str(side), tensors)
+    changed = cli("diff", tmp_path / "0", tmp_path / "1", "--tolerance", 2, "--json").json[
+        "changed"
+    ]
+    found = {
+        name: (it["differing_values"], it["largest_difference"]) for name, it in changed.items()
+    }
+    assert found == dict.fromkeys(pairs, (1, 2))
 
 
 def test_dtype_that_no_framework_holds(tmp_path, cli):

@@ -6,10 +6,12 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 
 import pytest
 import safetensors
 import torch
+import torch.utils.serialization
 from safetensors.torch import load_file
 from support.files import (
     DTYPES,
@@ -212,3 +214,57 @@ def test_files_that_only_look_like_pickles(tmp_path, model_file, cli):
         path.write_bytes(content)
         assert cause in cli("convert", path, out, status=2).err
     cli("convert", model_file.rename(path), out)
+
+
+@pytest.mark.parametrize("stem", ["consolidated", "diffusion_pytorch_model"])
+def test_in_place_replaces_its_source_and_no_other(tmp_path, cli, stem):
+    full = write_file(tmp_path / f"{stem}.safetensors", {"w": torch.ones(2)})
+    half = write_file(tmp_path / f"{stem}.fp16.safetensors", {"w": torch.ones(2).half()})
+    before, in_place = full.read_bytes(), ["convert", tmp_path, tmp_path, "--checksums", "--force"]
+    assert "--to-variant" in cli(*in_place, "--variant", "fp16", status=2).err
+    cli(*in_place, "--variant", "fp16", "--to-variant", "fp16")
+    assert full.read_bytes() == before
+    cli(*in_place)
+    assert sorted(tmp_path.iterdir()) == [half, full]
+    assert [tensorlift.load(it, verify=True)["w"].itemsize for it in (half, full)] == [2, 4]
+
+
+def test_shards_that_were_not_read_are_not_replaced(tmp_path, tensors, model_file, cli):
+    folder = write_sharded(tmp_path / "shards", tensors).parent
+    shards = sorted(folder.glob("*.safetensors"))
+    for forgetful in (shards, [shards[0], folder]):
+        assert "not being read" in cli("convert", *forgetful, "--force", status=2).err
+    assert "--force" in cli("convert", model_file, folder / "model.safetensors", status=2).err
+    cli("convert", shards[0], shards[0], "--checksums", "--force")
+    cli("convert", folder, folder, "--unset", "n", "--force")
+    assert_same(read_as_transformers(folder), tensors)
+
+
+def test_compressed_or_damaged_archive(tmp_path, cli):
+    state, out = {"w": random_tensor((99_000,), torch.uint8)}, tmp_path / "w.safetensors"
+    torch.save({"model": {"module": state}, "ema": state}, path := tmp_path / "best.pth.tar")
+    with (
+        zipfile.ZipFile(path) as old,
+        zipfile.ZipFile(tmp_path / "z.pt", "w", zipfile.ZIP_DEFLATED) as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    cli("convert", tmp_path / "z.pt", out, "--key", "")
+    assert_same(load_file(out), {"model.module.w": state["w"], "ema.w": state["w"]})
+    content = bytearray(path.read_bytes())
+    content[50_000] ^= 1
+    path.write_bytes(content)
+    assert "checksum" in cli("convert", path, out, "--force", status=2).err
+    cli("convert", path, out, "--force", "--no-checksums", "--key", "model.module")
+    assert (load_file(out)["w"] != state["w"]).sum() == 1
+
+
+def test_pickle_without_sums_and_one_that_explodes(tmp_path, cli):
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        torch.save({"w": torch.ones(900)}, tmp_path / "w.pt")
+    cli("convert", tmp_path / "w.pt", tmp_path / "w.safetensors")
+    nested = [0]
+    for _ in range(40):
+        nested = [nested, nested]
+    torch.save(nested, tmp_path / "w.pt")
+    assert "--key" in cli("convert", tmp_path / "w.pt", tmp_path / "out", status=2).err

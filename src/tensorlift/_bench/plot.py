@@ -30,14 +30,14 @@ def draw(results: dict[str, Any], file: Path) -> None:
         figsize=(9, 0.4 + _INCHES_PER_BAR * sum(heights)), layout="constrained"
     )
     machine, checkpoint = results["machine"], results["checkpoint"]
-    facts = f"{checkpoint['bytes'] / 1e9:.2f} GB in {checkpoint['tensors']:,} tensors"
+    facts = f"{checkpoint['bytes'] / 1e9:.4g} GB"
     figure.suptitle(f"{facts}, {machine['gpu'] or machine['cpu']}", parse_math=False)
     grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
     for (axes,), (job, rows) in zip(grid, panels, strict=True):
         seconds = [row["median_seconds"] for row in rows]
         rates = [job["bytes"] / it / 1e9 for it in seconds]
         bars = axes.barh([row["name"] for row in rows], rates, color=list(map(_colour, rows)))
-        labels = [f"{rate:.1f} GB/s, {it:.2f} s" for rate, it in zip(rates, seconds, strict=True)]
+        labels = [f"{rate:.3g} GB/s, {it:.3g} s" for rate, it in zip(rates, seconds, strict=True)]
         axes.bar_label(bars, labels, padding=4)
         axes.set_title(job["title"], loc="left", fontweight="bold")
         axes.set(xticks=[], xlim=(0, 1.3 * max(rates, default=1) or 1))

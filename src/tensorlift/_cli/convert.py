@@ -9,6 +9,7 @@ import typer
 
 from tensorlift._cli.options import AsJson, Variant
 from tensorlift._cli.output import count, on_terminal, say, say_json, size, warn
+from tensorlift._format.checksums import CHECKSUM_KEY
 
 _DTYPE_NAMES = {
     "F16": ("float16", "fp16", "f16", "half"),
@@ -36,6 +37,8 @@ def _byte_count(text: str) -> int:
 def _setting(text: str) -> str:
     if "=" not in text:
         raise typer.BadParameter("it takes KEY=VALUE")
+    if text.startswith(f"{CHECKSUM_KEY}="):
+        raise typer.BadParameter("that key is written by --checksums")
     return text
 
 

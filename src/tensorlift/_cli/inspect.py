@@ -10,7 +10,6 @@ import tensorlift
 from tensorlift._cli.options import AsJson, Locations, Variant
 from tensorlift._cli.output import count, say, say_json, say_rows, size
 from tensorlift._format.checksums import CHECKSUM_KEY
-from tensorlift._storage.shards import open_shards
 
 _LONGEST_VALUE = 200
 
@@ -23,10 +22,11 @@ def inspect(
 ) -> None:
     """Show a checkpoint's tensors and metadata."""
     from tensorlift._tools.folding import Line, tree_lines
+    from tensorlift._tools.stored import Stored
 
-    name, shards = open_shards(locations[0] if len(locations) == 1 else locations, variant, None)
-    with tensorlift.Checkpoint(name, shards, tensorlift.IO()) as checkpoint:
-        tensors = list(checkpoint.values())
+    with Stored(locations, variant) as stored:
+        name, shards, checkpoint = stored.name, stored.shards, stored.checkpoint
+    tensors = list(checkpoint.values())
     dtypes: dict[str, dict[str, int]] = {}
     for tensor in tensors:
         totals = dtypes.setdefault(tensor.dtype, {"tensors": 0, "parameters": 0, "bytes": 0})

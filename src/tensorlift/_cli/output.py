@@ -1,6 +1,9 @@
 """Printing. All text passes through here, so that nothing from a file can steer the terminal."""
 
 import json
+import os
+import re
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -18,7 +21,15 @@ def on_terminal() -> bool:
 
 
 def say(text: str = "") -> None:
-    print(printable(text))
+    _print(printable(text))
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
 
 
 def warn(text: str) -> None:
@@ -31,7 +42,7 @@ def stop(text: str, status: int) -> NoReturn:
 
 
 def say_json(document: object) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False))
+    _print(json.dumps(document, indent=2, allow_nan=False))
 
 
 def say_rows(rows: Sequence[Sequence[str]], alignment: str) -> None:
@@ -40,7 +51,7 @@ def say_rows(rows: Sequence[Sequence[str]], alignment: str) -> None:
     widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = zip(row, alignment, widths, strict=True)
-        print("  ".join(f"{cell:{side}{width}}" for cell, side, width in padded).rstrip())
+        _print("  ".join(f"{cell:{side}{width}}" for cell, side, width in padded).rstrip())
 
 
 def size(nbytes: float) -> str:
@@ -58,4 +69,5 @@ def count(number: int, noun: str) -> str:
 def cause_of(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror and error.filename is not None:
         return f"{error.filename}: {error.strerror}"
-    return str(error) or type(error).__name__
+    # The library names its keywords, and here they are flags.
+    return re.sub(r"\b(variant|stem)=(?=[. ])", r"--\1", str(error)) or type(error).__name__

@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 
 from tensorlift._cli.options import AsJson, Locations, Variant
-from tensorlift._cli.output import FINDING, count, on_terminal, say, say_json, stop
+from tensorlift._cli.output import FINDING, cause_of, count, on_terminal, say, say_json, stop
+from tensorlift._format.folder import NO_CHECKPOINT
+from tensorlift._format.index import MISSING_SHARD
 from tensorlift._text import listed
 from tensorlift.errors import ChecksumError, FormatError
 
@@ -24,8 +26,12 @@ def verify(
     try:
         with Stored(locations, variant) as stored:
             files = check(stored, finite=finite, progress=on_terminal())
-    except (FormatError, ChecksumError) as error:
-        files, faults = [], [str(error)]
+    except (FormatError, ChecksumError, FileNotFoundError) as error:
+        cause = cause_of(error)
+        absent = isinstance(error, FileNotFoundError) and MISSING_SHARD not in cause
+        if absent or cause.startswith(NO_CHECKPOINT):
+            raise
+        files, faults = [], [cause]
     else:
         faults = [
             f"{it.file}: the data of {listed(it.damaged)} does not match its checksum."
@@ -42,7 +48,7 @@ def verify(
     for file in () if as_json else files:
         found = ["structure is sound"]
         if file.checksummed:
-            found.append(f"{file.checksummed - len(file.damaged):,} checksums match")
+            found.append(count(file.checksummed - len(file.damaged), "matching checksum"))
         else:
             found.append("no checksums to check the data with")
         found += ["all values are finite"] * (finite and not file.non_finite)

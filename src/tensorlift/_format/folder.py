@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from tensorlift._text import listed, printable, quoted
 from tensorlift.errors import FormatError
 
+NO_CHECKPOINT = "No checkpoint to open"
 SUFFIX = ".safetensors"
-PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".pth.tar", ".ckpt")
 # Of transformers, diffusers and peft.
 USUAL_STEMS = ("model", "diffusion_pytorch_model", "adapter_model")
 
@@ -89,7 +90,7 @@ def choose_checkpoint(
         cause = f"it has no variant {quoted(str(variant))}, only {listed(candidates.values())}."
     else:
         cause = _why_none(names)
-    raise FormatError(f"No checkpoint to open: {printable(folder)}: {cause}")
+    raise FormatError(f"{NO_CHECKPOINT}: {printable(folder)}: {cause}")
 
 
 def _candidates(

@@ -10,6 +10,7 @@ from tensorlift._text import listed, printable, quoted
 from tensorlift.errors import FormatError
 
 MAX_INDEX_BYTES = 256 << 20
+MISSING_SHARD = "names a shard that is missing"
 
 
 def encode_index(shards: Mapping[str, Mapping[str, Entry]]) -> bytes:

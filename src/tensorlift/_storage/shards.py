@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 from tensorlift._format.folder import choose_checkpoint
 from tensorlift._format.header import Header
-from tensorlift._format.index import MAX_INDEX_BYTES, Index
+from tensorlift._format.index import MAX_INDEX_BYTES, MISSING_SHARD, Index
 from tensorlift._storage.remote import is_url, looks_like_url, without_secrets
 from tensorlift._storage.remote.source import RemoteSource
 from tensorlift._storage.source import Source
@@ -148,7 +148,7 @@ def _open_beside(index: str, file: str, opened: _Opened) -> Shard:
         # Beside the path as given: in the Hub's cache the index is a symlink to a blob.
         return opened.add(os.path.join(os.path.dirname(index), file))
     except FileNotFoundError as error:
-        cause = f"The index {quoted(index)} names a shard that is missing"
+        cause = f"The index {quoted(index)} {MISSING_SHARD}"
         raise FileNotFoundError(error.errno, cause, error.filename) from None
 
 

@@ -1,23 +1,21 @@
 """Writing a checkpoint anew, a piece at a time, through the same atomic save as any other."""
 
-import errno
-import os
-import posixpath
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 
 from tensorlift._api.progress import progress_bar
 from tensorlift._api.save import DEFAULT_SHARD_BYTES
-from tensorlift._api.save_plan import Target, copy_metadata, find_target, lay_out
+from tensorlift._api.save_plan import copy_metadata, lay_out
 from tensorlift._api.saving import Saving
 from tensorlift._api.selection import CASTABLE
-from tensorlift._format.folder import SUFFIX, USUAL_STEMS
 from tensorlift._format.header import Header, HeaderForRepair
 from tensorlift._format.layout import Spec
 from tensorlift._frameworks import Block, Outgoing
 from tensorlift._pump import IO, crc32c, extend_checksum
 from tensorlift._text import listed, printable, quoted
+from tensorlift._tools.destination import check_may_replace, choose_target
 from tensorlift._tools.origins import Origin, StoredOrigin
 from tensorlift._tools.pickle_files import find_pickles
 from tensorlift._tools.pickled import PickledOrigin
@@ -54,8 +52,9 @@ class Converted:
 def convert(sources: Sequence[str], destination: str, how: Conversion) -> Converted:
     with ExitStack() as held:
         origin = _origin(sources, how, held)
-        target = _target(destination, origin, how)
-        _refuse_to_overwrite(target, how)
+        target = choose_target(destination, origin.files, how.stem, how.new_variant)
+        check = partial(check_may_replace, target, origin.files, how.force)
+        check()
         metadata = origin.metadata(how.metadata)
         if given := {key: value for key, value in how.metadata.items() if value is not None}:
             metadata = (metadata or {}) | given
@@ -80,51 +79,26 @@ def convert(sources: Sequence[str], destination: str, how: Conversion) -> Conver
         total = sum(spec.nbytes for spec in specs.values())
         with progress_bar(how.progress, "Converting", total) as report:
             if target.place:
-                saving.to_path(tensors, report, lambda: _refuse_to_overwrite(target, how))
+                saving.to_path(tensors, report, check)
             else:
                 saving.to_stream(tensors, report)
     if feed.overflowed:
         cause = f"values of {listed(feed.overflowed)} are too large for {how.dtype}"
         origin.notes.append(f"{printable(origin.name)}: {cause}, and became infinite")
-    return Converted(target.name, len(layouts), len(specs), total, checksums, origin.notes)
+    location = target.name.rstrip("/") + "/" if target.is_folder else target.name
+    return Converted(location, len(layouts), len(specs), total, checksums, origin.notes)
 
 
 def _origin(sources: Sequence[str], how: Conversion, held: ExitStack) -> Origin:
     if pickles := find_pickles(sources, how.variant, held):
-        return PickledOrigin(pickles, how.key, held, how.progress)
+        return PickledOrigin(
+            pickles, how.key, held, verify=how.checksums is not False, progress=how.progress
+        )
     parse = HeaderForRepair if how.repair else Header
     stored = held.enter_context(Stored(sources, how.variant, parse))
     if how.key is not None:
         raise ValueError(f"{printable(stored.name)}: --key is for pickles, and this is none.")
     return StoredOrigin(stored)
-
-
-def _target(destination: str, origin: Origin, how: Conversion) -> Target:
-    """A folder keeps the stem that the source's library looks for."""
-    stem = how.stem
-    if stem is None and not destination.endswith(SUFFIX):
-        file = posixpath.basename(next(map(origin.file_of, origin.specs), ""))
-        stem = next(filter(file.startswith, USUAL_STEMS), None)
-    return find_target(destination, stem or "model", how.new_variant, None)
-
-
-def _refuse_to_overwrite(target: Target, how: Conversion) -> None:
-    if how.force:
-        return
-    taken = False
-    if target.place:
-        path, naming = target.place
-        names = os.listdir(path) if naming and os.path.isdir(path) else []
-        taken = not naming and os.path.lexists(path)
-    elif target.bucket:
-        tree, key, naming = target.bucket
-        wanted = [tree.inside(key, it) for it in (naming.single, naming.index)] if naming else [key]
-        names, taken = (naming and tree.names(key)) or [], any(map(tree.exists, wanted))
-    if taken or (
-        naming and any(it in (naming.single, naming.index) or naming.is_shard(it) for it in names)
-    ):
-        cause = "A checkpoint is there already. Pass --force to replace it"
-        raise FileExistsError(errno.EEXIST, cause, target.name)
 
 
 class _Feed:

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import re
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tensorlift._pump import IO, Access, Failure, Stop, gpu_problem
 from tensorlift._pump.machine import available_memory, usable_cpus
 from tensorlift._pump.settings import pump_enabled
 from tensorlift._storage.failures import explain
+from tensorlift._storage.shards import Shard
 from tensorlift._storage.source import Source
 from tensorlift._tools.probes import link_rate, read_rate
 from tensorlift._tools.stored import Stored
@@ -106,15 +108,18 @@ def _examine_storage(stored: Stored, device: Device) -> Storage:
         cached = sum((share or 0) * size for share, size in zip(shares, sizes, strict=True)) / total
     storage = Storage(stored.name, total, planned.remote, cached, planned.cache)
 
-    def rate(io: IO, access: Access) -> float:
+    def rate(io: IO, access: Access, sampled: Sequence[Shard] = shards) -> float:
         loader = Loader(expected, [open_device("numpy", None)], Routes(io))
         try:
-            return read_rate(loader, shards, access)
+            return read_rate(loader, sampled, access)
         except Failure as failure:
             raise explain(Stop(*failure.args), stored.name, "load", "it") from None
 
     if planned.cache == "read":
         storage.read_bytes_per_second = rate(IO(), Access.BUFFERED)
+    elif cached:  # Reading the file would cache the rest of it, so plain memory stands in.
+        memory = Shard(Source.from_bytes(b"\1" * _SMALL_BYTES), shards[0].header)
+        storage.read_bytes_per_second = rate(IO(), Access.BUFFERED, [memory] * 4)
     if not planned.remote and all(source.file.supports_direct() for source in local):
         for source in local:  # A direct read would wait for pages that are not written yet.
             os.fdatasync(source.file.fileno())
@@ -129,12 +134,12 @@ def _find_limit(found: Diagnosis, storage: Storage) -> None:
     if rate := storage.read_bytes_per_second:
         reader = "the server or the network" if storage.remote else "reading with these CPUs"
         seconds[reader] = storage.bytes / rate
-    elif rate := storage.disk_bytes_per_second:
+    if storage.cache != "read":
+        if not (rate := storage.disk_bytes_per_second):
+            found.limit = "the disk, which refuses the direct reads that would measure it"
+            return
         missing = 1 if storage.cache == "bypassed" else 1 - (storage.cached_share or 0)
         seconds["the disk"] = storage.bytes * missing / rate
-    else:
-        found.limit = "the disk, which refuses the direct reads that would measure it"
-        return
     found.limit = max(seconds, key=seconds.__getitem__)
     found.least_seconds = seconds[found.limit]
     if found.route == "framework":

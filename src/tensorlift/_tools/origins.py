@@ -12,6 +12,7 @@ from tensorlift._tools.stored import Bytes, Stored
 
 class Origin(ABC):
     name: str
+    files: list[str]
     specs: Mapping[str, Spec]
     notes: list[str]  # What the user should know was left out.
 
@@ -36,6 +37,7 @@ class Origin(ABC):
 class StoredOrigin(Origin):
     def __init__(self, stored: Stored) -> None:
         self._stored, self.name = stored, stored.name
+        self.files = list(stored.checkpoint.files)
         self.specs = {name: Spec(it.dtype, it.shape) for name, it in stored.checkpoint.items()}
         self.notes = [
             f"{printable(source.name)}: dropped {header.extra_bytes:,} bytes after its last tensor"

@@ -10,13 +10,12 @@ from typing import NamedTuple
 from tensorlift._api.progress import progress_bar
 from tensorlift._format.folder import PICKLE_SUFFIXES, SUFFIX
 from tensorlift._format.index import Index
-from tensorlift._storage.remote import is_url
 from tensorlift._storage.remote.source import RemoteSource
 from tensorlift._storage.remote.threads import side_by_side
-from tensorlift._storage.remote.trees import Tree, tree_of
-from tensorlift._storage.shards import local_path, read_index
+from tensorlift._storage.shards import read_index
 from tensorlift._storage.source import Source
 from tensorlift._text import printable
+from tensorlift._tools.trees import locate
 
 _STEMS = ("pytorch_model", "diffusion_pytorch_model", "adapter_model")
 _DOWNLOAD_BYTES = 16 << 20
@@ -27,22 +26,9 @@ class Pickles(NamedTuple):
     shard_index: Index | None
 
 
-class _LocalTree(Tree):
-    def name(self, key: str) -> str:
-        return key
-
-    def open(self, key: str) -> Source:
-        return Source.from_path(key)
-
-    def names(self, folder: str) -> list[str] | None:
-        return os.listdir(folder) if os.path.isdir(folder) else None
-
-
 def find_pickles(locations: Sequence[str], variant: str | None, held: ExitStack) -> Pickles | None:
     """None where the location is not one of pickles, by its names and their first bytes."""
-    places = [
-        tree_of(it, None) if is_url(it) else (_LocalTree(), local_path(it)) for it in locations
-    ]
+    places = list(map(locate, locations))
     (tree, key), index = places[0], None
     if len(places) == 1 and not key.endswith((SUFFIX, ".json")) and (names := tree.names(key)):
         if not (usual := _usual_pickle(names, variant)):

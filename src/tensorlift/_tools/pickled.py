@@ -1,9 +1,7 @@
-"""The one place that reads a pickle, and only through torch's `weights_only` loader."""
+"""The tensors in torch's pickles, as the origin of a conversion."""
 
 import ctypes
-import importlib.util
-import re
-import warnings
+import itertools
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -17,24 +15,28 @@ from tensorlift._text import listed, printable, quoted
 from tensorlift._tools.origins import Origin
 from tensorlift._tools.pickle_files import Pickles, path_of
 from tensorlift._tools.stored import PIECE_VALUES, Bytes
+from tensorlift._tools.unpickling import check_torch, unpickled
 from tensorlift.errors import FormatError
 
-# Before it, a crafted file could run code under weights_only: CVE-2025-32434 and CVE-2026-24747.
-_OLDEST_SAFE_TORCH = "2.10"
 # Where trainers keep the weights, beside the optimiser's state.
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "module")
+_OPTIMISER_KEYS = ("optimizer", "optimizer_state_dict", "optim", "opt")
 _MOST_LEVELS = 32
+_MOST_VALUES = 2_000_000  # A small pickle can hold one list a billion times over.
 
 
 class PickledOrigin(Origin):
-    def __init__(self, pickles: Pickles, key: str | None, held: ExitStack, progress: bool) -> None:
+    def __init__(
+        self, pickles: Pickles, key: str | None, held: ExitStack, *, verify: bool, progress: bool
+    ) -> None:
         self.name, self.notes = pickles.sources[0].name, []
-        _check_torch(self.name)
+        check_torch(self.name)
         self._tensors: dict[str, Outgoing] = {}
         self._files: dict[str, str] = {}
         held_by_each = []
         for source in pickles.sources:
-            content = _unpickled(source.name, path_of(source, held, progress))
+            path = path_of(source, held, progress)
+            content = unpickled(source.name, path, verify=verify, progress=progress)
             tensors = self._tensors_in(source.name, self._chosen(source.name, content, key))
             check_names(tensors, target := Target(source.name, None))
             if repeated := [name for name in tensors if name in self._tensors]:
@@ -48,6 +50,7 @@ class PickledOrigin(Origin):
             )
         self.specs = {name: tensor.spec for name, tensor in self._tensors.items()}
         self._sources = pickles.sources
+        self.files = [source.name for source in pickles.sources]
 
     def file_of(self, tensor: str) -> str:
         return self._files[tensor]
@@ -80,8 +83,14 @@ class PickledOrigin(Origin):
                     f"{printable(file)}: the weights may be in {listed(usual)}. Choose with --key."
                 )
             key = next(iter(usual), "")
+            if not key and any(isinstance(entries.get(it), Mapping) for it in _OPTIMISER_KEYS):
+                cause = "took everything, an optimiser's state too. --key takes one entry"
+                self.notes.append(f"{printable(file)}: {cause}")
         if not key:
             return content
+        first, _, rest = key.partition(".")
+        if key not in entries and first and rest:
+            return self._chosen(file, self._chosen(file, content, first), rest)
         if key not in entries:
             names = listed([str(it) for it in entries])
             raise ValueError(f"{printable(file)}: it has no key {quoted(key)}, only {names}.")
@@ -92,22 +101,25 @@ class PickledOrigin(Origin):
     def _tensors_in(self, file: str, content: Any) -> dict[str, Any]:
         tensors: dict[str, Any] = {}
         others: list[str] = []
-        seen: set[int] = set()
+        inside: set[int] = set()
+        visits = itertools.count()
 
         def visit(path: tuple[str, ...], value: Any) -> None:
+            if len(path) > _MOST_LEVELS or next(visits) > _MOST_VALUES:
+                raise FormatError(
+                    f"{printable(file)}: it has over {_MOST_LEVELS} levels or {_MOST_VALUES:,} "
+                    "values. Choose a part with --key."
+                )
             name = ".".join(path) if path else "tensor"
             if is_instance(value, "torch", "Tensor"):
                 if name in tensors:
                     raise FormatError(f"{printable(file)}: two tensors are named {quoted(name)}.")
                 tensors[name] = value
-            elif isinstance(value, Mapping | list | tuple) and value:
-                # A pickle can hold itself, or one list a billion times over.
-                if len(path) > _MOST_LEVELS or id(value) in seen:
-                    others.append(name)
-                    return
-                seen.add(id(value))
+            elif isinstance(value, Mapping | list | tuple) and value and id(value) not in inside:
+                inside.add(id(value))
                 for key, it in value.items() if isinstance(value, Mapping) else enumerate(value):
                     visit((*path, str(key)), it)
+                inside.remove(id(value))
             else:
                 others.append(name)
 
@@ -115,45 +127,5 @@ class PickledOrigin(Origin):
         if not tensors:
             raise FormatError(f"{printable(file)}: it holds no tensors.")
         if others:
-            self.notes.append(f"{printable(file)}: left out {listed(others)}: not new tensors")
+            self.notes.append(f"{printable(file)}: left out {listed(others)}: not tensors")
         return tensors
-
-
-def _check_torch(file: str) -> None:
-    advice = f"pip install 'torch>={_OLDEST_SAFE_TORCH}'"
-    if not importlib.util.find_spec("torch"):
-        raise ModuleNotFoundError(f"{printable(file)}: reading a pickle needs torch: {advice}")
-    import torch
-
-    # This kind of str compares as a version.
-    if not torch.__version__ >= _OLDEST_SAFE_TORCH:
-        raise ValueError(
-            f"{printable(file)}: with torch {torch.__version__}, a crafted pickle can run code "
-            f"even under weights_only, so none is read. Upgrade first: {advice}"
-        )
-
-
-def _unpickled(file: str, path: str) -> Any:
-    import torch
-
-    with open(path, "rb") as start:
-        mappable = start.read(2) == b"PK"
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            torch.sparse.check_sparse_tensor_invariants(),  # type: ignore[no-untyped-call]
-        ):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
-    except MemoryError:
-        raise
-    except Exception as error:
-        # torch's own text advises loading without weights_only.
-        text = str(error)
-    if found := re.search(r"GLOBAL (\S+)", text):
-        cause = f"it holds a {quoted(found[1])}, and building that could run code"
-    elif "TorchScript" in text:
-        cause = "it is a TorchScript program, not weights"
-    else:
-        detail = text.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
-        cause = f"it is damaged, cut short or not from torch.save: {quoted(detail)}"
-    raise FormatError(f"{printable(file)}: torch's weights_only loader refuses it: {cause}.")

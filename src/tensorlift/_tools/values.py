@@ -48,7 +48,10 @@ def compare(ours: Bytes, our_code: str, theirs: Bytes, their_code: str) -> Diffe
     """Values of one dtype differ where their bits do, and those of two where their numbers do."""
     if our_code == their_code and np.array_equal(ours, theirs):
         return Difference(0, 0)
-    if "F6" in (our_code[:2], their_code[:2]):  # The format does not say how they are packed.
+    if 6 in (
+        DTYPES[our_code].bits,
+        DTYPES[their_code].bits,
+    ):  # The format does not say how they are packed.
         return Difference(None, None)
     a, b = _values(ours, our_code), _values(theirs, their_code)
     with np.errstate(all="ignore"):

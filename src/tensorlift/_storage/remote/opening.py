@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from tensorlift._format.folder import SUFFIX, USUAL_STEMS, Naming, choose_checkpoint
 from tensorlift._format.header import Header
+from tensorlift._format.index import MISSING_SHARD
 from tensorlift._storage.remote.client import refusal
 from tensorlift._storage.remote.threads import side_by_side
 from tensorlift._storage.remote.trees import Tree, tree_of
@@ -81,7 +82,7 @@ def _open_file(tree: Tree, key: str, parse: Parse) -> list[Shard]:
         try:
             return _shard(tree, tree.beside(key, file), parse)
         except FileNotFoundError as error:
-            cause = f"The index {quoted(source.name)} names a shard that is missing"
+            cause = f"The index {quoted(source.name)} {MISSING_SHARD}"
             raise refusal(errno.ENOENT, error.filename, f"{cause}. {error.strerror}") from None
 
     shards = dict(zip(index.files, side_by_side(open_beside, index.files), strict=True))

@@ -1,0 +1,70 @@
+"""Where a conversion goes, and what it would replace there."""
+
+import errno
+import os
+import posixpath
+import re
+from collections.abc import Collection
+
+from tensorlift._api.save_plan import Target, find_target
+from tensorlift._format.folder import SUFFIX, USUAL_STEMS, single_of_index
+from tensorlift._storage.remote import is_url
+from tensorlift._text import listed, printable, quoted
+from tensorlift._tools.trees import locate
+
+_SHARD_NUMBERS = re.compile(r"(-[0-9a-f]{8})?-[0-9]+-of-[0-9]+(?=\.)")
+
+
+def choose_target(
+    destination: str, sources: Collection[str], stem: str | None, variant: str | None
+) -> Target:
+    """A folder keeps the stem that the source's library looks for, and in place any stem."""
+    if destination.endswith(SUFFIX):
+        return find_target(destination, stem or "model", variant or None, None)
+    folder, file = posixpath.split(min(sources))
+    label = _SHARD_NUMBERS.sub("", file).removesuffix(SUFFIX)
+    usual = next(filter(label.startswith, USUAL_STEMS), None)
+    if file.endswith(SUFFIX) and _folder_name(folder) == _folder_name(destination):
+        base, _, tag = label.rpartition(".")
+        has_variant = base in USUAL_STEMS or tag in ("fp16", "bf16", "fp32")
+        if has_variant and variant is None and stem is None:
+            raise ValueError(
+                f"{printable(min(sources))}: it is the variant {quoted(tag)}. Pass that to "
+                "--to-variant to replace it, or '' to write the folder's main checkpoint."
+            )
+        usual = base if has_variant else label
+    return find_target(destination, stem or usual or "model", variant or None, None)
+
+
+def check_may_replace(target: Target, sources: Collection[str], force: bool) -> None:
+    tree, key = target.bucket[:2] if target.bucket else locate(target.name)
+    where = target.place or target.bucket
+    assert where
+    if naming := where.naming:
+        folder, names = key, tree.names(key) or []
+        shards = list(filter(naming.is_shard, names))
+        taken = bool(shards) or any(
+            tree.exists(tree.inside(key, it)) for it in (naming.single, naming.index)
+        )
+    else:
+        folder, file = posixpath.split(key)
+        taken = tree.exists(key)
+        shards = [file] if taken and _SHARD_NUMBERS.search(file) else []
+        # A single file would hide the shards of the same name.
+        taken = taken or file in map(single_of_index, tree.names(folder) or ())
+
+    here = _folder_name(tree.name(folder))
+    read = {posixpath.basename(it) for it in sources if _folder_name(posixpath.dirname(it)) == here}
+    own_checkpoint = read.intersection(shards) if naming else any(map(_SHARD_NUMBERS.search, read))
+    if own_checkpoint and (lost := sorted(set(shards) - read)):
+        raise ValueError(
+            f"{printable(target.name)}: that would replace {listed(lost)}, a part of the "
+            "source's checkpoint that is not being read. Choose another DST."
+        )
+    if taken and not force:
+        cause = "A checkpoint is there already. Pass --force to replace it"
+        raise FileExistsError(errno.EEXIST, cause, target.name)
+
+
+def _folder_name(folder: str) -> str:
+    return folder.rstrip("/") if is_url(folder) else os.path.realpath(os.path.expanduser(folder))
