@@ -13,6 +13,7 @@ from tensorlift._frameworks.base import Device, Tensor, UnsupportedError, Window
 from tensorlift._frameworks.destination import Destination, layout_of
 from tensorlift._frameworks.outgoing import WINDOW_BYTES, Block, Outgoing
 from tensorlift._plan.windows import windows
+from tensorlift._pump import address_of
 
 
 def open_device(device: object) -> Device:
@@ -44,7 +45,8 @@ class NumpyDevice(Device):
 
     def allocate(self, entry: Entry) -> tuple[Tensor, int, int]:
         array = np.empty(entry.shape, numpy_dtype(entry.dtype))
-        return array, array.ctypes.data, array.nbytes
+        memory: Any = array
+        return array, address_of(memory), array.nbytes  # A quarter of the cost of `ctypes.data`.
 
     def write(self, tensor: Tensor, window: Window, content: Any, code: str) -> None:
         target = tensor[(*window, ...)]
