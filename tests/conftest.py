@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -38,6 +39,9 @@ os.environ.update(
         | {"gcs_base_url": NOWHERE, "disable_oauth": True}
     ),
 )
+
+# A shell starts background jobs with SIGINT ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest_plugins = ["support.cli", "support.servers"]
 

@@ -85,7 +85,7 @@ def test_hosts_attach_on_import_and_everything_is_restored(run_python):
             if type(value) is type(is_ours):
                 return "/_hosts/" in value.__code__.co_filename
             homes = issubclass(type(value), type) and (value.__module__, type(value).__module__)
-            return "tensorlift" in str(homes)
+            return "'tensorlift." in str(homes)
 
         def ours():
             owners = [it for name, it in list(sys.modules.items()) if "tensorlift" not in name]
