@@ -60,8 +60,7 @@ class Loading:
         self._scratch = Scratch(
             reads, (d for d in devices if loader.gpu_of(d) is not None), loader.remote
         )
-        on_gpu = any(device.kind == "cuda" for device in devices)
-        reserving = on_gpu and (reserve or self._read_ahead == math.inf)
+        reserving = reserve or self._read_ahead == math.inf
         self._reserver = Reserver(reads, self._read_ahead) if reserving else None
         for device in devices:
             device.expect(read.result for read in reads if read.device is device)

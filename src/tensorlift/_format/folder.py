@@ -12,6 +12,8 @@ SUFFIX = ".safetensors"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".pth.tar", ".ckpt")
 # Of transformers, diffusers and peft.
 USUAL_STEMS = ("model", "diffusion_pytorch_model", "adapter_model")
+# A save to a bucket may put a token of its own before the numbers.
+SHARD_NUMBERS = "(-[0-9a-f]{8})?-[0-9]+-of-[0-9]+"
 
 _INDEX = re.compile(r"(.+)\.safetensors\.index(\.[^.]+)?\.json", re.DOTALL)
 _NUMBERED_SHARD = re.compile(r"-\d+-of-\d+(\.[^.]+)?\.safetensors\Z")
@@ -49,11 +51,8 @@ class Naming:
         return [f"{start}-{number:05}-of-{count:05}{SUFFIX}" for number in range(1, count + 1)]
 
     def is_shard(self, name: str) -> bool:
-        """A save to a bucket may put a token of its own before the numbers."""
-        numbers = "(-[0-9a-f]{8})?-[0-9]+-of-[0-9]+"
-        return bool(
-            re.fullmatch(re.escape(self.stem + self._tag) + numbers + re.escape(SUFFIX), name)
-        )
+        pattern = re.escape(self.stem + self._tag) + SHARD_NUMBERS + re.escape(SUFFIX)
+        return bool(re.fullmatch(pattern, name))
 
     @property
     def _tag(self) -> str:

@@ -7,12 +7,12 @@ import re
 from collections.abc import Collection
 
 from tensorlift._api.save_plan import Target, find_target
-from tensorlift._format.folder import SUFFIX, USUAL_STEMS, single_of_index
+from tensorlift._format.folder import SHARD_NUMBERS, SUFFIX, USUAL_STEMS, single_of_index
 from tensorlift._storage.remote import is_url
 from tensorlift._text import listed, printable, quoted
 from tensorlift._tools.trees import locate
 
-_SHARD_NUMBERS = re.compile(r"(-[0-9a-f]{8})?-[0-9]+-of-[0-9]+(?=\.)")
+_SHARD_NUMBERS = re.compile(SHARD_NUMBERS + r"(?=\.)")
 
 
 def choose_target(

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from tensorlift._api.save_plan import Target, borrow_tensor, check_names
-from tensorlift._format.dtypes import DTYPES
 from tensorlift._frameworks import Outgoing, is_instance
 from tensorlift._text import listed, printable, quoted
 from tensorlift._tools.origins import Origin
 from tensorlift._tools.pickle_files import Pickles, path_of
-from tensorlift._tools.stored import PIECE_VALUES, Bytes
+from tensorlift._tools.stored import Bytes, piece_bytes
 from tensorlift._tools.unpickling import check_torch, unpickled
 from tensorlift.errors import FormatError
 
@@ -62,7 +61,7 @@ class PickledOrigin(Origin):
         return (self._pieces(self._tensors[name]) for name in names)
 
     def _pieces(self, tensor: Outgoing) -> Iterator[Bytes]:
-        step = PIECE_VALUES * DTYPES[tensor.spec.dtype].bits // 8
+        step = piece_bytes(tensor.spec.dtype)
         for block in tensor.blocks(from_gpu=False) if tensor.spec.nbytes else ():
             memory: Any = (ctypes.c_char * block.nbytes).from_address(block.address)
             memory.owner = block.owner

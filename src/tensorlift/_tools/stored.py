@@ -21,9 +21,13 @@ from tensorlift._storage.shards import open_shards
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
-# Counted in values, so that the pieces of two tensors of different dtypes line up.
-PIECE_VALUES = 1 << 21
+_PIECE_VALUES = 1 << 21
 _READ_AHEAD_BYTES = 128 << 20
+
+
+def piece_bytes(code: str) -> int:
+    """Counted in values, so that the pieces of two tensors of different dtypes line up."""
+    return _PIECE_VALUES * DTYPES[code].bits // 8
 
 
 class Stored:
@@ -63,7 +67,7 @@ class Stored:
     def _reads(self, name: str, routes: Routes) -> Iterable[Read]:
         shard, host = self._shard_of[name], open_device("numpy", None)
         entry, direct = shard.header.entries[name], routes[host] != "framework"
-        (first, end), step = entry.data_offsets, PIECE_VALUES * DTYPES[entry.dtype].bits // 8
+        (first, end), step = entry.data_offsets, piece_bytes(entry.dtype)
         for begin in range(first, end, step):
             nbytes = min(step, end - begin)
             piece = Entry("U8", (nbytes,), (begin, begin + nbytes))
