@@ -158,16 +158,17 @@ def test_filling_waits_for_queued_work_and_takes_no_memory(model_file, tensors):
     assert_same(target, tensors)
 
 
-def test_cast_has_the_bits_of_to_in_bounded_scratch(tmp_path):
+@pytest.mark.parametrize(("dtype", "scratch"), [(torch.half, 0), (torch.float, 256 << 20)])
+def test_cast_has_the_bits_of_to_in_bounded_scratch(tmp_path, dtype, scratch):
     weights = random_tensor((1 << 20,), torch.bfloat16).repeat(200)
     tensorlift.save({"w": weights}, path := tmp_path / "w.safetensors", durable=False)
     start_afresh()
     before = torch.cuda.memory_allocated()
     with torch.cuda.stream(torch.cuda.Stream()):
-        loaded = tensorlift.load(path, device="cuda", dtype=torch.half)["w"]
+        loaded = tensorlift.load(path, device="cuda", dtype=dtype)["w"]
         assert torch.cuda.current_stream().query()
-    assert torch.cuda.max_memory_allocated() - before - loaded.nbytes <= 256 << 20
-    assert torch.equal(loaded.view(torch.int16), weights.cuda().half().view(torch.int16))
+    assert torch.cuda.max_memory_allocated() - before - loaded.nbytes <= scratch
+    assert torch.equal(loaded.view(torch.int16), weights.cuda().to(dtype).view(torch.int16))
 
 
 def test_stream_never_overwrites_what_the_consumer_has_queued_work_on(tmp_path):

@@ -138,6 +138,31 @@ def test_cast_takes_bounded_scratch(tmp_path, fake_gpu):
     assert torch.equal(loaded["w"], tensor.bfloat16())
 
 
+@pytest.mark.parametrize("kinds", [(torch.bfloat16, torch.half), (torch.half, torch.bfloat16)])
+def test_every_value_is_cast_between_the_halves(tmp_path, cuda, kinds):
+    values = torch.arange(1 << 16).to(torch.int16).view(kinds[0]).repeat(40, 1)
+    values = without_nans(values)
+    tensorlift.save({"w": values}, path := tmp_path / "w.safetensors", checksums=True)
+    options, expected = {"device": cuda, "dtype": kinds[1]}, values.to(kinds[1])
+    assert_same(tensorlift.load(path, **options, verify=True), {"w": expected})
+    assert_same(dict(tensorlift.stream(path, **options)), {"w": expected})
+    part = tensorlift.load(path, **options, select={"w": np.s_[1:, 3::2]})
+    assert_same(part, {"w": expected[1:, 3::2]})
+    part["w"].zero_()
+    tensorlift.load_into(part, path, select={"w": np.s_[1:, 2:-1:2]})
+    assert_same(part, {"w": expected[1:, 2:-1:2]})
+
+
+def test_cast_between_the_halves_takes_no_scratch(tmp_path, fake_gpu):
+    tensor = torch.randn(1 << 20).bfloat16()
+    path, sizes = write_file(tmp_path / "w.safetensors", {"w": tensor}), []
+    fake_gpu.on_allocate = lambda _, size: sizes.append(size)
+    loaded = tensorlift.load(path, device="cuda", dtype=torch.half)
+    tensorlift.load_into(loaded, path)
+    assert (sizes, fake_gpu.count("copied_bytes")) == ([tensor.nbytes], 2 * tensor.nbytes)
+    assert_same(loaded, {"w": tensor.half()})
+
+
 def test_cast_for_numpy(model_file, tensors):
     loaded = tensorlift.load(model_file, framework="numpy", dtype=ml_dtypes.bfloat16)
     with np.errstate(all="ignore"):

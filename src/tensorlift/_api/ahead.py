@@ -74,7 +74,7 @@ class Ahead:
             if self._loading is None:
                 return None
             expected = self._expected.popleft()
-            same = (expected.name, expected.region) == (read.name, read.region) and read.direct
+            same = (expected.name, expected.region) == (read.name, read.region) and read.as_stored
             if not same or (expected.device, self._mode) != (
                 read.device,
                 read.device.allocation_mode(),

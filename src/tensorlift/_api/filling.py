@@ -86,13 +86,16 @@ class Filling:
 def _read(pair: Pair, shard: Shard, devices: DeviceMap, routes: Routes) -> Read:
     destination, label = pair.destination, pair.names[0]
     code = CODES.get(destination.dtype)
-    same = code == shard.header.entries[pair.stored].dtype
-    if destination.device.kind == "meta":
-        read = routes.read(shard, pair.stored, devices[label], pair.region, None if same else code)
+    stored, device = shard.header.entries[pair.stored].dtype, destination.device
+    cast = None if code == stored else code
+    if device.kind == "meta":
+        read = routes.read(shard, pair.stored, devices[label], pair.region, cast)
+    elif destination.packed and (code == stored or routes.recasts(device, stored, code)):
+        into = Into(destination.tensor, destination.span.start)
+        read = routes.read(shard, pair.stored, device, pair.region, cast, into)
     else:
-        address = destination.span.start if same and destination.packed else None
-        into = Into(destination.tensor, address)
-        read = routes.read(shard, pair.stored, destination.device, pair.region, into=into)
+        into = Into(destination.tensor, None)
+        read = routes.read(shard, pair.stored, device, pair.region, into=into)
     read.label = label
     return read
 

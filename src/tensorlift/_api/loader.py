@@ -44,10 +44,15 @@ class Routes(dict[Device, Route]):
         if region and region.nbytes == nbytes and region.shape == entry.shape:
             region = None
         nbytes = 0 if device.kind == "meta" else region.nbytes if region else nbytes
-        as_stored = into.address is not None if into else cast is None
+        recast = bool(cast) and self.recasts(device, entry.dtype, cast)
+        as_stored = (cast is None or recast) and (not into or into.address is not None)
         device = device.serving(result, as_stored and self[device] == "gpu")
         direct = as_stored and self[device] != "framework"
-        return Read(shard, name, entry, region, nbytes, result, device, direct, into, name)
+        return Read(shard, name, entry, region, nbytes, result, device, direct, recast, into, name)
+
+    def recasts(self, device: Device, stored: str, wanted: str | None) -> bool:
+        """Whether a cast needs no scratch. On the host, scratch is the faster: it stays cached."""
+        return {stored, wanted} == {"F16", "BF16"} and device.recasts and self[device] == "gpu"
 
     def of(self, devices: Iterable[Device]) -> Route:
         """The one route that a report names."""

@@ -61,7 +61,9 @@ class Loading:
             reads, (d for d in devices if loader.gpu_of(d) is not None), loader.remote
         )
         reserving = reserve or self._read_ahead == math.inf
-        self._reserver = Reserver(reads, self._read_ahead) if reserving else None
+        self._reserver = None
+        if reserving and any(device.kind == "cuda" for device in devices):
+            self._reserver = Reserver(reads, self._read_ahead, self._scratch)
         for device in devices:
             device.expect(read.result for read in reads if read.device is device)
         self._steps = plan_steps(reads, self._read_ahead / _STEPS_AHEAD, self._scratch.slab_bytes)
@@ -221,6 +223,9 @@ class Loading:
         step.reads[0].shard.source.check_unchanged()
         for row in complete:
             read = step.reads[row]
+            if read.recast:
+                with self._casting(read):
+                    read.device.recast(tensors[row], read.entry.dtype)
             self._ready.append((read, finished(read, tensors[row])))
             self.unreliable.discard(read.label)
         tensors.clear()
@@ -250,11 +255,16 @@ class Loading:
         assert queued.slab
         read, window, _, nbytes, place = queued.step.pieces[row]
         content = queued.slab.content[place : place + nbytes]
-        self._unsettled.add(read.device)
         if read.into:
             self.unreliable.add(read.label)
-        try:
+        with self._casting(read):
             read.device.write(queued.tensors[row], window, content, read.entry.dtype)
+
+    @contextmanager
+    def _casting(self, read: Read) -> Iterator[None]:
+        self._unsettled.add(read.device)
+        try:
+            yield
         except PLACING_ERRORS as error:
             raise cannot_place(read.shard.source.name, read.name, read.device, error) from error
 

@@ -90,7 +90,7 @@ class TensorReader:
         self._ahead.stop()
 
     def _read_now(self, read: Read, loader: Loader, predict: bool) -> Tensor:
-        if read.direct:
+        if read.as_stored:
             return self._read_directly(read, loader, predict)
         return Loading(loader, [read]).take_all()[read.name]
 

@@ -22,7 +22,7 @@ class Into(NamedTuple):
     """A tensor that exists already."""
 
     tensor: Tensor
-    address: int | None  # Where it is contiguous and of the file's dtype.
+    address: int | None  # Where it is contiguous, and of the dtype that the read results in.
 
 
 class Read(msgspec.Struct, eq=False, gc=False):
@@ -35,11 +35,14 @@ class Read(msgspec.Struct, eq=False, gc=False):
     nbytes: int  # In the file.
     result: Entry  # The tensor to allocate.
     device: Device
-    direct: (
-        bool  # Whether the file's bytes land in the tensor as they are, or pass through scratch.
-    )
+    direct: bool  # Whether the file's bytes land in the tensor, or pass through scratch.
+    recast: bool  # Whether they are then cast where they lie.
     into: Into | None
     label: str  # What the caller knows it by.
+
+    @property
+    def as_stored(self) -> bool:
+        return self.direct and not self.recast
 
     @property
     def new_bytes(self) -> int:

@@ -43,6 +43,10 @@ class Scratch:
         self._made[home] = self._made.get(home, 0) + 1
         return Slab(content, address, holder)
 
+    def may_grow(self, device: Device) -> bool:
+        """Whether it may yet allocate on this GPU."""
+        return device in self._reached and self._made.get(device, 0) < _GPU_SLABS
+
     def give_back(self, slab: Slab) -> None:
         self._free[self._home(slab.device)].append(slab)
 

@@ -23,6 +23,7 @@ class Device(ABC):
     ordinal = 0
     # Whether `allocate` gives host arrays that `finish` copies into the framework's tensors.
     copies = False
+    recasts = False  # Whether it has `recast`.
 
     @abstractmethod
     def shape_of(self, entry: Entry) -> tuple[int, ...]:
@@ -52,6 +53,10 @@ class Device(ABC):
         """
         raise UnsupportedError(f"{self.name} takes the pump's copies only")
 
+    def recast(self, tensor: Tensor, code: str) -> None:
+        """Casts a packed tensor in place, whose bytes are values of another dtype of its width."""
+        raise UnsupportedError(f"{self.name} cannot cast in place")
+
     def finish(self, tensor: Tensor) -> Tensor:
         """What the caller gets for an allocated tensor that has been filled."""
         return tensor
@@ -73,7 +78,7 @@ class Device(ABC):
         return None
 
     def synchronize(self) -> None:  # noqa: B027
-        """Waits for every `write`."""
+        """Waits for every `write` and `recast`."""
 
     def shares_host_memory(self) -> bool:
         return self.kind == "host"

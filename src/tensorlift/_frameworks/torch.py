@@ -65,6 +65,8 @@ def view_of_mapping(mapping: Any, data_start: int, entry: Entry) -> torch.Tensor
 
 
 class TorchDevice(Device):
+    recasts = True
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.name = str(device)
@@ -100,6 +102,11 @@ class TorchDevice(Device):
             if dtype == target.dtype and not (target.is_conj() or target.is_neg()):
                 target = target.view(dtype := INTEGERS[dtype.itemsize])
             target.copy_(values.view(dtype).view(target.shape))
+
+    def recast(self, tensor: Tensor, code: str) -> None:
+        with torch.inference_mode():
+            target = tensor.detach()
+            target.copy_(target.view(torch_dtype(code)))
 
 
 class CudaDevice(TorchDevice):
