@@ -69,6 +69,20 @@ def test_later_tensors_load_meanwhile_within_the_read_ahead(path, fake_gpu):
         assert fake_gpu.count("live_bytes") - live == min(4, 20 - taken) * MIB
 
 
+@pytest.mark.parametrize("dtype", [None, torch.half])
+def test_tensor_above_the_read_ahead_has_the_memory_to_itself(tmp_path, fake_gpu, dtype):
+    sizes = [8, 8, 1, 1, 8, 1]
+    tensors = {f"t{n}": torch.ones(size * MIB // 2).bfloat16() for n, size in enumerate(sizes)}
+    path, live, peaks = write_file(tmp_path / "w", tensors), fake_gpu.count("live_bytes"), []
+    fake_gpu.on_allocate = lambda *_: peaks.append(fake_gpu.count("live_bytes") - live)
+    for name, tensor in tensorlift.stream(
+        path, device="cuda", dtype=dtype, read_ahead_bytes=4 * MIB
+    ):
+        assert torch.equal(tensor, tensors[name].to(dtype))
+        del tensor
+    assert peaks == [size * MIB for size in (8, 8, 1, 2, 8, 1)]
+
+
 def test_leaving_the_loop_stops_the_work(path, layers, fake_gpu):
     fake_gpu.slow_down(2000)
     live, descriptors = fake_gpu.count("live_bytes"), open_descriptors()

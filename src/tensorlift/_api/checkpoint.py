@@ -140,8 +140,9 @@ class Checkpoint(Mapping[str, TensorInfo]):
                 indices = indices_of(select, self._shard_of, self._name)
                 reads = self._reads(call, indices, indices, cast_code(dtype))
                 loader, report = call.begin(reads)
-                options: Any = {"verify": verify, "read_ahead": read_ahead_bytes, "report": report}
-                with closing(Loading(loader, reads, **options)) as loading:
+                bounds: Any = dict.fromkeys(("read_ahead", "alone_above"), read_ahead_bytes)
+                loading = Loading(loader, reads, verify=verify, report=report, **bounds)
+                with closing(loading):
                     yield None
                     yield from iter(loading.take, None)
 

@@ -46,14 +46,18 @@ class Loading:
         read_ahead: float = math.inf,
         report: Reporter = None,
         reserve: bool = False,
+        alone_above: float = math.inf,
     ) -> None:
         """`read_ahead` bounds the bytes of tensors that are allocated and not yet taken.
 
-        Under such a bound, blocks are reserved only with `reserve`, since they may double it.
+        Under such a bound, blocks are reserved only with `reserve`, since they may double it. A
+        tensor larger than `alone_above` is read only when it is asked for, and nothing else is
+        until the next one is.
         """
         devices = {read.device for read in reads}
         self._loader = loader
         self._report = report
+        self._alone_above = alone_above
         self._verifier = Verifier(reads, loader) if verify else None
         copying = any(device.copies for device in devices)
         self._read_ahead = min(read_ahead, _UNCOPIED_BYTES) if copying else read_ahead
@@ -96,7 +100,8 @@ class Loading:
                 return None
             read, tensor = self._ready.popleft()
             self._ahead -= read.new_bytes
-            self._top_up()
+            if read.new_bytes <= self._alone_above:
+                self._top_up()
             if self._job:
                 self._job.start()
             return read.label, tensor
@@ -150,15 +155,17 @@ class Loading:
 
     def _advance(self) -> bool:
         """Completes one step. False where none is left."""
-        self._top_up()
+        self._top_up(waiting=True)
         if not self._queued:
             return False
         self._finish(self._queued[0])
         self._queued.popleft()
         return True
 
-    def _top_up(self) -> None:
+    def _top_up(self, waiting: bool = False) -> None:
         while step := self._next:
+            if step.new_bytes > self._alone_above and not waiting:
+                return
             busy = self._queued or self._ready
             if busy and step.new_bytes and self._ahead + step.new_bytes > self._read_ahead:
                 return

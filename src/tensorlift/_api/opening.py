@@ -87,7 +87,7 @@ def stream(
 
     Args:
         read_ahead_bytes: The most memory for tensors that have not been yielded yet. A larger
-            tensor is read ahead alone.
+            tensor is loaded when it is asked for, and none is read ahead beside it.
     """
     with open(location, variant=variant, store=store, io=io) as checkpoint:
         return checkpoint.stream(
