@@ -3,6 +3,7 @@
 import pytest
 import safetensors.torch
 import torch
+from support.fake_gpu import ALIAS
 from support.files import assert_same
 from torch import nn
 
@@ -88,6 +89,54 @@ def test_failed_move_leaves_the_model_where_it_was(fake_gpu, fault):
         tensorlift.move(model, "cuda")
     assert {fake_gpu.device_of(p).name for p in model.parameters()} == {"cpu"}
     assert fake_gpu.count("live_bytes") == live
+
+
+@pytest.fixture
+def large_model():
+    import diffusers
+
+    model = diffusers.ModelMixin()
+    model.weights = nn.ParameterList(torch.full((6 << 20,), float(n)) for n in range(16))
+    with tensorlift.enable():
+        yield model
+
+
+def assert_counts_up(model):
+    assert all(bool((weight == n).all()) for n, weight in enumerate(model.weights))
+
+
+def test_hosts_to_copies_ahead_within_a_bound(large_model, fake_gpu):
+    def moved():
+        return sum(fake_gpu.device_of(it).kind == "cuda" for it in large_model.weights)
+
+    seen = []
+    fake_gpu.on_allocate = lambda *_: seen.append(moved())
+    fake_gpu.slow_down(200)
+    large_model.to(ALIAS)
+    # Groups of two tensors, of which five fit in 256 MiB.
+    assert seen == [0] * 10 + [2, 2, 4, 4, 6, 6]
+    assert (moved(), fake_gpu.count("copied_bytes")) == (16, 16 * 24 << 20)
+    assert_counts_up(large_model)
+
+
+@pytest.mark.parametrize("fault", ["full", "driver"])
+def test_hosts_to_that_fails_midway_keeps_every_value(large_model, fake_gpu, fault):
+    live = fake_gpu.count("live_bytes")
+    if fault == "full":
+        fake_gpu.capacity = live + (300 << 20)
+    else:
+        fake_gpu.fail("cuMemcpyHtoDAsync_v2", after=80)
+    with pytest.raises((torch.OutOfMemoryError, tensorlift.TransferError)) as held:
+        large_model.to(ALIAS)
+    moved = [it for it in large_model.weights if fake_gpu.device_of(it).kind == "cuda"]
+    assert fake_gpu.count("live_bytes") - live == sum(it.nbytes for it in moved), held
+    assert_counts_up(large_model)
+
+
+def test_hosts_to_there_and_back(large_model, cuda):
+    large_model.to(cuda if torch.cuda.is_available() else ALIAS)
+    large_model.to("cpu")
+    assert_counts_up(large_model)
 
 
 def test_a_modules_own_to_has_its_say(fake_gpu):

@@ -33,6 +33,11 @@ class MemoryCopies:
         with self._guarded():
             self._job = Job(settings)
 
+    @property
+    def batches(self) -> int:
+        """How many were queued."""
+        return self._finished + len(self.pending)
+
     def queue(self, rows: Sequence[Row], owners: Sequence[object], gpu: Device) -> None:
         assert self._job
         base, end = min(row.host.start for row in rows), max(row.host.stop for row in rows)

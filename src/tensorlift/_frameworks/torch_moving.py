@@ -1,19 +1,18 @@
-"""Moving torch modules and mappings, with the copies done in bulk by someone else."""
+"""What a move of torch tensors asks for, and moving a mapping of them."""
 
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.base import UnsupportedError
 from tensorlift._frameworks.destination import layout_of
 from tensorlift._frameworks.torch_outgoing import check_has_data
 
-# Copies those tensors that it can, and returns the copies by the id of their originals.
-CopyMany: TypeAlias = Callable[[Sequence[torch.Tensor], adapter.TorchDevice], dict[int, Any]]
+Copies: TypeAlias = dict[int, Any]  # By the id of their originals.
+# Copies those tensors that it can.
+CopyMany: TypeAlias = Callable[[Sequence[torch.Tensor], adapter.TorchDevice], Copies]
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -53,78 +52,6 @@ def modules_of(target: Any) -> list[torch.nn.Module]:
     return [part for part in components.values() if isinstance(part, torch.nn.Module)]
 
 
-class BulkMoves(TorchFunctionMode):
-    """While a module's own `to` runs, answers its call for each tensor from one bulk copy.
-
-    So `to` keeps all of its rules. A module of one group is unchanged if its copy fails.
-    """
-
-    def __init__(
-        self, modules: Iterable[torch.nn.Module], copy_many: CopyMany, group_bytes: float
-    ) -> None:
-        super().__init__()
-        self._copy_many = copy_many
-        # By id, with weak references: an original must go as soon as `to` has replaced it.
-        self._waiting: dict[int, list[weakref.ref[torch.Tensor]]] = {}
-        self._moved: dict[object, tuple[weakref.ref[torch.Tensor], Any]] = {}
-        self._modules, self._group_bytes = list(modules), group_bytes
-
-    def _form_groups(self) -> None:
-        while self._modules:
-            group: list[weakref.ref[torch.Tensor]] = []
-            filled = 0
-            for tensor in filter(is_plain, _tensors_of(self._modules.pop(), set())):
-                if filled and filled + tensor.nbytes > self._group_bytes:
-                    group, filled = [], 0
-                if id(tensor) not in self._waiting:
-                    self._waiting[id(tensor)] = group
-                    group.append(weakref.ref(tensor))
-                    filled += tensor.nbytes
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func in (torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.cpu):
-            moved = self._answer(func.__name__, args[0], args[1:], kwargs)
-            if moved is not None:
-                return moved
-        return func(*args, **kwargs)
-
-    def _answer(self, verb: str, tensor: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        request = request_of(verb, args, kwargs)
-        if request is None or (tensor.requires_grad and torch.is_grad_enabled()):
-            return None
-        device, dtype, non_blocking = request
-        # With pinned memory, torch's own copy really does not block.
-        if _is_cast(tensor, dtype) or (non_blocking and (not tensor.is_cpu or tensor.is_pinned())):
-            return None
-        target = adapter.open_device(device)
-        if adapter.device_of(tensor) is target:
-            return tensor if is_plain(tensor) else None
-        self._form_groups()
-        if group := self._waiting.get(id(tensor)):
-            wanted = [it for ref in group if (it := ref()) is not None and not _is_cast(it, dtype)]
-            group.clear()
-            copies = self._copy_many(wanted, target)
-            for it in (it for it in wanted if id(it) in copies):
-                self._moved[id(it), target] = (weakref.ref(it), copies[id(it)])
-        # Once only: `to` gives a buffer that two modules share a copy for each.
-        original, copy = self._moved.pop((id(tensor), target), (None, None))
-        return copy if original and original() is tensor else None
-
-
-def _tensors_of(module: torch.nn.Module, seen: set[int]) -> Iterator[torch.Tensor | None]:
-    """In the order in which `to` comes to them."""
-    seen.add(id(module))
-    for child in module.children():
-        if id(child) not in seen:
-            yield from _tensors_of(child, seen)
-    for parameter in module.parameters(recurse=False):
-        yield from (parameter, parameter.grad)
-    yield from module.buffers(recurse=False)
-
-
 class Request(NamedTuple):
     device: torch.device
     dtype: torch.dtype | None = None
@@ -144,10 +71,6 @@ def request_of(verb: str, args: Any, kwargs: dict[str, Any]) -> Request | None:
     named = args[0] if args and args[0] is not None else verb
     device = torch.device("cuda", named) if isinstance(named, int) else torch.device(named)
     return Request(device) if device.type == verb else None
-
-
-def _is_cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> bool:
-    return dtype not in (None, tensor.dtype) and (tensor.is_floating_point() or tensor.is_complex())
 
 
 def move_mapping(tensors: MutableMapping[Any, Any], device: Any, copy_many: CopyMany) -> None:

@@ -14,7 +14,7 @@ from tensorlift._hosts.patches import Patches
 from tensorlift._pump import IO
 
 # The originals go as they are moved, as they do without us, and not all at the end.
-_GROUP_BYTES = 256 << 20
+_AHEAD_BYTES = 256 << 20
 
 
 def attach_moves(model_class: type, patches: Patches) -> None:
@@ -31,7 +31,7 @@ def _fast(original: Callable[..., Any], patches: Patches) -> Callable[..., Any]:
         # Tensors that are also cast are passed on by the second, and taken singly by the first.
         casts = any(isinstance(it, torch.dtype) for it in (*args, *kwargs.values()))
         singly = ring_copies(deferred=False) if casts else nullcontext()
-        with singly, bulk_moves([self], IO(), _GROUP_BYTES):
+        with singly, bulk_moves([self], IO(), _AHEAD_BYTES):
             return original(self, *args, **kwargs)
 
     return move
