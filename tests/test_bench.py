@@ -10,7 +10,7 @@ import torch
 from support.files import random_tensor, write_file
 
 import tensorlift
-from tensorlift._bench import checkpoints, digest
+from tensorlift._bench import checkpoints, digest, disk
 from tensorlift._bench.contenders import LOAD, Task
 from tensorlift._bench.jobs import make_job
 from tensorlift._bench.rounds import Rounds
@@ -66,6 +66,15 @@ def test_each_kind_of_work_is_checked(tmp_path):
     assert [job["bytes"] for job in results] == [640, *[4224] * 4]
     rows = [row for job in results for row in job["rows"] if row["loader"] != "link"]
     assert [row["bytes_correct"] for row in rows] == [True] * 7
+
+
+def test_every_turn_finds_small_pages_that_no_loader_has_read(model_file, monkeypatch):
+    files, evicted, evict = [str(model_file)], [], disk.evict
+    monkeypatch.setattr(disk, "evict", lambda files: (evicted.append(files), evict(files)))
+    expected = digest.expected_of_files(files, "cpu")["whole"].digests
+    task = Task(files[0], files, "cpu", 1)
+    (row,) = Rounds(make_job("small-pages", False), task, expected, 2, None, print).run([LOAD], 1)
+    assert (row.summary()["bytes_correct"], evicted) == (True, [files, files])
 
 
 def test_wrong_bytes_fail_the_row(model_file):

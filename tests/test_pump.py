@@ -201,8 +201,9 @@ def test_threads_share_one_handle_that_reads_ahead(tmp_path, cuda):
         sys.setswitchinterval(interval)
 
 
+@pytest.mark.parametrize("select", [None, ["w"], {"w": tensorlift.Part(0, 0, 1)}])
 @pytest.mark.parametrize("fault", [False, True])
-def test_ring_is_pinned_while_the_load_is_planned(tmp_path, fake_gpu, fault):
+def test_ring_is_pinned_while_the_load_is_planned(tmp_path, fake_gpu, fault, select):
     tensors = {"w": random_tensor((70 << 20,), torch.uint8)}
     target = {"w": fake_gpu.empty((70 << 20,), torch.uint8)}
     tensorlift.release()
@@ -213,7 +214,7 @@ def test_ring_is_pinned_while_the_load_is_planned(tmp_path, fake_gpu, fault):
             time.sleep(0.001)
         return name
 
-    tensorlift.load_into(target, write_file(tmp_path / "w", tensors), rename=rename)
+    tensorlift.load_into(target, write_file(tmp_path / "w", tensors), rename=rename, select=select)
     assert_same(target, tensors)
     assert fake_gpu.count("unpinned_bytes") == 0
     tensorlift.release()

@@ -33,14 +33,15 @@ class Call(ExitStack):
         for shard in shards:
             self.callback(shard.source.close)
 
-    def warm_up(self, devices: Iterable[Device]) -> None:
-        """For a load of everything: the ring is pinned while Python plans the reads."""
+    def warm_up(self, devices: Iterable[Device], nbytes: int | None = None) -> None:
+        """Has the ring pinned while Python plans to read `nbytes`, or else everything."""
         gpu = next((it for it in devices if it.kind == "cuda" and self.routes[it] == "gpu"), None)
-        total = sum(shard.source.size - shard.header.data_start for shard in self.shards)
-        if gpu is None or total < _LEAST_WARM_UP_BYTES:
+        if nbytes is None:
+            nbytes = sum(shard.source.size - shard.header.data_start for shard in self.shards)
+        if gpu is None or nbytes < _LEAST_WARM_UP_BYTES:
             return
         with suppress(Failure):  # The load itself meets the same fault, and words it.
-            job = Job(choose_settings(self.routes.io, total, gpu=True, from_disk=False))
+            job = Job(choose_settings(self.routes.io, nbytes, gpu=True, from_disk=False))
             self.callback(job.close)
             job.prepare(gpu.ordinal)
 

@@ -19,11 +19,12 @@ from tensorlift._api.selection import (
     DeviceMap,
     Select,
     cast_code,
+    estimated_bytes,
     indices_of,
     selected_region,
 )
 from tensorlift._api.target import Target
-from tensorlift._frameworks import Tensor
+from tensorlift._frameworks import Device, Tensor
 from tensorlift._pump import IO
 from tensorlift._storage.shards import Shard
 from tensorlift._text import listed, printable
@@ -108,8 +109,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
     ) -> dict[str, Tensor]:
         """Loads tensors. The arguments are those of `tensorlift.load`."""
         with self._call(device, framework, progress) as call:
-            call.warm_up(call.devices.used if select is None else ())
-            indices = indices_of(select, self._shard_of, self._name)
+            indices = self._selected(call, select, call.devices.used)
             names = indices if select is None else sorted(indices, key=self._position)
             reads = self._reads(call, names, indices, cast_code(dtype))
             loader, report = call.begin(reads)
@@ -137,7 +137,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
 
         def tensors() -> Generator[tuple[str, Tensor] | None, None, None]:
             with self._call(device, framework, progress) as call:
-                indices = indices_of(select, self._shard_of, self._name)
+                indices = self._selected(call, select, call.devices.used)
                 reads = self._reads(call, indices, indices, cast_code(dtype))
                 loader, report = call.begin(reads)
                 bounds: Any = dict.fromkeys(("read_ahead", "alone_above"), read_ahead_bytes)
@@ -164,9 +164,8 @@ class Checkpoint(Mapping[str, TensorInfo]):
         """Fills tensors in place. The arguments are those of `tensorlift.load_into`."""
         with self._call(device, "numpy" if device is None else "torch", progress) as call:
             filled = Target(target)
-            call.warm_up([*filled.first_device(), *call.devices.used] if select is None else ())
+            indices = self._selected(call, select, [*filled.first_device(), *call.devices.used])
             shard_of = {name: call.shards[number] for name, number in self._shard_of.items()}
-            indices = indices_of(select, shard_of, self._name)
             matching = Matching(filled, shard_of, indices, rename, can_create=device is not None)
             matching.check(self._name, strict)
             filling = Filling(matching.pairs, shard_of, self._position, call.devices, call.routes)
@@ -194,6 +193,16 @@ class Checkpoint(Mapping[str, TensorInfo]):
             call.devices = DeviceMap(device, framework, self._name)
             yield call
         self._report = call.report()
+
+    def _selected(self, call: Call, select: Select, devices: Iterable[Device]) -> dict[str, Any]:
+        """Each selected name with its index. The ring is pinned from here on."""
+        indices = indices_of(select, self._shard_of, self._name)
+        nbytes = None
+        if select is not None:
+            entries = (self._shards[self._shard_of[name]].header.entries[name] for name in indices)
+            nbytes = sum(map(estimated_bytes, entries, indices.values()))
+        call.warm_up(devices, nbytes)
+        return indices
 
     def _reads(
         self, call: Call, names: Iterable[str], indices: Mapping[str, Any], code: str | None

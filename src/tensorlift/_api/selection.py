@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from tensorlift._api.devices import PLACING_ERRORS, cannot_place, device_for
 from tensorlift._format.dtypes import CODES
+from tensorlift._format.entries import Entry
 from tensorlift._format.packing import item_bytes
 from tensorlift._frameworks import FRAMEWORKS, Device, name_of_dtype
 from tensorlift._plan.parts import Part, index_of
@@ -32,6 +33,13 @@ def indices_of(select: Select, names: Collection[str], location: str) -> dict[st
     if unknown := [name for name in indices if name not in names]:
         raise MismatchError(f"{printable(location)}: it has no tensor {listed(unknown)}.")
     return indices
+
+
+def estimated_bytes(entry: Entry, index: Any) -> int:
+    """A quick estimate of what an index selects, which is 0 for one that takes working out."""
+    if isinstance(index, Part):
+        return entry.nbytes // index.of
+    return entry.nbytes if index is ... else 0
 
 
 def selected_region(shard: Shard, name: str, device: Device, index: Any) -> Region:

@@ -68,8 +68,6 @@ class Rounds:
 
     def run(self, contenders: list[Contender], repeats: int) -> list[Row]:
         rows = [Row(contender) for contender in contenders]
-        if self.job.cache == "small-pages":
-            disk.evict(self.task.files)
         turns = [(row, 0) for row in rows]
         turns += [(row, n) for n in range(1, repeats + 1) for row in _shuffled(rows, n)]
         # Processes start together, since none may be importing while another is timed.
@@ -114,6 +112,10 @@ class Rounds:
         files = self.task.files
         if self.job.cache in ("s3", "remote"):
             return
+        if self.job.cache == "small-pages":
+            # The first load moves each page to the kernel's active list, at a cost that the next
+            # one would be spared.
+            disk.evict(files)
         if self.job.cache != "cold":
             disk.ensure_cached(files, small_pages=self.job.cache == "small-pages")
             if (share := disk.cached_share(files)) is not None and share < 0.9:

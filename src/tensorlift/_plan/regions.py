@@ -1,10 +1,14 @@
 """From an index to the bytes of a tensor that it selects."""
 
+import functools
 import itertools
 import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+# Others may equal an integer without being one, or change after they were cached.
+_PLAIN_BOUNDS = frozenset({int, type(None)})
 
 
 class Region(NamedTuple):
@@ -20,8 +24,25 @@ class Region(NamedTuple):
 
 def region_of(shape: Sequence[int], item_bytes: int, index: Any) -> Region:
     """Indexes as NumPy does, with integers, slices of positive step, None and one ellipsis."""
-    if index is ... and (nbytes := item_bytes * math.prod(shape)):  # Most tensors of a model.
-        return Region(tuple(shape), nbytes, 0, nbytes, (), tuple(map(range, shape)))
+    if index is ...:
+        return _region_of_slices(tuple(shape), item_bytes, ())
+    items = index if type(index) is tuple else (index,)
+    if all(type(item) is slice for item in items):
+        bounds = tuple([(item.start, item.stop, item.step) for item in items])
+        if _PLAIN_BOUNDS.issuperset(map(type, itertools.chain(*bounds))):
+            return _region_of_slices(tuple(shape), item_bytes, bounds)
+    return _worked_out(shape, item_bytes, index)
+
+
+@functools.lru_cache(maxsize=256)
+def _region_of_slices(
+    shape: tuple[int, ...], item_bytes: int, bounds: tuple[tuple[int | None, ...], ...]
+) -> Region:
+    """A model cuts a few shapes in the same way, layer after layer."""
+    return _worked_out(shape, item_bytes, tuple(itertools.starmap(slice, bounds)))
+
+
+def _worked_out(shape: Sequence[int], item_bytes: int, index: Any) -> Region:
     result: list[int] = []
     ranges: list[range] = []
     for item in _spelled_out(index, len(shape)):
