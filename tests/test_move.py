@@ -133,6 +133,53 @@ def test_hosts_to_that_fails_midway_keeps_every_value(large_model, fake_gpu, fau
     assert_counts_up(large_model)
 
 
+def peak_during(fake_gpu, action):
+    live, peaks = fake_gpu.count("live_bytes"), []
+    fake_gpu.on_allocate = lambda *_: peaks.append(fake_gpu.count("live_bytes") - live)
+    action()
+    return max(peaks)
+
+
+def add_counters(model):
+    """A buffer of integers comes before each weight."""
+    weights = list(model.weights)
+    del model.weights
+    model.blocks = nn.ModuleList(nn.Module() for _ in weights)
+    for block, weight in zip(model.blocks, weights, strict=True):
+        block.weight, block.inner = weight, nn.Module()
+        block.inner.register_buffer("counter", torch.arange(4))
+    vars(model)["weights"] = weights
+
+
+def test_hosts_cast_copies_each_weight_once_beside_integer_buffers(large_model, fake_gpu):
+    add_counters(large_model)
+    peak = peak_during(fake_gpu, lambda: large_model.to(ALIAS, torch.half))
+    assert peak < (16 * 12 + 25) << 20
+    assert fake_gpu.count("copied_bytes") >> 20 == 16 * 24
+    assert_counts_up(large_model)
+
+
+def test_copies_that_a_hosts_to_passes_by_are_dropped(large_model, fake_gpu):
+    for weight in list(large_model.weights)[::2]:
+        weight.data = weight.data.view(2, 3, 1024, 1024)
+    peak = peak_during(fake_gpu, lambda: large_model.to(ALIAS, memory_format=torch.channels_last))
+    # As the last of five groups starts, `to` has taken three copies and just passed one by. It
+    # copies the reordered half itself, which the fake GPU does not see.
+    assert peak == (10 + 3 + 1) * 24 << 20
+    assert_counts_up(large_model)
+
+
+def test_move_of_a_hosts_model_is_one_copy_or_none(large_model, fake_gpu):
+    add_counters(large_model)
+    fake_gpu.capacity = fake_gpu.count("live_bytes") + (350 << 20)
+    with pytest.raises(torch.OutOfMemoryError):
+        tensorlift.move(large_model, "cuda")
+    assert {fake_gpu.device_of(it).name for it in large_model.weights} == {"cpu"}
+    fake_gpu.reset()
+    assert peak_during(fake_gpu, lambda: tensorlift.move(large_model, "cuda")) >> 20 == 16 * 24
+    assert_counts_up(large_model)
+
+
 def test_hosts_to_there_and_back(large_model, cuda):
     large_model.to(cuda if torch.cuda.is_available() else ALIAS)
     large_model.to("cpu")

@@ -140,8 +140,14 @@ class Checkpoint(Mapping[str, TensorInfo]):
                 indices = self._selected(call, select, call.devices.used)
                 reads = self._reads(call, indices, indices, cast_code(dtype))
                 loader, report = call.begin(reads)
-                bounds: Any = dict.fromkeys(("read_ahead", "alone_above"), read_ahead_bytes)
-                loading = Loading(loader, reads, verify=verify, report=report, **bounds)
+                loading = Loading(
+                    loader,
+                    reads,
+                    verify=verify,
+                    read_ahead=read_ahead_bytes,
+                    alone_above=read_ahead_bytes,
+                    report=report,
+                )
                 with closing(loading):
                     yield None
                     yield from iter(loading.take, None)

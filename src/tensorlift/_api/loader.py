@@ -45,9 +45,9 @@ class Routes(dict[Device, Route]):
             region = None
         nbytes = 0 if device.kind == "meta" else region.nbytes if region else nbytes
         recast = bool(cast) and self.recasts(device, entry.dtype, cast)
-        as_stored = (cast is None or recast) and (not into or into.address is not None)
-        device = device.serving(result, as_stored and self[device] == "gpu")
-        direct = as_stored and self[device] != "framework"
+        fits = (cast is None or recast) and (not into or into.address is not None)
+        device = device.serving(result, fits and self[device] == "gpu")
+        direct = fits and self[device] != "framework"
         return Read(shard, name, entry, region, nbytes, result, device, direct, recast, into, name)
 
     def recasts(self, device: Device, stored: str, wanted: str | None) -> bool:

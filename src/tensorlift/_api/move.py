@@ -1,6 +1,7 @@
 """`move`."""
 
 import sys
+import threading
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
@@ -12,6 +13,7 @@ from tensorlift._pump import IO
 from tensorlift._pump.settings import checked_io
 
 _Target = TypeVar("_Target")
+_this_thread = threading.local()
 
 
 def move(target: _Target, device: object, *, io: IO | None = None) -> _Target:
@@ -43,16 +45,26 @@ def move(target: _Target, device: object, *, io: IO | None = None) -> _Target:
 
 
 @contextmanager
-def bulk_moves(modules: Iterable[Any], io: IO, ahead_bytes: int | None = None) -> Iterator[None]:
+def bulk_moves(
+    modules: Iterable[Any], io: IO, ahead_bytes: int | None = None, dtype: Any = None
+) -> Iterator[None]:
     """Inside it, this thread's `to`, `cuda` and `cpu` on these modules go through the ring.
 
     `ahead_bytes` bounds the copies that `to` has not come to. None copies each module whole.
+    Tensors that are to be cast to `dtype` are left to torch.
     """
     from tensorlift._api.mover import Mover
     from tensorlift._frameworks.torch_bulk import BulkMoves
 
-    with closing(Mover(io)) as mover, BulkMoves(modules, mover.start, ahead_bytes):
+    if getattr(_this_thread, "moving", False):  # Two would each copy the module.
         yield
+        return
+    try:
+        _this_thread.moving = True
+        with closing(Mover(io)) as mover, BulkMoves(modules, mover.start, ahead_bytes, dtype):
+            yield
+    finally:
+        _this_thread.moving = False
 
 
 def _copy_many(io: IO, tensors: Sequence[Tensor], device: Any) -> dict[int, Tensor]:

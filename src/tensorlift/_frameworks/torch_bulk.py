@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -21,7 +22,7 @@ Start: TypeAlias = Callable[
 _GROUPS_AHEAD = 4
 
 
-@dataclass
+@dataclass(eq=False)
 class _Group:
     number: int
     # Weak references: an original must go as soon as `to` has replaced it.
@@ -38,15 +39,22 @@ class BulkMoves(TorchFunctionMode):
     """
 
     def __init__(
-        self, modules: Iterable[torch.nn.Module], start: Start, ahead_bytes: int | None
+        self,
+        modules: Iterable[torch.nn.Module],
+        start: Start,
+        ahead_bytes: int | None,
+        dtype: torch.dtype | None,
     ) -> None:
+        """`dtype` is that of the whole call, which `to` does not pass on for an integer tensor."""
         super().__init__()
         self._modules, self._start_copies = list(modules), start
         self._ahead_bytes = ahead_bytes or 0
         self._group_bytes = ahead_bytes / _GROUPS_AHEAD if ahead_bytes else math.inf
         self._groups: list[_Group] = []
         self._group_of: dict[int, _Group] = {}
+        self._under_way: deque[_Group] = deque()
         self._unstarted_bytes = 0
+        self._dtype = dtype
         self._moved: dict[object, tuple[weakref.ref[torch.Tensor], Any]] = {}
 
     def __torch_function__(
@@ -72,8 +80,9 @@ class BulkMoves(TorchFunctionMode):
             return tensor if is_plain(tensor) else None
         self._form_groups()
         if (group := self._group_of.get(id(tensor))) and group.tensors:
-            self._start_from(group, target, dtype)
-            self._collect(group)
+            self._start_from(group, target, dtype or self._dtype)
+            while group.tensors:
+                self._collect(self._under_way.popleft())
         # Once only: `to` gives a buffer that two modules share a copy for each.
         original, copy = self._moved.pop((id(tensor), target), (None, None))
         return copy if original and original() is tensor else None
@@ -103,12 +112,15 @@ class BulkMoves(TorchFunctionMode):
             if not group.target:
                 alive = (it for ref in group.tensors if (it := ref()) is not None)
                 wanted = [it for it in alive if not _is_cast(it, dtype)]
-                group.target = target
-                self._unstarted_bytes -= group.nbytes
-                group.collect = self._start_copies(wanted, target, self._unstarted_bytes)
+                later_bytes = self._unstarted_bytes - group.nbytes
+                group.collect = self._start_copies(wanted, target, later_bytes)
+                group.target, self._unstarted_bytes = target, later_bytes
+                self._under_way.append(group)
 
     def _collect(self, group: _Group) -> None:
         tensors, collect, group.tensors, group.collect = group.tensors, group.collect, [], None
+        if self._ahead_bytes:
+            self._moved.clear()  # `to` has passed these by, and copied their originals itself.
         copies = collect() if collect else {}
         for ref in tensors:
             if (it := ref()) is not None and id(it) in copies:

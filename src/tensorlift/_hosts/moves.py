@@ -29,9 +29,14 @@ def _fast(original: Callable[..., Any], patches: Patches) -> Callable[..., Any]:
         if not patches.active or torch.compiler.is_compiling():
             return original(self, *args, **kwargs)
         # Tensors that are also cast are passed on by the second, and taken singly by the first.
-        casts = any(isinstance(it, torch.dtype) for it in (*args, *kwargs.values()))
-        singly = ring_copies(deferred=False) if casts else nullcontext()
-        with singly, bulk_moves([self], IO(), _AHEAD_BYTES):
+        dtype = _dtype_among(*args, *kwargs.values())
+        singly = ring_copies(deferred=False) if dtype else nullcontext()
+        with singly, bulk_moves([self], IO(), _AHEAD_BYTES, dtype):
             return original(self, *args, **kwargs)
 
     return move
+
+
+def _dtype_among(*arguments: Any) -> torch.dtype | None:
+    given = (it.dtype if isinstance(it, torch.Tensor) else it for it in arguments)
+    return next((it for it in given if isinstance(it, torch.dtype)), None)

@@ -71,4 +71,4 @@ class Stored:
         for begin in range(first, end, step):
             nbytes = min(step, end - begin)
             piece = Entry("U8", (nbytes,), (begin, begin + nbytes))
-            yield Read(shard, name, piece, None, nbytes, piece, host, direct, None, name)
+            yield Read(shard, name, piece, None, nbytes, piece, host, direct, False, None, name)
