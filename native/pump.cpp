@@ -342,7 +342,12 @@ void Pump::move(Work& work, std::unique_ptr<Slot> slot, Lock& lock, Scratch& scr
         if (sent && work.awaiting + least_busy_readers < work.settings.threads) {
             Work::Flight own = std::move(work.flights.back());
             work.flights.pop_back();
+            std::size_t batch = own.chunk.batch->number;
             await(work, std::move(own), lock);
+            // With slots to spare, nobody else would see to these, and their batch would not end.
+            while (!work.flights.empty() && work.flights.front().chunk.batch->number < batch) {
+                await(work, pop_front(work.flights), lock);
+            }
         }
     }
 }
