@@ -65,7 +65,10 @@ void load_once(Random& random, const char* path, void* stream) {
     auto file = random() % 4 ? std::make_shared<File>(open(path, O_RDONLY), file_bytes)
                              : std::make_shared<File>(content.data(), file_bytes);
     std::deque<Tensor> tensors;
-    Job job({1 + random() % 12, least_chunk_bytes * (1 + random() % 8), 1 + random() % 6});
+    // With many threads and slots to spare, workers await their own copies out of order.
+    bool roomy = random() % 3 == 0;
+    Job job({roomy ? 9 + random() % 4 : 1 + random() % 12, least_chunk_bytes * (1 + random() % 8),
+             roomy ? 24 : 1 + random() % 6});
     std::size_t batches = 1 + random() % 4;
     try {
         if (random() % 4 == 0) job.prepare(0);
