@@ -30,7 +30,12 @@ THREADS, ROUNDS = 8, 5
 FOLDER, OPERATIONS = Path(sys.argv[1]), int(sys.argv[2])
 FAKE = FakeGpu(sys.argv[3]).install() if sys.argv[3:] else None
 DRIVER_CALLS = ["cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuEventRecord"]
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
+# Left to adapt, glibc's thresholds let each thread's heap keep free memory that malloc_trim does
+# not return, and the resident size then swings by tens of MiB with no leak.
+for threshold in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+    ctypes.CDLL(None).mallopt(threshold, 128 << 10)
 torch.set_num_threads(1)
 VERSIONS = [
     dict(list(model_like(4, seed).items())[:30]) | {"plain": torch.randn(700, 900)}
