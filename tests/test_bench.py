@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from support.files import random_tensor, write_file
+from support.servers import program
 
 import tensorlift
 from tensorlift._bench import checkpoints, digest, disk
@@ -54,6 +55,16 @@ def test_save_job_checks_what_was_written_and_leaves_nothing(model_file, tmp_pat
     correct = {row["loader"]: row["bytes_correct"] for row in rows}
     assert correct == {"disk": None, "tensorlift.save": True, "safetensors": True}
     assert list(tmp_path.iterdir()) == [model_file]
+
+
+def test_ranks_meet_in_a_relative_scratch_folder(model_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run #1").mkdir()
+    options = ["--minio", program("bin/minio"), "--scratch", "run #1", "--repeats", 1, "--json"]
+    result = bench(model_file, "--job", "s3-ranks", *options)
+    assert result.returncode == 0, result.stderr
+    (row,) = json.loads(result.stdout)["jobs"][0]["rows"]
+    assert row["bytes_correct"]
 
 
 def test_each_kind_of_work_is_checked(tmp_path):

@@ -86,7 +86,9 @@ def _streamer(threads: int | None) -> Contender:
 def _join(rank: int, meeting: str) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)  # As under torchrun.
-    dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=RANKS)
+    # Not a file:// URL, which would misread a relative path, or one with "#" or "?".
+    store = dist.FileStore(meeting, RANKS)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
 
 
 def _other_rank(rank: int, meeting: str, task: Task, answers: Any) -> None:
