@@ -1,5 +1,6 @@
 """Making safetensors files, and comparing what loads from them."""
 
+import contextlib
 import json
 import math
 import os
@@ -107,5 +108,10 @@ def open_descriptors():
 
 
 def pump_threads():
-    names = (task / "comm" for task in Path("/proc/self/task").iterdir())
-    return sum(name.read_text() == "tensorlift\n" for name in names)
+    """A joined thread stays listed for a moment, while the kernel takes it apart."""
+    exiting, count = 4, 0  # The kernel's PF_EXITING.
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            head, _, fields = (task / "stat").read_text().rpartition(")")
+            count += head.endswith("(tensorlift") and not int(fields.split()[6]) & exiting
+    return count
