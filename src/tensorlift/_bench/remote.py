@@ -87,7 +87,7 @@ def _join(rank: int, meeting: str) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)  # As under torchrun.
     # Not a file:// URL, which would misread a relative path, or one with "#" or "?".
-    store = dist.FileStore(meeting, RANKS)
+    store = dist.FileStore(meeting, RANKS)  # type: ignore[attr-defined]  # Public, yet unlisted.
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
 
 
