@@ -1,10 +1,13 @@
 """What each rank runs under torchrun: on_ranks.py BACKEND FOLDER LOCATION SCENARIO..."""
 
+import gc
 import os
 import random
 import sys
 import time
+import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -22,7 +25,7 @@ from tensorlift._ranks.group import Ranks
 
 BACKEND, FOLDER, LOCATION, *SCENARIOS = sys.argv[1:]
 FOLDER, DEVICE = Path(FOLDER), "cuda" if BACKEND == "nccl" else "cpu"
-dist.init_process_group(BACKEND)
+dist.init_process_group(BACKEND or None)
 RANK, WORLD = dist.get_rank(), dist.get_world_size()
 sharing.ROUND_BYTES = gathering.ROUND_BYTES = 1 << 20  # So that small tensors take many rounds.
 TENSORS = model_like(4)
@@ -187,6 +190,29 @@ def one_rank_fails():
 def one_rank_fails_while_the_others_stall():
     with pytest.raises(tensorlift.TransferError, match=r"rank 1 failed: .*400"):
         distributed.load(f"{LOCATION}?rank={RANK}", select={"head": Part(0, RANK, WORLD)})
+
+
+def gloo_is_left_nothing_to_do_in_python():
+    """A thread of gloo's that runs a callback or frees a tensor during exit crashes the process."""
+    group, all_gather, exchanged = dist.new_group(), dist.all_gather, []
+
+    def recording(everyone, own, *rest, **options):
+        exchanged.append(weakref.ref(own))
+        return all_gather(everyone, own, *rest, **options)
+
+    with (
+        mock.patch.object(dist, "all_gather", recording),
+        mock.patch.object(torch._C.Future, "add_done_callback", side_effect=AssertionError),
+    ):
+        for _ in range(10):
+            distributed.load(LOCATION, group=group, select=["mask"])
+    dist.barrier(group)
+    assert all(it() is not None for it in exchanged[-2:])
+    assert sum(it() is not None for it in exchanged) < 12 < len(exchanged)
+    dist.destroy_process_group(group)
+    del group
+    gc.collect()
+    assert all(it() is None for it in exchanged)
 
 
 def one_rank_dies():

@@ -68,7 +68,9 @@ def test_from_and_to_a_bucket(torchrun, s3, world):
 def test_local_files(torchrun, tmp_path):
     scenarios = ["cached_file_needs_no_exchange", "dtensors", "names_on_some_ranks_only"]
     scenarios += ["files_with_equal_headers_are_not_mixed", "tie_on_a_later_rank_drops_nothing"]
-    assert torchrun(2, tmp_path / "local", *scenarios, "one_rank_fails") == 2
+    scenarios += ["gloo_is_left_nothing_to_do_in_python"]
+    backend = "gloo" if torch.backends.cuda.is_built() else ""  # Left to torch, which takes gloo.
+    assert torchrun(2, tmp_path / "local", *scenarios, "one_rank_fails", backend=backend) == 2
 
 
 def test_failure_ends_the_long_reads_of_others(torchrun, web):

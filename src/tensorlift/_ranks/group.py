@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import json
 import os
-import threading
 import time
 import zlib
 from collections.abc import Iterator, Sequence
@@ -18,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from tensorlift._api.progress import Reporter
+from tensorlift._ranks.gloo import wait_for_gloo
 from tensorlift._text import printable
 from tensorlift.errors import SafetensorError, TransferError, _both
 
@@ -42,9 +42,10 @@ class Ranks:
         self.rank, self.world = dist.get_rank(self._group), dist.get_world_size(self._group)
         if self.rank < 0:
             raise ValueError("this process is not in the group")
-        backend = str(dist.get_backend(self._group))
-        self._on_gpu = "nccl" in backend
-        self._status_device = "cuda" if self._on_gpu and "gloo" not in backend else "cpu"
+        # `get_backend` says "undefined" where the caller left the choice to torch.
+        backend = dist.get_backend_config(self._group)
+        self._on_gpu, self._has_gloo = "nccl" in backend, "gloo" in backend
+        self._status_device = "cuda" if self._on_gpu and not self._has_gloo else "cpu"
         self._store = dist.distributed_c10d._get_default_store()
         self._key: str | None = None  # Of this call, in the store.
         self._polled = time.monotonic()
@@ -111,15 +112,17 @@ class Ranks:
         self._polled = time.monotonic()
         return bool(self._store.check([f"{self._key}/{flag}"]))
 
-    def _complete(self, work: Any) -> None:
+    def _complete(self, work: Any, *tensors: torch.Tensor) -> None:
+        if self._has_gloo and tensors[0].is_cpu:
+            nbytes = sum(it.untyped_storage().nbytes() for it in tensors)
+            wait_for_gloo(self._group, work, nbytes, _POLL_SECONDS, self._raise_if_lost)
+        else:
+            work.wait()
+
+    def _raise_if_lost(self) -> None:
         """In gloo's ring only a dead rank's neighbours notice, and they tell the others."""
-        if self._status_device == "cpu":
-            done = threading.Event()
-            work.get_future().add_done_callback(lambda _: done.set())
-            while not done.wait(_POLL_SECONDS):
-                if self._is_set("lost"):
-                    raise RuntimeError("another rank's connection broke")
-        work.wait()
+        if self._is_set("lost"):
+            raise RuntimeError("another rank's connection broke")
 
     def swap(self, sending: Sequence[Sequence[torch.Tensor]], sizes: Sequence[int]) -> torch.Tensor:
         """Sends each rank some tensors. Returns all that came, valid until the next swap."""
@@ -131,9 +134,8 @@ class Ranks:
             sent[at : (at := at + tensor.nbytes)].view(as_bytes.shape).copy_(as_bytes)
         self.gather()
         with self._in_contact():
-            self._complete(
-                dist.all_to_all_single(received, sent, list(sizes), counts, self._group, True)
-            )
+            work = dist.all_to_all_single(received, sent, list(sizes), counts, self._group, True)
+            self._complete(work, received, sent)
         return received
 
     def _buffer(self, role: str, nbytes: int) -> torch.Tensor:
@@ -160,7 +162,8 @@ class Ranks:
     def _all_gather(self, own: torch.Tensor) -> torch.Tensor:
         own = own.to(self._status_device)
         everyone = own.new_empty(self.world, len(own))
-        self._complete(dist.all_gather(list(everyone), own, self._group, async_op=True))
+        work = dist.all_gather(list(everyone), own, self._group, async_op=True)
+        self._complete(work, everyone, own)
         return everyone.cpu()
 
     @contextlib.contextmanager
