@@ -16,6 +16,7 @@ from support.files import assert_same, model_like, read_as_transformers
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import tensorlift
 from tensorlift import Part, distributed
@@ -194,25 +195,35 @@ def one_rank_fails_while_the_others_stall():
 
 def gloo_is_left_nothing_to_do_in_python():
     """A thread of gloo's that runs a callback or frees a tensor during exit crashes the process."""
-    group, all_gather, exchanged = dist.new_group(), dist.all_gather, []
+    group, tensors, memory = dist.new_group(), [], []
 
-    def recording(everyone, own, *rest, **options):
-        exchanged.append(weakref.ref(own))
-        return all_gather(everyone, own, *rest, **options)
+    def recording(name):
+        def record(received, sent, *rest):
+            for tensor in (received[0] if isinstance(received, list) else received, sent):
+                tensors.append((name, weakref.ref(tensor)))
+                memory.append(StorageWeakRef(tensor.untyped_storage()))
+            return collective(received, sent, *rest)
+
+        collective = getattr(dist, name)
+        return mock.patch.object(dist, name, record)
 
     with (
-        mock.patch.object(dist, "all_gather", recording),
+        recording("all_gather"),
+        recording("all_to_all_single"),
         mock.patch.object(torch._C.Future, "add_done_callback", side_effect=AssertionError),
     ):
-        for _ in range(10):
-            distributed.load(LOCATION, group=group, select=["mask"])
-    dist.barrier(group)
-    assert all(it() is not None for it in exchanged[-2:])
-    assert sum(it() is not None for it in exchanged) < 12 < len(exchanged)
-    dist.destroy_process_group(group)
-    del group
+        for _ in range(3):
+            loaded = distributed.load(LOCATION, group=group, io=tensorlift.IO(cache="bypass"))
+            assert_same(loaded, TENSORS)
     gc.collect()
-    assert all(it() is None for it in exchanged)
+    assert {name for name, _ in tensors[-16:]} == {"all_gather", "all_to_all_single"}
+    assert all(it() is not None for _, it in tensors[-16:])
+    assert sum(it() is not None for _, it in tensors) < 40 < len(tensors)
+    assert all(it.expired() for it in memory[-16:])
+    dist.destroy_process_group(group)
+    group = None
+    gc.collect()
+    assert all(it() is None for _, it in tensors)
 
 
 def one_rank_dies():

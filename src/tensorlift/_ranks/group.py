@@ -10,14 +10,14 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from tensorlift._api.progress import Reporter
-from tensorlift._ranks.gloo import wait_for_gloo
+from tensorlift._ranks.gloo import run_on_gloo
 from tensorlift._text import printable
 from tensorlift.errors import SafetensorError, TransferError, _both
 
@@ -42,9 +42,11 @@ class Ranks:
         self.rank, self.world = dist.get_rank(self._group), dist.get_world_size(self._group)
         if self.rank < 0:
             raise ValueError("this process is not in the group")
-        # `get_backend` says "undefined" where the caller left the choice to torch.
-        backend = dist.get_backend_config(self._group)
-        self._on_gpu, self._has_gloo = "nccl" in backend, "gloo" in backend
+        # Where the caller left the choice to torch, only the configuration names the backends.
+        # Data then stays on the CPU if it can, since the ranks may not have chosen their GPUs.
+        backends, named = dist.get_backend_config(self._group), dist.get_backend(self._group)
+        self._has_gloo = "gloo" in backends
+        self._on_gpu = "nccl" in (named if self._has_gloo else backends)
         self._status_device = "cuda" if self._on_gpu and not self._has_gloo else "cpu"
         self._store = dist.distributed_c10d._get_default_store()
         self._key: str | None = None  # Of this call, in the store.
@@ -112,12 +114,11 @@ class Ranks:
         self._polled = time.monotonic()
         return bool(self._store.check([f"{self._key}/{flag}"]))
 
-    def _complete(self, work: Any, *tensors: torch.Tensor) -> None:
+    def _run(self, start: Callable[..., Any], *tensors: torch.Tensor) -> None:
         if self._has_gloo and tensors[0].is_cpu:
-            nbytes = sum(it.untyped_storage().nbytes() for it in tensors)
-            wait_for_gloo(self._group, work, nbytes, _POLL_SECONDS, self._raise_if_lost)
+            run_on_gloo(self._group, start, tensors, self._raise_if_lost)
         else:
-            work.wait()
+            start(*tensors).wait()
 
     def _raise_if_lost(self) -> None:
         """In gloo's ring only a dead rank's neighbours notice, and they tell the others."""
@@ -134,8 +135,11 @@ class Ranks:
             sent[at : (at := at + tensor.nbytes)].view(as_bytes.shape).copy_(as_bytes)
         self.gather()
         with self._in_contact():
-            work = dist.all_to_all_single(received, sent, list(sizes), counts, self._group, True)
-            self._complete(work, received, sent)
+            self._run(
+                lambda to, of: dist.all_to_all_single(to, of, [*sizes], counts, self._group, True),
+                received,
+                sent,
+            )
         return received
 
     def _buffer(self, role: str, nbytes: int) -> torch.Tensor:
@@ -162,8 +166,7 @@ class Ranks:
     def _all_gather(self, own: torch.Tensor) -> torch.Tensor:
         own = own.to(self._status_device)
         everyone = own.new_empty(self.world, len(own))
-        work = dist.all_gather(list(everyone), own, self._group, async_op=True)
-        self._complete(work, everyone, own)
+        self._run(lambda of, *to: dist.all_gather(list(to), of, self._group, True), own, *everyone)
         return everyone.cpu()
 
     @contextlib.contextmanager
