@@ -47,7 +47,6 @@ class Ranks:
         backends, named = dist.get_backend_config(self._group), dist.get_backend(self._group)
         self._has_gloo = "gloo" in backends
         self._on_gpu = "nccl" in (named if self._has_gloo else backends)
-        self._status_device = "cuda" if self._on_gpu and not self._has_gloo else "cpu"
         self._store = dist.distributed_c10d._get_default_store()
         self._key: str | None = None  # Of this call, in the store.
         self._polled = time.monotonic()
@@ -164,7 +163,7 @@ class Ranks:
         return contents
 
     def _all_gather(self, own: torch.Tensor) -> torch.Tensor:
-        own = own.to(self._status_device)
+        own = own.to("cpu" if self._has_gloo else self.device)
         everyone = own.new_empty(self.world, len(own))
         self._run(lambda of, *to: dist.all_gather(list(to), of, self._group, True), own, *everyone)
         return everyone.cpu()
