@@ -25,8 +25,8 @@ from tensorlift._ranks import gathering
 from tensorlift._ranks.group import Ranks
 
 BACKEND, FOLDER, LOCATION, *SCENARIOS = sys.argv[1:]
-FOLDER, DEVICE = Path(FOLDER), "cuda" if BACKEND == "nccl" else "cpu"
 dist.init_process_group(BACKEND or None)
+FOLDER, DEVICE = Path(FOLDER), "cuda" if "nccl" in dist.get_backend_config() else "cpu"
 RANK, WORLD = dist.get_rank(), dist.get_world_size()
 sharing.ROUND_BYTES = gathering.ROUND_BYTES = 1 << 20  # So that small tensors take many rounds.
 TENSORS = model_like(4)

@@ -91,9 +91,10 @@ def test_rank_that_dies_is_named(torchrun, web):
 
 
 @pytest.mark.gpu
-def test_nccl_at_one_rank(torchrun, tmp_path):
+@pytest.mark.parametrize("backend", ["nccl", "", "cpu:gloo,cuda:nccl"], ids=repr)
+def test_nccl_at_one_rank(torchrun, tmp_path, backend):
     scenarios = ["everything", "any_overlap", "dtensors", "names_on_some_ranks_only"]
-    assert torchrun(1, tmp_path / "local", *scenarios, "one_rank_fails", backend="nccl") == 1
+    assert torchrun(1, tmp_path / "local", *scenarios, "one_rank_fails", backend=backend) == 1
 
 
 def test_without_a_process_group(tmp_path):
