@@ -150,7 +150,10 @@ def test_diff_reports_each_kind_of_difference(tmp_path, tensors, cli):
         "new    only in B",
     ]
     assert result.err == f"tensorlift: {first} and {second} differ in 5 tensors.\n"
-    assert "in 3 tensors" in cli("diff", first, second, "--tolerance", 2, status=1).err
+    lenient = cli("diff", first, second, "--tolerance", 2, status=1)
+    assert "in 3 tensors" in lenient.err
+    accepted = [row.split()[0] for row in lenient.out.splitlines() if row.endswith(", accepted")]
+    assert sorted(accepted) == ["cast", "large"]
     assert cli("diff", write_file(first, b), second, "--json").json["same"]
 
 

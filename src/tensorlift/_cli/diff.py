@@ -44,23 +44,25 @@ def diff(
         document = {"a": first.name, "b": second.name, "same": not unequal}
         say_json(document | _as_json(found) | {"largest_difference": _number(largest)})
     else:
-        _show(found)
+        _show(found, tolerance)
         if largest:
             say(f"Largest difference: {largest:.6g}, in {max(gaps, key=gaps.__getitem__)}")
     if unequal:
         stop(f"{first.name} and {second.name} differ in {count(unequal, 'tensor')}.", FINDING)
 
 
-def _show(found: "Comparison") -> None:
+def _show(found: "Comparison", tolerance: float | None) -> None:
     rows = [(name, "only in A") for name in found.only_in_a]
     rows += [(name, "only in B") for name in found.only_in_b]
-    say_rows(rows + [(change.a.name, _in_words(change)) for change in found.changes], "<<")
+    say_rows(
+        rows + [(change.a.name, _in_words(change, tolerance)) for change in found.changes], "<<"
+    )
     if found.metadata_keys:
         say(f"The metadata differs in {listed(found.metadata_keys)}")
     say(f"{count(found.identical, 'tensor')} identical")
 
 
-def _in_words(change: "Change") -> str:
+def _in_words(change: "Change", tolerance: float | None) -> str:
     a, b, words = change.a, change.b, []
     if a.dtype != b.dtype:
         words.append(f"dtype {a.dtype} -> {b.dtype}")
@@ -71,6 +73,8 @@ def _in_words(change: "Change") -> str:
     elif change.values.differing:
         share = f"{change.values.differing:,} of {count(math.prod(a.shape), 'value')}"
         words.append(f"differs in {share}, by up to {change.values.largest:.6g}")
+    if change.within(tolerance):
+        words.append("accepted")
     return ", ".join(words)
 
 
