@@ -1,8 +1,11 @@
 """What each rank runs under torchrun: on_ranks.py BACKEND FOLDER LOCATION SCENARIO..."""
 
+import contextlib
 import gc
+import itertools
 import os
 import random
+import signal
 import sys
 import time
 import weakref
@@ -191,6 +194,127 @@ def one_rank_fails():
 def one_rank_fails_while_the_others_stall():
     with pytest.raises(tensorlift.TransferError, match=r"rank 1 failed: .*400"):
         distributed.load(f"{LOCATION}?rank={RANK}", select={"head": Part(0, RANK, WORLD)})
+
+
+@contextlib.contextmanager
+def interrupting(victim, collective):
+    """Ctrl-C reaches one rank as it waits in that collective. Yields whether it got so far."""
+    real, count, reached = Ranks._sit_out, itertools.count(), []
+
+    def sit_out(ranks, wait):
+        def wait_and_interrupt():
+            if next(count) == collective:
+                reached.append(True)
+                if victim == RANK:
+                    signal.raise_signal(signal.SIGINT)
+            wait()
+
+        real(ranks, wait_and_interrupt)
+
+    with mock.patch.object(Ranks, "_sit_out", sit_out):
+        yield reached
+
+
+def outcomes_of_interrupting(call, victim):
+    """Runs the call once for each of its collectives, and yields after each."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    outcomes = []
+    for collective in itertools.count():
+        with interrupting(victim, collective) as reached:
+            try:
+                call()
+                outcomes.append("returned")
+            except (KeyboardInterrupt, tensorlift.TransferError) as error:
+                outcomes.append(str(error).partition(" The ")[0].strip() or "interrupted")
+        yield
+        if not reached:
+            break
+    told = f"rank {victim} failed: KeyboardInterrupt:"
+    # After the last collective the others have all that they need.
+    each, last = ("interrupted", "interrupted") if victim == RANK else (told, "returned")
+    assert outcomes == [each] * (len(outcomes) - 2) + [last, "returned"], outcomes
+    assert len(outcomes) > 5
+
+
+def interrupted_loads():
+    select, bypass = ["mask", "head"], tensorlift.IO(cache="bypass")
+
+    def load():
+        loaded = distributed.load(LOCATION, device=DEVICE, select=select, io=bypass)
+        assert_same(loaded, {name: TENSORS[name] for name in select})
+
+    swapped.clear()
+    for _ in outcomes_of_interrupting(load, victim=0):
+        load()
+    assert swapped or WORLD == 1
+
+
+def interrupted_saves_leave_a_whole_checkpoint():
+    location, step = f"{LOCATION}/interrupted", itertools.count()
+
+    def save():
+        tensors = {name: torch.full((100,), float(it)) for it in [next(step)] for name in "abc"}
+        distributed.save(tensors, location, max_shard_bytes=400)
+
+    save()
+    for _ in outcomes_of_interrupting(save, victim=WORLD - 1):
+        if RANK == 0:
+            found = tensorlift.load(location)
+            assert_same(found, dict.fromkeys("abc", found["a"]))
+
+
+def interrupt_ends_the_long_reads_of_others():
+    """Rank 0 is through and waits, rank 1 stalls, and rank 2 waits as well."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    real = Ranks._raise_if_lost
+    stalled, sent = FOLDER / "stalled", []
+
+    def interrupt_once(ranks):
+        if RANK == 0 and stalled.exists() and not sent:
+            sent.append(True)
+            signal.raise_signal(signal.SIGINT)
+        real(ranks)
+
+    expected = tensorlift.TransferError if RANK else KeyboardInterrupt
+    with (
+        mock.patch.object(Ranks, "_raise_if_lost", interrupt_once),
+        pytest.raises(expected, match="rank 0 failed: KeyboardInterrupt" if RANK else None),
+    ):
+        distributed.load(f"{LOCATION}?rank={RANK}", select={"head": Part(0, RANK, WORLD)})
+    assert_same(distributed.load(FOLDER / "local"), TENSORS)
+
+
+def second_interrupt_leaves_at_once():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    real, left = distributed.open_shards, FOLDER / "left"
+
+    def open_late(*arguments):
+        while not left.exists():
+            time.sleep(0.05)
+        return real(*arguments)
+
+    def interrupt(ranks):
+        if (FOLDER / "opening").exists():
+            signal.raise_signal(signal.SIGINT)
+
+    if RANK == 0:
+        with (
+            mock.patch.object(Ranks, "_raise_if_lost", interrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            distributed.load(LOCATION)
+        left.touch()
+    else:
+        # It does not look around, like a rank that is stuck.
+        distributed.result_of = lambda opening, _: (FOLDER / "opening").touch() or opening.result()
+        distributed.open_shards = open_late
+        with pytest.raises(tensorlift.TransferError, match="lost contact with rank 0:"):
+            distributed.load(LOCATION)
+        (FOLDER / "told").touch()
+    while not (FOLDER / "told").exists():  # An exit would tell the other by that alone.
+        time.sleep(0.05)
+    print("done", flush=True)
+    os._exit(0)
 
 
 def gloo_is_left_nothing_to_do_in_python():

@@ -62,15 +62,18 @@ def test_shared_bytes_are_fetched_once(torchrun, s3):
 def test_from_and_to_a_bucket(torchrun, s3, world):
     tensorlift.save(TENSORS, "", store=s3.store, max_shard_bytes=2 << 20)
     scenarios = ["any_overlap", "dtensors", "subgroup", "save_to_different_places_changes_nothing"]
+    scenarios += ["interrupted_saves_leave_a_whole_checkpoint"] * (world == 3)
     assert torchrun(world, s3.url, *scenarios, "one_rank_fails") == world
 
 
 def test_local_files(torchrun, tmp_path):
     scenarios = ["cached_file_needs_no_exchange", "dtensors", "names_on_some_ranks_only"]
     scenarios += ["files_with_equal_headers_are_not_mixed", "tie_on_a_later_rank_drops_nothing"]
-    scenarios += ["gloo_is_left_nothing_to_do_in_python"]
+    scenarios += ["gloo_is_left_nothing_to_do_in_python", "interrupted_loads"]
+    scenarios += ["interrupted_saves_leave_a_whole_checkpoint"]
     backend = "gloo" if torch.backends.cuda.is_built() else ""  # Left to torch, which takes gloo.
-    assert torchrun(2, tmp_path / "local", *scenarios, "one_rank_fails", backend=backend) == 2
+    scenarios += ["one_rank_fails", "second_interrupt_leaves_at_once"]
+    assert torchrun(2, tmp_path / "local", *scenarios, backend=backend) == 2
 
 
 def test_failure_ends_the_long_reads_of_others(torchrun, web):
@@ -85,6 +88,19 @@ def test_failure_ends_the_long_reads_of_others(torchrun, web):
     assert sum(it.path.endswith("rank=0") for it in web.proxy.requests) == 3  # It never retried.
 
 
+def test_interrupt_ends_the_long_reads_of_others(torchrun, web, tmp_path):
+    write_file(web.root / "w.safetensors", TENSORS)
+
+    def fault(request):
+        if int(request.headers["range"].partition("-")[2]) > 100_000 and request.path[-1] == "1":
+            (tmp_path / "stalled").touch()
+            return "stall"
+
+    web.proxy.fault = fault
+    scenarios = ["interrupt_ends_the_long_reads_of_others"]
+    assert torchrun(3, f"{web.url}/w.safetensors", *scenarios) == 3
+
+
 def test_rank_that_dies_is_named(torchrun, web):
     write_file(web.root / "w.safetensors", TENSORS)
     assert torchrun(4, f"{web.url}/w.safetensors", "one_rank_dies") == 3
@@ -94,7 +110,8 @@ def test_rank_that_dies_is_named(torchrun, web):
 @pytest.mark.parametrize("backend", ["nccl", "", "cpu:gloo,cuda:nccl"], ids=repr)
 def test_nccl_at_one_rank(torchrun, tmp_path, backend):
     scenarios = ["everything", "any_overlap", "dtensors", "names_on_some_ranks_only"]
-    assert torchrun(1, tmp_path / "local", *scenarios, "one_rank_fails", backend=backend) == 1
+    scenarios += ["one_rank_fails", "interrupted_loads"]
+    assert torchrun(1, tmp_path / "local", *scenarios, backend=backend) == 1
 
 
 def test_without_a_process_group(tmp_path):

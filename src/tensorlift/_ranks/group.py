@@ -1,17 +1,19 @@
 """The ranks of one call, which all succeed or all raise.
 
 Each exchange of data follows one of status, and all exchanges of status have one form. So a rank
-that fails at any point makes one more of those, and meets the others at whichever is their next.
+that fails between two such steps makes one more of those, and meets the others at whichever is
+their next. A rank that is interrupted within a step finishes it first.
 """
 
 import contextlib
+import enum
 import itertools
 import json
 import os
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -33,6 +35,12 @@ class _CalledOffError(Exception):
     """Another rank has failed, and is waiting to say why."""
 
 
+class _Status(enum.IntEnum):
+    WELL = 0
+    CALLED_OFF = 1
+    FAILED = 2
+
+
 class Ranks:
     def __init__(self, group: Any, location: str) -> None:
         if not (dist.is_available() and dist.is_initialized()):
@@ -51,6 +59,8 @@ class Ranks:
         self._key: str | None = None  # Of this call, in the store.
         self._polled = time.monotonic()
         self._buffers: dict[str, torch.Tensor] = {}
+        self._place: Literal["between steps", "in a step", "at the end"] = "between steps"
+        self._failure: BaseException | None = None  # This rank's own.
 
     @property
     def device(self) -> torch.device:
@@ -63,34 +73,39 @@ class Ranks:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        self._key = f"tensorlift/{self.gather(os.urandom(8).hex())[0]}"
         try:
-            yield
-            self.gather()
+            try:
+                self._key = f"tensorlift/{self.gather(os.urandom(8).hex())[0]}"
+                yield
+                with self._step(last=True):
+                    self._exchange()
+            except _CalledOffError:
+                while True:  # Until the rank that failed has finished its step, and says why.
+                    with contextlib.suppress(_CalledOffError), self._step():
+                        self._exchange(status=_Status.CALLED_OFF)
         except RankError:
             raise
-        except _CalledOffError:
-            self.gather()
-            raise
         except BaseException as error:
-            with contextlib.suppress(RuntimeError):
-                self._store.set(f"{self._key}/failed", "yes")
-            with contextlib.suppress(RankError):
-                self._exchange(
-                    f"{type(error).__name__}: {error}"[:4000].encode(errors="replace"), True
-                )
+            self._fail(error)
+            if self._place == "between steps":
+                cause = f"{type(error).__name__}: {error}"[:4000].encode(errors="replace")
+                with contextlib.suppress(RankError), self._step():
+                    self._exchange(cause, _Status.FAILED)
             if isinstance(error, Exception):
                 _name_the_rank(error, dist.get_rank())
             raise
         finally:
+            if self._place == "in a step":  # Another collective would meet the wrong one.
+                self._set("lost")
             self._buffers.clear()
+            self._failure = None
 
     def gather(self, value: Any = None) -> list[Any]:
         """Each rank's value, sent as JSON. Raises where a rank has failed instead."""
         sent = b"" if value is None else zlib.compress(json.dumps(value).encode(), 1)
-        return [
-            json.loads(zlib.decompress(it)) if it else None for it in self._exchange(sent, False)
-        ]
+        with self._step():
+            received = self._exchange(sent)
+        return [json.loads(zlib.decompress(it)) if it else None for it in received]
 
     def watching(self, report: Reporter) -> Reporter:
         """A reporter that also ends a long read when another rank has failed."""
@@ -102,20 +117,56 @@ class Ranks:
 
         return watch
 
-    def look_around(self) -> None:
-        """Raises if another rank has failed."""
-        if self._is_set("failed"):
+    def look_around(self, at_once: bool = False) -> None:
+        """Raises if another rank has failed. Unless `at_once`, it only looks now and then."""
+        if self._is_set("failed", at_once):
             raise _CalledOffError
 
-    def _is_set(self, flag: str) -> bool:
-        if not self._key or time.monotonic() < self._polled + _POLL_SECONDS:
+    def _fail(self, error: BaseException) -> None:
+        self._failure = error
+        self._set("failed")
+
+    def _set(self, flag: str) -> None:
+        if self._key:
+            with contextlib.suppress(RuntimeError):
+                self._store.set(f"{self._key}/{flag}", "yes")
+
+    def _is_set(self, flag: str, at_once: bool = False) -> bool:
+        if not self._key or (not at_once and time.monotonic() < self._polled + _POLL_SECONDS):
             return False
         self._polled = time.monotonic()
         return bool(self._store.check([f"{self._key}/{flag}"]))
 
+    @contextlib.contextmanager
+    def _step(self, last: bool = False) -> Iterator[None]:
+        """One exchange of status, with its data. What interrupts a wait is raised at its end."""
+        failed_before = self._failure is not None
+        self._place = "in a step"
+        try:
+            yield
+            self._place = "at the end" if last else "between steps"
+        except (RankError, _CalledOffError) as error:
+            self._place = "at the end" if isinstance(error, RankError) else "between steps"
+            raise
+        finally:
+            if self._failure is not None and not failed_before:
+                raise self._failure from None
+
+    def _sit_out(self, wait: Callable[[], object]) -> None:
+        """Goes on waiting after a signal's handler has raised, unless this rank had failed."""
+        try:
+            wait()
+        except RuntimeError:
+            raise
+        except BaseException as error:
+            if self._failure is not None:
+                raise
+            self._fail(error)
+            wait()
+
     def _run(self, start: Callable[..., Any], *tensors: torch.Tensor) -> None:
         if self._has_gloo and tensors[0].is_cpu:
-            run_on_gloo(self._group, start, tensors, self._raise_if_lost)
+            run_on_gloo(self._group, start, tensors, self._raise_if_lost, self._sit_out)
         else:
             start(*tensors).wait()
 
@@ -132,13 +183,14 @@ class Ranks:
         for tensor in itertools.chain(*sending):
             as_bytes = bytes_of(tensor)
             sent[at : (at := at + tensor.nbytes)].view(as_bytes.shape).copy_(as_bytes)
-        self.gather()
-        with self._in_contact():
-            self._run(
-                lambda to, of: dist.all_to_all_single(to, of, [*sizes], counts, self._group, True),
-                received,
-                sent,
-            )
+
+        def start(to: torch.Tensor, of: torch.Tensor) -> Any:
+            return dist.all_to_all_single(to, of, [*sizes], counts, self._group, True)
+
+        with self._step():
+            self._exchange()
+            with self._in_contact():
+                self._run(start, received, sent)
         return received
 
     def _buffer(self, role: str, nbytes: int) -> torch.Tensor:
@@ -148,24 +200,29 @@ class Ranks:
             self._buffers[role] = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
         return self._buffers[role][:nbytes]
 
-    def _exchange(self, content: bytes, failed: bool) -> list[bytes]:
+    def _exchange(self, content: bytes = b"", status: _Status = _Status.WELL) -> list[bytes]:
         with self._in_contact():
-            states = self._all_gather(torch.tensor([failed, len(content)], device="cpu")).tolist()
+            states = self._all_gather(torch.tensor([status, len(content)], device="cpu")).tolist()
             contents = [b""] * self.world
             if longest := max(length for _, length in states):
                 padded = torch.frombuffer(bytearray(content.ljust(longest)), dtype=torch.uint8)
                 rows = zip(self._all_gather(padded).numpy(), states, strict=True)
                 contents = [row[:length].tobytes() for row, (_, length) in rows]
-        for rank, (has_failed, _) in enumerate(states):
-            if has_failed:
-                cause = printable(contents[rank].decode(errors="replace"))
-                raise RankError(f"rank {dist.get_global_rank(self._group, rank)} failed: {cause}")
+        statuses = [theirs for theirs, _ in states]
+        if _Status.FAILED in statuses:
+            rank = statuses.index(_Status.FAILED)
+            cause = printable(contents[rank].decode(errors="replace"))
+            raise RankError(f"rank {dist.get_global_rank(self._group, rank)} failed: {cause}")
+        if _Status.CALLED_OFF in statuses:
+            raise _CalledOffError
         return contents
 
     def _all_gather(self, own: torch.Tensor) -> torch.Tensor:
         own = own.to("cpu" if self._has_gloo else self.device)
         everyone = own.new_empty(self.world, len(own))
         self._run(lambda of, *to: dist.all_gather(list(to), of, self._group, True), own, *everyone)
+        if everyone.is_cuda:  # NCCL's own wait only orders the streams.
+            self._sit_out(torch.cuda.current_stream().synchronize)
         return everyone.cpu()
 
     @contextlib.contextmanager
@@ -184,7 +241,7 @@ class Ranks:
         keys = {f"{self._key}/{rank}": rank for rank in dist.get_process_group_ranks(self._group)}
         deadline = time.monotonic() + _ROLL_CALL_SECONDS
         try:
-            self._store.set(f"{self._key}/lost", "yes")
+            self._set("lost")
             self._store.set(f"{self._key}/{dist.get_rank()}", "here")
             time.sleep(max(0, deadline - time.monotonic()))
             absent = [str(rank) for key, rank in keys.items() if not self._store.check([key])]

@@ -19,7 +19,7 @@ from tensorlift._ranks.group import Ranks
 from tensorlift._storage.remote.sink import Bucket, BucketSink
 from tensorlift._storage.remote.upload import Upload
 from tensorlift._storage.sink import LocalSink
-from tensorlift.errors import _system_error
+from tensorlift.errors import TransferError, _system_error
 
 Gathered: TypeAlias = Callable[[], Iterable[tuple[int, str, torch.Tensor]]]
 
@@ -101,9 +101,14 @@ def save_to_bucket(
                 uploads.pop().finish()
         ranks.gather()
         if first and ranks.world > 1:
-            sink.check_all_arrived()
+            try:
+                sink.check_all_arrived()
+            except TransferError:
+                ranks.look_around(at_once=True)  # A rank that failed has removed its shards.
+                raise
         ranks.gather()
         sink.keep()
+        ranks.gather()  # Rank 0 commits only once no rank can remove its shards.
         if first:
             sink.commit()
 
