@@ -1,6 +1,7 @@
 """What each rank runs under torchrun: on_ranks.py BACKEND FOLDER LOCATION SCENARIO..."""
 
 import contextlib
+import faulthandler
 import gc
 import itertools
 import os
@@ -9,6 +10,7 @@ import signal
 import sys
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -196,40 +198,53 @@ def one_rank_fails_while_the_others_stall():
         distributed.load(f"{LOCATION}?rank={RANK}", select={"head": Part(0, RANK, WORLD)})
 
 
-@contextlib.contextmanager
-def interrupting(victim, collective):
-    """Ctrl-C reaches one rank as it waits in that collective. Yields whether it got so far."""
-    real, count, reached = Ranks._sit_out, itertools.count(), []
+class PreemptedError(RuntimeError):
+    """Of the kind that the backends raise."""
 
-    def sit_out(ranks, wait):
-        def wait_and_interrupt():
+
+def preempt(*_):
+    raise PreemptedError
+
+
+@contextlib.contextmanager
+def signalling(victim, collective, number):
+    """A signal reaches one rank as that collective starts. Yields whether the call got so far."""
+    real, count, reached = Ranks._run, itertools.count(), []
+
+    def run(ranks, start, *tensors):
+        def start_and_signal(*tensors):
+            work = start(*tensors)
             if next(count) == collective:
                 reached.append(True)
                 if victim == RANK:
-                    signal.raise_signal(signal.SIGINT)
-            wait()
+                    signal.raise_signal(number)
+            return work
 
-        real(ranks, wait_and_interrupt)
+        real(ranks, start_and_signal, *tensors)
 
-    with mock.patch.object(Ranks, "_sit_out", sit_out):
+    with mock.patch.object(Ranks, "_run", run):
         yield reached
 
 
-def outcomes_of_interrupting(call, victim):
+def interrupting_each_collective(call, victim, handler=signal.default_int_handler):
     """Runs the call once for each of its collectives, and yields after each."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGINT, handler)
+    kind = PreemptedError if handler is preempt else KeyboardInterrupt
     outcomes = []
     for collective in itertools.count():
-        with interrupting(victim, collective) as reached:
+        with signalling(victim, collective, signal.SIGINT) as reached:
             try:
                 call()
                 outcomes.append("returned")
-            except (KeyboardInterrupt, tensorlift.TransferError) as error:
-                outcomes.append(str(error).partition(" The ")[0].strip() or "interrupted")
+            except kind:
+                outcomes.append("interrupted")
+            except tensorlift.TransferError as error:
+                outcomes.append(str(error))
+        assert signal.getsignal(signal.SIGINT) is handler
         yield
         if not reached:
             break
-    told = f"rank {victim} failed: KeyboardInterrupt:"
+    told = f"rank {victim} failed: {kind.__name__}: "
     # After the last collective the others have all that they need.
     each, last = ("interrupted", "interrupted") if victim == RANK else (told, "returned")
     assert outcomes == [each] * (len(outcomes) - 2) + [last, "returned"], outcomes
@@ -244,9 +259,24 @@ def interrupted_loads():
         assert_same(loaded, {name: TENSORS[name] for name in select})
 
     swapped.clear()
-    for _ in outcomes_of_interrupting(load, victim=0):
-        load()
+    for handler in (signal.default_int_handler, preempt):
+        for _ in interrupting_each_collective(load, 0, handler):
+            load()
     assert swapped or WORLD == 1
+
+
+def other_handlers_are_undisturbed():
+    heard = []
+    signal.signal(signal.SIGUSR1, lambda *_: heard.append("python"))
+    with (dump := FOLDER / f"dump-{RANK}").open("w") as file:
+        faulthandler.register(signal.SIGUSR1, file, all_threads=False, chain=True)
+        with signalling(RANK, 2, signal.SIGUSR1):
+            everything()
+        signal.raise_signal(signal.SIGUSR1)
+        faulthandler.unregister(signal.SIGUSR1)
+    assert len(heard) == dump.read_text().count("most recent call first") == 2
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(everything).result()
 
 
 def interrupted_saves_leave_a_whole_checkpoint():
@@ -257,7 +287,7 @@ def interrupted_saves_leave_a_whole_checkpoint():
         distributed.save(tensors, location, max_shard_bytes=400)
 
     save()
-    for _ in outcomes_of_interrupting(save, victim=WORLD - 1):
+    for _ in interrupting_each_collective(save, WORLD - 1):
         if RANK == 0:
             found = tensorlift.load(location)
             assert_same(found, dict.fromkeys("abc", found["a"]))
@@ -311,6 +341,8 @@ def second_interrupt_leaves_at_once():
         with pytest.raises(tensorlift.TransferError, match="lost contact with rank 0:"):
             distributed.load(LOCATION)
         (FOLDER / "told").touch()
+    with pytest.raises(tensorlift.TransferError, match="make a new group"):
+        distributed.load(LOCATION)
     while not (FOLDER / "told").exists():  # An exit would tell the other by that alone.
         time.sleep(0.05)
     print("done", flush=True)

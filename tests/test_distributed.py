@@ -70,7 +70,7 @@ def test_local_files(torchrun, tmp_path):
     scenarios = ["cached_file_needs_no_exchange", "dtensors", "names_on_some_ranks_only"]
     scenarios += ["files_with_equal_headers_are_not_mixed", "tie_on_a_later_rank_drops_nothing"]
     scenarios += ["gloo_is_left_nothing_to_do_in_python", "interrupted_loads"]
-    scenarios += ["interrupted_saves_leave_a_whole_checkpoint"]
+    scenarios += ["interrupted_saves_leave_a_whole_checkpoint", "other_handlers_are_undisturbed"]
     backend = "gloo" if torch.backends.cuda.is_built() else ""  # Left to torch, which takes gloo.
     scenarios += ["one_rank_fails", "second_interrupt_leaves_at_once"]
     assert torchrun(2, tmp_path / "local", *scenarios, backend=backend) == 2

@@ -24,17 +24,12 @@ def run_on_gloo(
     start: Callable[..., Any],
     tensors: Sequence[torch.Tensor],
     idle: Callable[[], None],
-    sit_out: Callable[[Callable[[], None]], None],
 ) -> None:
-    """`start` takes the tensors and returns the collective. `idle` may raise to end the wait.
-
-    `sit_out` runs the wait, and may run it again.
-    """
+    """`start` takes the tensors and returns the collective. `idle` may raise to end the wait."""
     aliases: list[Any] = [tensor.data for tensor in tensors]
     work = start(*aliases)
     _held.setdefault(group, deque(maxlen=_HELD_COLLECTIVES)).append(work)
-
-    def wait() -> None:
+    try:
         while not work.is_completed():
             # Running out of time does not cancel it, and a real error is raised again below.
             with contextlib.suppress(RuntimeError):
@@ -42,9 +37,6 @@ def run_on_gloo(
             if not work.is_completed():
                 idle()
         work.wait()
-
-    try:
-        sit_out(wait)
     finally:
         # Emptied, the aliases hold no memory. An abandoned collective may still write to them.
         if work.is_completed():

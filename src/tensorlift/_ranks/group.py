@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import time
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -20,11 +21,16 @@ import torch.distributed as dist
 
 from tensorlift._api.progress import Reporter
 from tensorlift._ranks.gloo import run_on_gloo
+from tensorlift._ranks.interrupts import intercepting
 from tensorlift._text import printable
 from tensorlift.errors import SafetensorError, TransferError, _both
 
 _POLL_SECONDS = 0.5
 _ROLL_CALL_SECONDS = 3
+_NCCL_NAP_SECONDS = 50e-6
+
+# Their next collective would meet an abandoned one, on which gloo aborts the process.
+_out_of_step: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class RankError(TransferError):
@@ -50,6 +56,8 @@ class Ranks:
         self.rank, self.world = dist.get_rank(self._group), dist.get_world_size(self._group)
         if self.rank < 0:
             raise ValueError("this process is not in the group")
+        if self._group in _out_of_step:
+            raise RankError(f"{location}: a rank left an earlier call midway; make a new group")
         # Where the caller left the choice to torch, only the configuration names the backends.
         # Data then stays on the CPU if it can, since the ranks may not have chosen their GPUs.
         backends, named = dist.get_backend_config(self._group), dist.get_backend(self._group)
@@ -60,7 +68,8 @@ class Ranks:
         self._polled = time.monotonic()
         self._buffers: dict[str, torch.Tensor] = {}
         self._place: Literal["between steps", "in a step", "at the end"] = "between steps"
-        self._failure: BaseException | None = None  # This rank's own.
+        self._interrupted = False
+        self._held: list[BaseException] = []  # An interruption, until its step is over.
 
     @property
     def device(self) -> torch.device:
@@ -73,6 +82,18 @@ class Ranks:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
+        with intercepting(self._holds):
+            try:
+                with self._sharing_failures():
+                    yield
+            finally:
+                if self._place != "at the end":
+                    _out_of_step.add(self._group)
+                    self._set("lost")
+                self._buffers.clear()
+
+    @contextlib.contextmanager
+    def _sharing_failures(self) -> Iterator[None]:
         try:
             try:
                 self._key = f"tensorlift/{self.gather(os.urandom(8).hex())[0]}"
@@ -86,7 +107,7 @@ class Ranks:
         except RankError:
             raise
         except BaseException as error:
-            self._fail(error)
+            self._set("failed")
             if self._place == "between steps":
                 cause = f"{type(error).__name__}: {error}"[:4000].encode(errors="replace")
                 with contextlib.suppress(RankError), self._step():
@@ -94,11 +115,6 @@ class Ranks:
             if isinstance(error, Exception):
                 _name_the_rank(error, dist.get_rank())
             raise
-        finally:
-            if self._place == "in a step":  # Another collective would meet the wrong one.
-                self._set("lost")
-            self._buffers.clear()
-            self._failure = None
 
     def gather(self, value: Any = None) -> list[Any]:
         """Each rank's value, sent as JSON. Raises where a rank has failed instead."""
@@ -122,9 +138,13 @@ class Ranks:
         if self._is_set("failed", at_once):
             raise _CalledOffError
 
-    def _fail(self, error: BaseException) -> None:
-        self._failure = error
-        self._set("failed")
+    def _holds(self, interruption: BaseException) -> bool:
+        """A second one is never held, so that a user can leave ranks that are stuck."""
+        first, self._interrupted = not self._interrupted, True
+        if holding := first and self._place == "in a step":
+            self._held.append(interruption)
+            self._set("failed")
+        return holding
 
     def _set(self, flag: str) -> None:
         if self._key:
@@ -139,8 +159,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def _step(self, last: bool = False) -> Iterator[None]:
-        """One exchange of status, with its data. What interrupts a wait is raised at its end."""
-        failed_before = self._failure is not None
+        """One exchange of status, with its data. What interrupts it is raised at its end."""
         self._place = "in a step"
         try:
             yield
@@ -149,26 +168,18 @@ class Ranks:
             self._place = "at the end" if isinstance(error, RankError) else "between steps"
             raise
         finally:
-            if self._failure is not None and not failed_before:
-                raise self._failure from None
-
-    def _sit_out(self, wait: Callable[[], object]) -> None:
-        """Goes on waiting after a signal's handler has raised, unless this rank had failed."""
-        try:
-            wait()
-        except RuntimeError:
-            raise
-        except BaseException as error:
-            if self._failure is not None:
-                raise
-            self._fail(error)
-            wait()
+            if self._held:
+                raise self._held.pop() from None
 
     def _run(self, start: Callable[..., Any], *tensors: torch.Tensor) -> None:
         if self._has_gloo and tensors[0].is_cpu:
-            run_on_gloo(self._group, start, tensors, self._raise_if_lost, self._sit_out)
+            run_on_gloo(self._group, start, tensors, self._raise_if_lost)
         else:
             start(*tensors).wait()
+            # That only orders the streams, and in a blocking wait no signal would be handled.
+            while tensors[0].is_cuda and not torch.cuda.current_stream().query():
+                self._raise_if_lost()
+                time.sleep(_NCCL_NAP_SECONDS)
 
     def _raise_if_lost(self) -> None:
         """In gloo's ring only a dead rank's neighbours notice, and they tell the others."""
@@ -221,8 +232,6 @@ class Ranks:
         own = own.to("cpu" if self._has_gloo else self.device)
         everyone = own.new_empty(self.world, len(own))
         self._run(lambda of, *to: dist.all_gather(list(to), of, self._group, True), own, *everyone)
-        if everyone.is_cuda:  # NCCL's own wait only orders the streams.
-            self._sit_out(torch.cuda.current_stream().synchronize)
         return everyone.cpu()
 
     @contextlib.contextmanager
@@ -230,6 +239,7 @@ class Ranks:
         try:
             yield
         except RuntimeError as error:
+            _out_of_step.add(self._group)
             kind: type = type(error)
             cause = f"lost contact with {self._roll_call()}: {error}"
             raise _both(RankError, kind)(f"{printable(self._location)}: {cause}") from error

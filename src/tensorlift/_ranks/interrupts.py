@@ -1,0 +1,44 @@
+"""Catching what a signal's handler raises, wherever the main thread happens to be."""
+
+import contextlib
+import ctypes
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_SIGACTION_BYTES = 256  # More than the struct takes on any Linux.
+_sigaction = ctypes.CDLL(None).sigaction
+
+
+@contextlib.contextmanager
+def intercepting(holds: Callable[[BaseException], bool]) -> Iterator[None]:
+    """Handlers run as ever, and what they raise goes on unless `holds` takes it."""
+
+    def guarding(handler: Callable[..., object]) -> Callable[..., None]:
+        def guarded(*arguments: object) -> None:
+            try:
+                handler(*arguments)
+            except BaseException as error:
+                if not holds(error):
+                    raise
+
+        return guarded
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as restoring:
+        for number in signal.valid_signals() if on_main_thread else ():
+            if callable(handler := signal.getsignal(number)):
+                guarded = guarding(handler)
+                restoring.callback(_exchange_handler, number, guarded, handler)
+                _exchange_handler(number, handler, guarded)
+        yield
+
+
+def _exchange_handler(number: int, old: Any, new: Any) -> None:
+    """Changes Python's side alone, since flags or a native handler may have been set beneath it."""
+    if signal.getsignal(number) is old:  # A handler may have installed another.
+        native = ctypes.create_string_buffer(_SIGACTION_BYTES)
+        _sigaction(number, None, native)
+        signal.signal(number, new)
+        _sigaction(number, native, None)
