@@ -26,7 +26,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import tensorlift
 from tensorlift import Part, distributed
 from tensorlift._plan import sharing
-from tensorlift._ranks import gathering
+from tensorlift._ranks import gathering, saving
 from tensorlift._ranks.group import Ranks
 
 BACKEND, FOLDER, LOCATION, *SCENARIOS = sys.argv[1:]
@@ -245,9 +245,11 @@ def interrupting_each_collective(call, victim, handler=signal.default_int_handle
         if not reached:
             break
     told = f"rank {victim} failed: {kind.__name__}: "
-    # After the last collective the others have all that they need.
-    each, last = ("interrupted", "interrupted") if victim == RANK else (told, "returned")
-    assert outcomes == [each] * (len(outcomes) - 2) + [last, "returned"], outcomes
+    each = "interrupted" if victim == RANK else told
+    *earlier, last, undisturbed = outcomes
+    assert (set(earlier), undisturbed) == ({each}, "returned"), outcomes
+    # In the last collective, the others may already have all that they need.
+    assert last == each or (last == "returned" and victim != RANK), outcomes
     assert len(outcomes) > 5
 
 
@@ -293,17 +295,43 @@ def interrupted_saves_leave_a_whole_checkpoint():
             assert_same(found, dict.fromkeys("abc", found["a"]))
 
 
+def interrupt_while_the_disk_is_slow_commits_nothing():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    folder, syncing, sent = FOLDER / "slow", FOLDER / "syncing", FOLDER / "sent"
+    distributed.save({"w": torch.zeros(3)}, folder)
+
+    def sync_late(_):
+        syncing.touch()
+        while not sent.exists():
+            time.sleep(0.05)
+
+    def interrupt_once(ranks, at_once=False):
+        if not at_once and syncing.exists() and not sent.exists():
+            signal.raise_signal(signal.SIGINT)
+            sent.touch()
+
+    slow_disk = mock.patch.object(
+        saving, "os", mock.Mock(wraps=os, O_WRONLY=os.O_WRONLY, fsync=sync_late)
+    )
+    with (
+        mock.patch.object(Ranks, "_raise_if_lost", interrupt_once) if RANK else slow_disk,
+        pytest.raises(KeyboardInterrupt if RANK else tensorlift.TransferError),
+    ):
+        distributed.save({"w": torch.ones(3)}, folder)
+    assert_same(tensorlift.load(folder), {"w": torch.zeros(3)})
+
+
 def interrupt_ends_the_long_reads_of_others():
     """Rank 0 is through and waits, rank 1 stalls, and rank 2 waits as well."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     real = Ranks._raise_if_lost
     stalled, sent = FOLDER / "stalled", []
 
-    def interrupt_once(ranks):
-        if RANK == 0 and stalled.exists() and not sent:
+    def interrupt_once(ranks, at_once=False):
+        if RANK == 0 and not at_once and stalled.exists() and not sent:
             sent.append(True)
             signal.raise_signal(signal.SIGINT)
-        real(ranks)
+        real(ranks, at_once)
 
     expected = tensorlift.TransferError if RANK else KeyboardInterrupt
     with (
@@ -323,8 +351,8 @@ def second_interrupt_leaves_at_once():
             time.sleep(0.05)
         return real(*arguments)
 
-    def interrupt(ranks):
-        if (FOLDER / "opening").exists():
+    def interrupt(ranks, at_once=False):
+        if not at_once and (FOLDER / "opening").exists():
             signal.raise_signal(signal.SIGINT)
 
     if RANK == 0:
@@ -385,6 +413,8 @@ def gloo_is_left_nothing_to_do_in_python():
 def one_rank_dies():
     if RANK == 1:
         distributed.open_shards = lambda *_: os._exit(0)
+    if RANK == 3:  # It is in a long read, and must not be taken for dead.
+        distributed.open_shards = lambda *_: time.sleep(100)
     with pytest.raises(tensorlift.TransferError, match="lost contact with rank 1:"):
         distributed.load(LOCATION)
     # A survivor that exited would wake the others by that alone.

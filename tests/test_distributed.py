@@ -72,6 +72,7 @@ def test_local_files(torchrun, tmp_path):
     scenarios += ["gloo_is_left_nothing_to_do_in_python", "interrupted_loads"]
     scenarios += ["interrupted_saves_leave_a_whole_checkpoint", "other_handlers_are_undisturbed"]
     backend = "gloo" if torch.backends.cuda.is_built() else ""  # Left to torch, which takes gloo.
+    scenarios += ["interrupt_while_the_disk_is_slow_commits_nothing"]
     scenarios += ["one_rank_fails", "second_interrupt_leaves_at_once"]
     assert torchrun(2, tmp_path / "local", *scenarios, backend=backend) == 2
 

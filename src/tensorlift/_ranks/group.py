@@ -68,7 +68,7 @@ class Ranks:
         self._polled = time.monotonic()
         self._buffers: dict[str, torch.Tensor] = {}
         self._place: Literal["between steps", "in a step", "at the end"] = "between steps"
-        self._interrupted = False
+        self._interruptions = 0
         self._held: list[BaseException] = []  # An interruption, until its step is over.
 
     @property
@@ -108,7 +108,7 @@ class Ranks:
             raise
         except BaseException as error:
             self._set("failed")
-            if self._place == "between steps":
+            if self._place == "between steps" and self._interruptions < 2:
                 cause = f"{type(error).__name__}: {error}"[:4000].encode(errors="replace")
                 with contextlib.suppress(RankError), self._step():
                     self._exchange(cause, _Status.FAILED)
@@ -135,13 +135,16 @@ class Ranks:
 
     def look_around(self, at_once: bool = False) -> None:
         """Raises if another rank has failed. Unless `at_once`, it only looks now and then."""
-        if self._is_set("failed", at_once):
-            raise _CalledOffError
+        if self._poll_is_due() or at_once:
+            with self._in_contact():
+                self._raise_if_lost(at_once=True)
+                if self._is_set("failed"):
+                    raise _CalledOffError
 
     def _holds(self, interruption: BaseException) -> bool:
         """A second one is never held, so that a user can leave ranks that are stuck."""
-        first, self._interrupted = not self._interrupted, True
-        if holding := first and self._place == "in a step":
+        self._interruptions += 1
+        if holding := self._interruptions == 1 and self._place == "in a step":
             self._held.append(interruption)
             self._set("failed")
         return holding
@@ -151,11 +154,13 @@ class Ranks:
             with contextlib.suppress(RuntimeError):
                 self._store.set(f"{self._key}/{flag}", "yes")
 
-    def _is_set(self, flag: str, at_once: bool = False) -> bool:
-        if not self._key or (not at_once and time.monotonic() < self._polled + _POLL_SECONDS):
-            return False
-        self._polled = time.monotonic()
-        return bool(self._store.check([f"{self._key}/{flag}"]))
+    def _is_set(self, flag: str) -> bool:
+        return bool(self._key and self._store.check([f"{self._key}/{flag}"]))
+
+    def _poll_is_due(self) -> bool:
+        if due := time.monotonic() >= self._polled + _POLL_SECONDS:
+            self._polled = time.monotonic()
+        return due
 
     @contextlib.contextmanager
     def _step(self, last: bool = False) -> Iterator[None]:
@@ -181,9 +186,9 @@ class Ranks:
                 self._raise_if_lost()
                 time.sleep(_NCCL_NAP_SECONDS)
 
-    def _raise_if_lost(self) -> None:
+    def _raise_if_lost(self, at_once: bool = False) -> None:
         """In gloo's ring only a dead rank's neighbours notice, and they tell the others."""
-        if self._is_set("lost"):
+        if (at_once or self._poll_is_due()) and self._is_set("lost"):
             raise RuntimeError("another rank's connection broke")
 
     def swap(self, sending: Sequence[Sequence[torch.Tensor]], sizes: Sequence[int]) -> torch.Tensor:

@@ -57,6 +57,7 @@ def save_locally(
             file.close()  # A network filesystem shows the bytes to others from then on.
         ranks.gather()
         if sink:
+            ranks.look_around(at_once=True)  # One may have been interrupted while it waited.
             sink.commit()
 
 
