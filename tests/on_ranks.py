@@ -198,6 +198,11 @@ def one_rank_fails_while_the_others_stall():
         distributed.load(f"{LOCATION}?rank={RANK}", select={"head": Part(0, RANK, WORLD)})
 
 
+def wait_for(file):
+    while not file.exists():
+        time.sleep(0.05)
+
+
 class PreemptedError(RuntimeError):
     """Of the kind that the backends raise."""
 
@@ -285,7 +290,8 @@ def interrupted_saves_leave_a_whole_checkpoint():
     location, step = f"{LOCATION}/interrupted", itertools.count()
 
     def save():
-        tensors = {name: torch.full((100,), float(it)) for it in [next(step)] for name in "abc"}
+        value = float(next(step))
+        tensors = {name: torch.full((100,), value) for name in "abc"}
         distributed.save(tensors, location, max_shard_bytes=400)
 
     save()
@@ -302,11 +308,10 @@ def interrupt_while_the_disk_is_slow_commits_nothing():
 
     def sync_late(_):
         syncing.touch()
-        while not sent.exists():
-            time.sleep(0.05)
+        wait_for(sent)
 
-    def interrupt_once(ranks, at_once=False):
-        if not at_once and syncing.exists() and not sent.exists():
+    def interrupt_once(ranks):
+        if syncing.exists() and not sent.exists():
             signal.raise_signal(signal.SIGINT)
             sent.touch()
 
@@ -314,7 +319,7 @@ def interrupt_while_the_disk_is_slow_commits_nothing():
         saving, "os", mock.Mock(wraps=os, O_WRONLY=os.O_WRONLY, fsync=sync_late)
     )
     with (
-        mock.patch.object(Ranks, "_raise_if_lost", interrupt_once) if RANK else slow_disk,
+        mock.patch.object(Ranks, "_while_waiting", interrupt_once) if RANK else slow_disk,
         pytest.raises(KeyboardInterrupt if RANK else tensorlift.TransferError),
     ):
         distributed.save({"w": torch.ones(3)}, folder)
@@ -324,18 +329,18 @@ def interrupt_while_the_disk_is_slow_commits_nothing():
 def interrupt_ends_the_long_reads_of_others():
     """Rank 0 is through and waits, rank 1 stalls, and rank 2 waits as well."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    real = Ranks._raise_if_lost
+    real = Ranks._while_waiting
     stalled, sent = FOLDER / "stalled", []
 
-    def interrupt_once(ranks, at_once=False):
-        if RANK == 0 and not at_once and stalled.exists() and not sent:
+    def interrupt_once(ranks):
+        if RANK == 0 and stalled.exists() and not sent:
             sent.append(True)
             signal.raise_signal(signal.SIGINT)
-        real(ranks, at_once)
+        real(ranks)
 
     expected = tensorlift.TransferError if RANK else KeyboardInterrupt
     with (
-        mock.patch.object(Ranks, "_raise_if_lost", interrupt_once),
+        mock.patch.object(Ranks, "_while_waiting", interrupt_once),
         pytest.raises(expected, match="rank 0 failed: KeyboardInterrupt" if RANK else None),
     ):
         distributed.load(f"{LOCATION}?rank={RANK}", select={"head": Part(0, RANK, WORLD)})
@@ -347,17 +352,16 @@ def second_interrupt_leaves_at_once():
     real, left = distributed.open_shards, FOLDER / "left"
 
     def open_late(*arguments):
-        while not left.exists():
-            time.sleep(0.05)
+        wait_for(left)
         return real(*arguments)
 
-    def interrupt(ranks, at_once=False):
-        if not at_once and (FOLDER / "opening").exists():
+    def interrupt(ranks):
+        if (FOLDER / "opening").exists():
             signal.raise_signal(signal.SIGINT)
 
     if RANK == 0:
         with (
-            mock.patch.object(Ranks, "_raise_if_lost", interrupt),
+            mock.patch.object(Ranks, "_while_waiting", interrupt),
             pytest.raises(KeyboardInterrupt),
         ):
             distributed.load(LOCATION)
@@ -371,8 +375,7 @@ def second_interrupt_leaves_at_once():
         (FOLDER / "told").touch()
     with pytest.raises(tensorlift.TransferError, match="make a new group"):
         distributed.load(LOCATION)
-    while not (FOLDER / "told").exists():  # An exit would tell the other by that alone.
-        time.sleep(0.05)
+    wait_for(FOLDER / "told")  # An exit would tell the other by that alone.
     print("done", flush=True)
     os._exit(0)
 

@@ -137,7 +137,7 @@ class Ranks:
         """Raises if another rank has failed. Unless `at_once`, it only looks now and then."""
         if self._poll_is_due() or at_once:
             with self._in_contact():
-                self._raise_if_lost(at_once=True)
+                self._raise_if_lost()
                 if self._is_set("failed"):
                     raise _CalledOffError
 
@@ -178,17 +178,21 @@ class Ranks:
 
     def _run(self, start: Callable[..., Any], *tensors: torch.Tensor) -> None:
         if self._has_gloo and tensors[0].is_cpu:
-            run_on_gloo(self._group, start, tensors, self._raise_if_lost)
+            run_on_gloo(self._group, start, tensors, self._while_waiting)
         else:
             start(*tensors).wait()
             # That only orders the streams, and in a blocking wait no signal would be handled.
             while tensors[0].is_cuda and not torch.cuda.current_stream().query():
-                self._raise_if_lost()
+                self._while_waiting()
                 time.sleep(_NCCL_NAP_SECONDS)
 
-    def _raise_if_lost(self, at_once: bool = False) -> None:
+    def _while_waiting(self) -> None:
+        if self._poll_is_due():
+            self._raise_if_lost()
+
+    def _raise_if_lost(self) -> None:
         """In gloo's ring only a dead rank's neighbours notice, and they tell the others."""
-        if (at_once or self._poll_is_due()) and self._is_set("lost"):
+        if self._is_set("lost"):
             raise RuntimeError("another rank's connection broke")
 
     def swap(self, sending: Sequence[Sequence[torch.Tensor]], sizes: Sequence[int]) -> torch.Tensor:
