@@ -380,6 +380,36 @@ def second_interrupt_leaves_at_once():
     os._exit(0)
 
 
+def second_interrupt_between_steps_leaves_at_once():
+    """The second comes while the first unwinds the call. Rank 1 is stuck until rank 0 has left."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    group, left = dist.new_group(), FOLDER / "left-between-steps"
+
+    def interrupt_twice(*_):
+        patches.enter_context(mock.patch.object(Ranks, "_run", side_effect=AssertionError))
+        try:
+            signal.raise_signal(signal.SIGINT)
+        finally:
+            signal.raise_signal(signal.SIGINT)
+
+    def stuck(opening, _):
+        wait_for(left)
+        return opening.result()
+
+    expected = tensorlift.TransferError if RANK else KeyboardInterrupt
+    with (
+        contextlib.ExitStack() as patches,
+        mock.patch("tensorlift._ranks.group._ROLL_CALL_SECONDS", 0),
+        mock.patch.object(distributed, "result_of", stuck if RANK else interrupt_twice),
+        pytest.raises(expected, match="lost contact with rank 0:" if RANK else None),
+    ):
+        distributed.load(LOCATION, group=group)
+    left.touch()
+    with pytest.raises(tensorlift.TransferError, match="make a new group"):
+        distributed.load(LOCATION, group=group)
+    everything()
+
+
 def gloo_is_left_nothing_to_do_in_python():
     """A thread of gloo's that runs a callback or frees a tensor during exit crashes the process."""
     group, tensors, memory = dist.new_group(), [], []
@@ -424,6 +454,31 @@ def one_rank_dies():
     (FOLDER / f"raised-{RANK}").touch()
     while len(list(FOLDER.glob("raised-*"))) < WORLD - 1:
         time.sleep(0.1)
+    print("done", flush=True)
+    os._exit(0)
+
+
+def host_of_the_store_dies():
+    """Rank 1 stalls in a read, where only the store can tell it. Rank 2 is through and waits."""
+    # torchrun's own store outlives the ranks. This one is rank 0's, as with a tcp:// address.
+    store = None if RANK else dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    port = torch.tensor(0 if RANK else store.port)
+    dist.broadcast(port, 0)
+    dist.destroy_process_group()
+    store = dist.TCPStore("127.0.0.1", int(port)) if RANK else store
+    dist.init_process_group(BACKEND, store=store, rank=RANK, world_size=WORLD)
+    real, reading = Ranks.watching, FOLDER / "reading"
+    if RANK == 0:
+        Ranks._while_waiting = lambda _: reading.exists() and os._exit(0)
+    if RANK == 1:
+        Ranks.watching = lambda ranks, _: real(ranks, lambda _: reading.touch())
+    with (
+        mock.patch("tensorlift._ranks.group._ROLL_CALL_SECONDS", 0),
+        pytest.raises(tensorlift.TransferError, match="lost contact with rank 0 or the launcher:"),
+    ):
+        distributed.load(f"{LOCATION}?rank={RANK}", select={"head": Part(0, RANK, WORLD)})
+    with pytest.raises(tensorlift.TransferError, match="make a new group"):
+        distributed.load(FOLDER / "local")
     print("done", flush=True)
     os._exit(0)
 

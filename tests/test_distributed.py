@@ -73,6 +73,7 @@ def test_local_files(torchrun, tmp_path):
     scenarios += ["interrupted_saves_leave_a_whole_checkpoint", "other_handlers_are_undisturbed"]
     backend = "gloo" if torch.backends.cuda.is_built() else ""  # Left to torch, which takes gloo.
     scenarios += ["interrupt_while_the_disk_is_slow_commits_nothing"]
+    scenarios += ["second_interrupt_between_steps_leaves_at_once"]
     scenarios += ["one_rank_fails", "second_interrupt_leaves_at_once"]
     assert torchrun(2, tmp_path / "local", *scenarios, backend=backend) == 2
 
@@ -89,7 +90,7 @@ def test_failure_ends_the_long_reads_of_others(torchrun, web):
     assert sum(it.path.endswith("rank=0") for it in web.proxy.requests) == 3  # It never retried.
 
 
-def test_interrupt_ends_the_long_reads_of_others(torchrun, web, tmp_path):
+def test_interrupt_or_loss_of_the_store_ends_the_long_reads_of_others(torchrun, web, tmp_path):
     write_file(web.root / "w.safetensors", TENSORS)
 
     def fault(request):
@@ -98,8 +99,8 @@ def test_interrupt_ends_the_long_reads_of_others(torchrun, web, tmp_path):
             return "stall"
 
     web.proxy.fault = fault
-    scenarios = ["interrupt_ends_the_long_reads_of_others"]
-    assert torchrun(3, f"{web.url}/w.safetensors", *scenarios) == 3
+    scenarios = ["interrupt_ends_the_long_reads_of_others", "host_of_the_store_dies"]
+    assert torchrun(3, f"{web.url}/w.safetensors", *scenarios) == 2
 
 
 def test_rank_that_dies_is_named(torchrun, web):
