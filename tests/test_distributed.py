@@ -1,4 +1,4 @@
-"""Real processes under torchrun. What they run is in on_ranks.py."""
+"""Real processes under torchrun. What they run is in ranks/."""
 
 import os
 import subprocess
@@ -73,7 +73,7 @@ def test_local_files(torchrun, tmp_path):
     scenarios += ["interrupted_saves_leave_a_whole_checkpoint", "other_handlers_are_undisturbed"]
     backend = "gloo" if torch.backends.cuda.is_built() else ""  # Left to torch, which takes gloo.
     scenarios += ["interrupt_while_the_disk_is_slow_commits_nothing"]
-    scenarios += ["second_interrupt_between_steps_leaves_at_once"]
+    scenarios += ["second_interrupt_between_steps_leaves_at_once", "silent_store_holds_nothing_up"]
     scenarios += ["one_rank_fails", "second_interrupt_leaves_at_once"]
     assert torchrun(2, tmp_path / "local", *scenarios, backend=backend) == 2
 
@@ -113,6 +113,8 @@ def test_rank_that_dies_is_named(torchrun, web):
 def test_nccl_at_one_rank(torchrun, tmp_path, backend):
     scenarios = ["everything", "any_overlap", "dtensors", "names_on_some_ranks_only"]
     scenarios += ["one_rank_fails", "interrupted_loads"]
+    # Left to torch beside gloo, data would stay on the CPU.
+    scenarios += ["unfinished_collective_leaves_the_stream_free"] * bool(backend)
     assert torchrun(1, tmp_path / "local", *scenarios, backend=backend) == 1
 
 

@@ -22,11 +22,10 @@ import torch.distributed as dist
 from tensorlift._api.progress import Reporter
 from tensorlift._ranks.gloo import run_on_gloo
 from tensorlift._ranks.interrupts import intercepting
+from tensorlift._ranks.lookout import Lookout
 from tensorlift._text import printable
 from tensorlift.errors import SafetensorError, TransferError, _both
 
-_POLL_SECONDS = 0.5
-_ROLL_CALL_SECONDS = 3
 _NCCL_NAP_SECONDS = 50e-6
 
 # Their next collective would meet an abandoned one, on which gloo aborts the process.
@@ -63,9 +62,8 @@ class Ranks:
         backends, named = dist.get_backend_config(self._group), dist.get_backend(self._group)
         self._has_gloo = "gloo" in backends
         self._on_gpu = "nccl" in (named if self._has_gloo else backends)
-        self._store = dist.distributed_c10d._get_default_store()
-        self._key: str | None = None  # Of this call, in the store.
-        self._polled = time.monotonic()
+        store = dist.distributed_c10d._get_default_store()
+        self._lookout = Lookout(store, dist.get_rank(), dist.get_process_group_ranks(self._group))
         self._buffers: dict[str, torch.Tensor] = {}
         self._place: Literal["between steps", "in a step", "at the end"] = "between steps"
         self._interruptions = 0
@@ -87,16 +85,16 @@ class Ranks:
                 with self._sharing_failures():
                     yield
             finally:
-                if self._place != "at the end":
+                if midway := self._place != "at the end":
                     _out_of_step.add(self._group)
-                    self._set("lost")
+                self._lookout.close(midway)
                 self._buffers.clear()
 
     @contextlib.contextmanager
     def _sharing_failures(self) -> Iterator[None]:
         try:
             try:
-                self._key = f"tensorlift/{self.gather(os.urandom(8).hex())[0]}"
+                self._lookout.start(f"tensorlift/{self.gather(os.urandom(8).hex())[0]}")
                 yield
                 with self._step(last=True):
                     self._exchange()
@@ -107,7 +105,7 @@ class Ranks:
         except RankError:
             raise
         except BaseException as error:
-            self._set("failed")
+            self._lookout.tell_of_failure()
             if self._place == "between steps" and self._interruptions < 2:
                 cause = f"{type(error).__name__}: {error}"[:4000].encode(errors="replace")
                 with contextlib.suppress(RankError), self._step():
@@ -133,34 +131,21 @@ class Ranks:
 
         return watch
 
-    def look_around(self, at_once: bool = False) -> None:
-        """Raises if another rank has failed. Unless `at_once`, it only looks now and then."""
-        if self._poll_is_due() or at_once:
+    def look_around(self) -> None:
+        """Raises if another rank has failed."""
+        if self._lookout.lost:
             with self._in_contact():
                 self._raise_if_lost()
-                if self._is_set("failed"):
-                    raise _CalledOffError
+        if self._lookout.failed:
+            raise _CalledOffError
 
     def _holds(self, interruption: BaseException) -> bool:
         """A second one is never held, so that a user can leave ranks that are stuck."""
         self._interruptions += 1
         if holding := self._interruptions == 1 and self._place == "in a step":
             self._held.append(interruption)
-            self._set("failed")
+            self._lookout.tell_of_failure()
         return holding
-
-    def _set(self, flag: str) -> None:
-        if self._key:
-            with contextlib.suppress(RuntimeError):
-                self._store.set(f"{self._key}/{flag}", "yes")
-
-    def _is_set(self, flag: str) -> bool:
-        return bool(self._key and self._store.check([f"{self._key}/{flag}"]))
-
-    def _poll_is_due(self) -> bool:
-        if due := time.monotonic() >= self._polled + _POLL_SECONDS:
-            self._polled = time.monotonic()
-        return due
 
     @contextlib.contextmanager
     def _step(self, last: bool = False) -> Iterator[None]:
@@ -178,21 +163,19 @@ class Ranks:
 
     def _run(self, start: Callable[..., Any], *tensors: torch.Tensor) -> None:
         if self._has_gloo and tensors[0].is_cpu:
-            run_on_gloo(self._group, start, tensors, self._while_waiting)
+            run_on_gloo(self._group, start, tensors, self._raise_if_lost)
         else:
-            start(*tensors).wait()
-            # That only orders the streams, and in a blocking wait no signal would be handled.
-            while tensors[0].is_cuda and not torch.cuda.current_stream().query():
-                self._while_waiting()
+            work = start(*tensors)
+            # Waiting earlier would hold the caller's stream behind a collective that may never
+            # end, and raise none of its errors.
+            while not work.is_completed():
+                self._raise_if_lost()
                 time.sleep(_NCCL_NAP_SECONDS)
-
-    def _while_waiting(self) -> None:
-        if self._poll_is_due():
-            self._raise_if_lost()
+            work.wait()
 
     def _raise_if_lost(self) -> None:
         """In gloo's ring only a dead rank's neighbours notice, and they tell the others."""
-        if self._is_set("lost"):
+        if self._lookout.lost:
             raise RuntimeError("another rank's connection broke")
 
     def swap(self, sending: Sequence[Sequence[torch.Tensor]], sizes: Sequence[int]) -> torch.Tensor:
@@ -250,23 +233,8 @@ class Ranks:
         except RuntimeError as error:
             _out_of_step.add(self._group)
             kind: type = type(error)
-            cause = f"lost contact with {self._roll_call()}: {error}"
+            cause = f"lost contact with {self._lookout.name_the_lost()}: {error}"
             raise _both(RankError, kind)(f"{printable(self._location)}: {cause}") from error
-
-    def _roll_call(self) -> str:
-        """A collective's own error does not say who has gone."""
-        if not self._key:
-            return "the other ranks"
-        keys = {f"{self._key}/{rank}": rank for rank in dist.get_process_group_ranks(self._group)}
-        deadline = time.monotonic() + _ROLL_CALL_SECONDS
-        try:
-            self._set("lost")
-            self._store.set(f"{self._key}/{dist.get_rank()}", "here")
-            time.sleep(max(0, deadline - time.monotonic()))
-            absent = [str(rank) for key, rank in keys.items() if not self._store.check([key])]
-        except RuntimeError:
-            return "rank 0 or the launcher"
-        return f"rank {', '.join(absent)}" if absent else "the other ranks"
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -56,8 +56,8 @@ def save_locally(
         for file in files.values():
             file.close()  # A network filesystem shows the bytes to others from then on.
         ranks.gather()
+        ranks.gather()  # A rank that was interrupted while it waited for the disks says so now.
         if sink:
-            ranks.look_around(at_once=True)  # One may have been interrupted while it waited.
             sink.commit()
 
 
@@ -101,13 +101,14 @@ def save_to_bucket(
             if uploads:
                 uploads.pop().finish()
         ranks.gather()
-        if first and ranks.world > 1:
-            try:
+        try:
+            if first and ranks.world > 1:
                 sink.check_all_arrived()
-            except TransferError:
-                ranks.look_around(at_once=True)  # A rank that failed has removed its shards.
-                raise
+        except TransferError:
+            ranks.gather()  # A rank that failed has removed its shards, and that is the cause.
+            raise
         ranks.gather()
+        ranks.gather()  # Otherwise rank 0 says here what is missing, before any shard is kept.
         sink.keep()
         ranks.gather()  # Rank 0 commits only once no rank can remove its shards.
         if first:

@@ -1,0 +1,90 @@
+"""News of other ranks between exchanges, by way of torch's store.
+
+A request to the store cannot be interrupted, and blocks for as long as its host is silent. So a
+thread makes them all, which also answers a roll call while its rank is busy.
+"""
+
+import queue
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+_POLL_SECONDS = 0.5
+_ROLL_CALL_SECONDS = 3
+_ANSWER_SECONDS = 1  # By then, each rank's lookout has had two polls.
+_SILENT_STORE_SECONDS = 1
+
+
+class Lookout:
+    def __init__(self, store: Any, rank: int, members: Sequence[int]) -> None:
+        """Ranks go by their global numbers."""
+        self.failed = False  # A rank waits to say why.
+        self.lost = False  # A rank has died or left.
+        self._store, self._rank, self._members = store, rank, members
+        # News, and whether it is the last. Unlike a lock, this is safe in a signal's handler.
+        self._outbox: queue.SimpleQueue[tuple[str | None, bool]] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._absent: list[int] | None = None
+        # With a tcp:// address the store is rank 0's, and a group without it can outlive that.
+        self._may_hold_the_store = 0 in members
+
+    def start(self, key: str) -> None:
+        self._thread = threading.Thread(
+            target=self._run, args=(key,), name="tensorlift-lookout", daemon=True
+        )
+        self._thread.start()
+
+    def tell_of_failure(self) -> None:
+        self._outbox.put(("failed", False))
+
+    def close(self, midway: bool) -> None:
+        """A rank that leaves midway calls for a roll, which it will not answer."""
+        self._outbox.put(("lost" if midway else None, True))
+        self._join(_SILENT_STORE_SECONDS)
+
+    def name_the_lost(self) -> str:
+        """A collective's own error does not say who has gone."""
+        self._outbox.put(("lost", False))
+        self._join(_POLL_SECONDS + _ROLL_CALL_SECONDS + _SILENT_STORE_SECONDS)
+        if self._absent:
+            return f"rank {', '.join(map(str, self._absent))}"
+        if self._thread and self._absent is None and self._may_hold_the_store:
+            return "rank 0 or the launcher"
+        return "the other ranks"
+
+    def _join(self, seconds: float) -> None:
+        if self._thread and self._thread.is_alive():
+            self._thread.join(seconds)
+
+    def _run(self, key: str) -> None:
+        try:
+            while not self.lost:
+                if not self._send_or_rest(key):
+                    return
+                self.failed = self.failed or self._store.check([f"{key}/failed"])
+                self.lost = self._store.check([f"{key}/lost"])
+            self._call_the_roll(key)
+        except RuntimeError:
+            self.lost = self.lost or self._may_hold_the_store
+
+    def _call_the_roll(self, key: str) -> None:
+        self._store.set(f"{key}/{self._rank}", "here")
+        absent, began, waited = list(self._members), time.monotonic(), 0.0
+        while waited < _ROLL_CALL_SECONDS and self._send_or_rest(key):
+            waited = time.monotonic() - began
+            if waited >= _ANSWER_SECONDS:
+                # Kept at each poll, since the store goes once rank 0 has its own answer.
+                self._absent = absent = [
+                    rank for rank in absent if not self._store.check([f"{key}/{rank}"])
+                ]
+
+    def _send_or_rest(self, key: str) -> bool:
+        """False once closed."""
+        try:
+            news, last = self._outbox.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            return True
+        if news:
+            self._store.set(f"{key}/{news}", "yes")
+        return not last
