@@ -63,7 +63,8 @@ def test_from_and_to_a_bucket(torchrun, s3, world):
     tensorlift.save(TENSORS, "", store=s3.store, max_shard_bytes=2 << 20)
     scenarios = ["any_overlap", "dtensors", "subgroup", "save_to_different_places_changes_nothing"]
     scenarios += ["interrupted_saves_leave_a_whole_checkpoint"] * (world == 3)
-    assert torchrun(world, s3.url, *scenarios, "one_rank_fails") == world
+    scenarios += ["one_rank_fails", "silent_store_holds_up_only_the_exit"]
+    assert torchrun(world, s3.url, *scenarios) == world
 
 
 def test_local_files(torchrun, tmp_path):
@@ -73,7 +74,8 @@ def test_local_files(torchrun, tmp_path):
     scenarios += ["interrupted_saves_leave_a_whole_checkpoint", "other_handlers_are_undisturbed"]
     backend = "gloo" if torch.backends.cuda.is_built() else ""  # Left to torch, which takes gloo.
     scenarios += ["interrupt_while_the_disk_is_slow_commits_nothing"]
-    scenarios += ["second_interrupt_between_steps_leaves_at_once", "silent_store_holds_nothing_up"]
+    scenarios += ["second_interrupt_between_steps_leaves_at_once"]
+    scenarios += ["stuck_rank_is_named_when_time_runs_out", "files_of_a_failed_rank_are_not_blamed"]
     scenarios += ["one_rank_fails", "second_interrupt_leaves_at_once"]
     assert torchrun(2, tmp_path / "local", *scenarios, backend=backend) == 2
 

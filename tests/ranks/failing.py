@@ -1,5 +1,6 @@
 """Ranks that raise, are interrupted, leave or die."""
 
+import atexit
 import contextlib
 import faulthandler
 import gc
@@ -321,14 +322,63 @@ def lookouts():
     return [it for it in threading.enumerate() if it.name == "tensorlift-lookout"]
 
 
-def silent_store_holds_nothing_up():
+def silent_store_holds_up_only_the_exit():
     assert not lookouts()
-    asked, answered = threading.Event(), threading.Event()
-    with with_a_store_that(lambda _: asked.set() or not answered.wait()), opening_after(asked.wait):
+    asked, exiting = threading.Event(), threading.Event()
+
+    def check(_):
+        asked.set()
+        exiting.wait()
+        time.sleep(0.2)
+
+    atexit.register(lambda: lookouts() and os._exit(1))  # These run in reverse.
+    with with_a_store_that(check), opening_after(asked.wait):
         everything()
-    [lookout] = lookouts()
-    answered.set()
-    lookout.join()
+    assert lookouts()
+    atexit.register(exiting.set)
+
+
+def stuck_rank_is_named_when_time_runs_out():
+    group, stuck, named = dist.new_group(), FOLDER / "stuck", FOLDER / "named"
+
+    def time_out(_):
+        if stuck.exists():
+            raise RuntimeError("Timed out")
+
+    def get_stuck(opening, _):
+        stuck.touch()
+        wait_for(named)
+        return opening.result()
+
+    with (
+        mock.patch("tensorlift._ranks.lookout._ROLL_CALL_SECONDS", 1),
+        mock.patch.object(distributed, "result_of", get_stuck)
+        if RANK
+        else mock.patch.object(Ranks, "_raise_if_lost", time_out),
+        pytest.raises(tensorlift.TransferError, match=None if RANK else "with rank 1: Timed out"),
+    ):
+        distributed.load(LOCATION, group=group)
+    named.touch()
+
+
+def files_of_a_failed_rank_are_not_blamed():
+    real, folder = saving._open, FOLDER / "unblamed"
+
+    def open_late(path, *rest):
+        if RANK == 0:
+            raise PreemptedError
+        while os.path.exists(path):
+            time.sleep(0.05)
+        return real(path, *rest)
+
+    with (
+        mock.patch.object(saving, "_open", open_late),
+        pytest.raises(
+            tensorlift.TransferError if RANK else PreemptedError,
+            match="rank 0 failed: PreemptedError" if RANK else None,
+        ),
+    ):
+        distributed.save(TENSORS, folder, max_shard_bytes=1 << 20)
 
 
 def unfinished_collective_leaves_the_stream_free():
@@ -365,7 +415,7 @@ def one_rank_dies():
         asked = []
 
         def check(keys):
-            if any(key.endswith("/3") for key in asked):
+            if any(key.endswith("alive/2") for key in asked):
                 raise RuntimeError("the store has gone")
             asked.extend(keys)
             return store.check(keys)

@@ -4,6 +4,7 @@ A request to the store cannot be interrupted, and blocks for as long as its host
 thread makes them all, which also answers a roll call while its rank is busy.
 """
 
+import atexit
 import queue
 import threading
 import time
@@ -42,10 +43,14 @@ class Lookout:
         """A rank that leaves midway calls for a roll, which it will not answer."""
         self._outbox.put(("lost" if midway else None, True))
         self._join(_SILENT_STORE_SECONDS)
+        if self._thread and self._thread.is_alive():
+            # A request that ends while Python shuts down would abort the process.
+            atexit.register(self._thread.join)
 
     def name_the_lost(self) -> str:
         """A collective's own error does not say who has gone."""
         self._outbox.put(("lost", False))
+        self._outbox.put((f"waiting/{self._rank}", False))
         self._join(_POLL_SECONDS + _ROLL_CALL_SECONDS + _SILENT_STORE_SECONDS)
         if self._absent:
             return f"rank {', '.join(map(str, self._absent))}"
@@ -69,15 +74,20 @@ class Lookout:
             self.lost = self.lost or self._may_hold_the_store
 
     def _call_the_roll(self, key: str) -> None:
-        self._store.set(f"{key}/{self._rank}", "here")
-        absent, began, waited = list(self._members), time.monotonic(), 0.0
+        self._store.set(f"{key}/alive/{self._rank}", "yes")
+        dead = stuck = [rank for rank in self._members if rank != self._rank]
+        began, waited = time.monotonic(), 0.0
         while waited < _ROLL_CALL_SECONDS and self._send_or_rest(key):
             waited = time.monotonic() - began
             if waited >= _ANSWER_SECONDS:
+                # Where all are alive, a collective has run out of time for those that are busy.
+                if not (dead := self._missing_from(f"{key}/alive", dead)):
+                    stuck = self._missing_from(f"{key}/waiting", stuck)
                 # Kept at each poll, since the store goes once rank 0 has its own answer.
-                self._absent = absent = [
-                    rank for rank in absent if not self._store.check([f"{key}/{rank}"])
-                ]
+                self._absent = dead or stuck
+
+    def _missing_from(self, roll: str, ranks: Sequence[int]) -> list[int]:
+        return [rank for rank in ranks if not self._store.check([f"{roll}/{rank}"])]
 
     def _send_or_rest(self, key: str) -> bool:
         """False once closed."""

@@ -3,8 +3,8 @@
 import errno
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import TypeAlias
 
 import torch
@@ -41,7 +41,10 @@ def save_locally(
             sink = held.enter_context(closing(LocalSink(target.place, layouts, durable)))
         paths = ranks.gather(sink and sink.paths)[0]
         own = _own_files(ranks, layouts)
-        files = {n: held.enter_context(closing(_open(paths[n], layouts[n], target))) for n in own}
+        with _looking_for_files(ranks):
+            files = {
+                n: held.enter_context(closing(_open(paths[n], layouts[n], target))) for n in own
+            }
         copier = Copier(target.name, io, checksums=checksums, durable=durable)
         copier.checksums = {name: 0 for number in own for name in layouts[number].entries}
         offsets = {number: layouts[number].data_start for number in own}
@@ -101,18 +104,25 @@ def save_to_bucket(
             if uploads:
                 uploads.pop().finish()
         ranks.gather()
-        try:
+        with _looking_for_files(ranks):
             if first and ranks.world > 1:
                 sink.check_all_arrived()
-        except TransferError:
-            ranks.gather()  # A rank that failed has removed its shards, and that is the cause.
-            raise
-        ranks.gather()
-        ranks.gather()  # Otherwise rank 0 says here what is missing, before any shard is kept.
+        ranks.gather()  # Rank 0 says here what is missing, before any shard is kept.
         sink.keep()
         ranks.gather()  # Rank 0 commits only once no rank can remove its shards.
         if first:
             sink.commit()
+
+
+@contextmanager
+def _looking_for_files(ranks: Ranks) -> Iterator[None]:
+    """A rank that has failed removes its files. Its failure is then the cause, and comes first."""
+    try:
+        yield
+    except (OSError, TransferError):
+        ranks.gather()
+        raise
+    ranks.gather()
 
 
 def _own_files(ranks: Ranks, layouts: Sequence[Layout]) -> list[int]:
