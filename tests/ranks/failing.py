@@ -34,6 +34,7 @@ import tensorlift
 from tensorlift import Part, distributed
 from tensorlift._ranks import saving
 from tensorlift._ranks.group import Ranks
+from tensorlift._ranks.lookout import Lookout
 
 
 def one_rank_fails():
@@ -331,8 +332,19 @@ def silent_store_holds_up_only_the_exit():
         exiting.wait()
         time.sleep(0.2)
 
+    def interrupted_join(lookout, seconds):
+        if RANK == 1 and seconds:
+            raise PreemptedError
+        real(lookout, seconds)
+
     atexit.register(lambda: lookouts() and os._exit(1))  # These run in reverse.
-    with with_a_store_that(check), opening_after(asked.wait):
+    real = Lookout._join
+    with (
+        with_a_store_that(check),
+        opening_after(asked.wait),
+        mock.patch.object(Lookout, "_join", interrupted_join),
+        pytest.raises(PreemptedError) if RANK == 1 else contextlib.nullcontext(),
+    ):
         everything()
     assert lookouts()
     atexit.register(exiting.set)

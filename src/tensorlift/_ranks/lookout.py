@@ -26,6 +26,7 @@ class Lookout:
         # News, and whether it is the last. Unlike a lock, this is safe in a signal's handler.
         self._outbox: queue.SimpleQueue[tuple[str | None, bool]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._ended = threading.Event()  # An interrupted `join` may mark a live thread as ended.
         self._absent: list[int] | None = None
         # With a tcp:// address the store is rank 0's, and a group without it can outlive that.
         self._may_hold_the_store = 0 in members
@@ -42,10 +43,12 @@ class Lookout:
     def close(self, midway: bool) -> None:
         """A rank that leaves midway calls for a roll, which it will not answer."""
         self._outbox.put(("lost" if midway else None, True))
-        self._join(_SILENT_STORE_SECONDS)
-        if self._thread and self._thread.is_alive():
-            # A request that ends while Python shuts down would abort the process.
-            atexit.register(self._thread.join)
+        try:
+            self._join(_SILENT_STORE_SECONDS)
+        finally:
+            if self._thread and not self._ended.is_set():
+                # A request that ends while Python shuts down would abort the process.
+                atexit.register(self._join, None)
 
     def name_the_lost(self) -> str:
         """A collective's own error does not say who has gone."""
@@ -58,9 +61,9 @@ class Lookout:
             return "rank 0 or the launcher"
         return "the other ranks"
 
-    def _join(self, seconds: float) -> None:
-        if self._thread and self._thread.is_alive():
-            self._thread.join(seconds)
+    def _join(self, seconds: float | None) -> None:
+        if self._thread and self._thread.ident and self._ended.wait(seconds):
+            self._thread.join()
 
     def _run(self, key: str) -> None:
         try:
@@ -72,6 +75,8 @@ class Lookout:
             self._call_the_roll(key)
         except RuntimeError:
             self.lost = self.lost or self._may_hold_the_store
+        finally:
+            self._ended.set()
 
     def _call_the_roll(self, key: str) -> None:
         self._store.set(f"{key}/alive/{self._rank}", "yes")
