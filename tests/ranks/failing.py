@@ -347,7 +347,13 @@ def silent_store_holds_up_only_the_exit():
     ):
         everything()
     assert lookouts()
+    if not (child := os.fork()):  # It inherits the exit handlers, but no thread to wait for.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)
+        atexit._run_exitfuncs()
+        os._exit(0)
     atexit.register(exiting.set)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def stuck_rank_is_named_when_time_runs_out():

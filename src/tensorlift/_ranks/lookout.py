@@ -5,6 +5,7 @@ thread makes them all, which also answers a roll call while its rank is busy.
 """
 
 import atexit
+import os
 import queue
 import threading
 import time
@@ -48,7 +49,7 @@ class Lookout:
         finally:
             if self._thread and not self._ended.is_set():
                 # A request that ends while Python shuts down would abort the process.
-                atexit.register(self._join, None)
+                atexit.register(self._join_at_exit, os.getpid())
 
     def name_the_lost(self) -> str:
         """A collective's own error does not say who has gone."""
@@ -64,6 +65,10 @@ class Lookout:
     def _join(self, seconds: float | None) -> None:
         if self._thread and self._thread.ident and self._ended.wait(seconds):
             self._thread.join()
+
+    def _join_at_exit(self, owner: int) -> None:
+        if os.getpid() == owner:  # A forked child inherits the handler without the thread.
+            self._join(None)
 
     def _run(self, key: str) -> None:
         try:
