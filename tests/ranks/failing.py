@@ -334,11 +334,13 @@ def silent_store_holds_up_only_the_exit():
 
     def interrupted_join(lookout, seconds):
         if RANK == 1 and seconds:
-            raise PreemptedError
+            threading.Timer(0.1, signal.pthread_kill, (main, signal.SIGUSR1)).start()
+            seconds = 100
         real(lookout, seconds)
 
     atexit.register(lambda: lookouts() and os._exit(1))  # These run in reverse.
-    real = Lookout._join
+    real, main = Lookout._join, threading.get_ident()
+    signal.signal(signal.SIGUSR1, preempt)
     with (
         with_a_store_that(check),
         opening_after(asked.wait),

@@ -5,6 +5,7 @@ thread makes them all, which also answers a roll call while its rank is busy.
 """
 
 import atexit
+import contextlib
 import os
 import queue
 import threading
@@ -27,7 +28,9 @@ class Lookout:
         # News, and whether it is the last. Unlike a lock, this is safe in a signal's handler.
         self._outbox: queue.SimpleQueue[tuple[str | None, bool]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._ended = threading.Event()  # An interrupted `join` may mark a live thread as ended.
+        # If interrupted, `join` may mark a live thread as ended, and an `Event` may keep its lock.
+        self._ended = False
+        self._ending: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._absent: list[int] | None = None
         # With a tcp:// address the store is rank 0's, and a group without it can outlive that.
         self._may_hold_the_store = 0 in members
@@ -43,11 +46,11 @@ class Lookout:
 
     def close(self, midway: bool) -> None:
         """A rank that leaves midway calls for a roll, which it will not answer."""
-        self._outbox.put(("lost" if midway else None, True))
         try:
+            self._outbox.put(("lost" if midway else None, True))
             self._join(_SILENT_STORE_SECONDS)
         finally:
-            if self._thread and not self._ended.is_set():
+            if self._thread and not self._ended:
                 # A request that ends while Python shuts down would abort the process.
                 atexit.register(self._join_at_exit, os.getpid())
 
@@ -63,7 +66,12 @@ class Lookout:
         return "the other ranks"
 
     def _join(self, seconds: float | None) -> None:
-        if self._thread and self._thread.ident and self._ended.wait(seconds):
+        if not (self._thread and self._thread.ident):
+            return
+        if not self._ended:
+            with contextlib.suppress(queue.Empty):
+                self._ending.get(timeout=seconds)
+        if self._ended:
             self._thread.join()
 
     def _join_at_exit(self, owner: int) -> None:
@@ -81,7 +89,8 @@ class Lookout:
         except RuntimeError:
             self.lost = self.lost or self._may_hold_the_store
         finally:
-            self._ended.set()
+            self._ended = True
+            self._ending.put(None)
 
     def _call_the_roll(self, key: str) -> None:
         self._store.set(f"{key}/alive/{self._rank}", "yes")
