@@ -69,6 +69,16 @@ def wait_for(file):
         time.sleep(0.05)
 
 
+def opening_after(wait):
+    real = distributed.open_shards
+    return mock.patch.object(distributed, "open_shards", lambda *it: (wait(), real(*it))[1])
+
+
+def blind_during(wait):
+    """The rank does not look around as it opens the files, like one that is stuck or writes."""
+    return mock.patch.object(distributed, "result_of", lambda it, _: (wait(), it.result())[1])
+
+
 class PreemptedError(RuntimeError):
     """Of the kind that the backends raise."""
 
@@ -215,11 +225,7 @@ def interrupt_ends_the_long_reads_of_others():
 
 def second_interrupt_leaves_at_once():
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    real, left = distributed.open_shards, FOLDER / "left"
-
-    def open_late(*arguments):
-        wait_for(left)
-        return real(*arguments)
+    left = FOLDER / "left"
 
     def interrupt(ranks):
         if (FOLDER / "opening").exists():
@@ -233,9 +239,8 @@ def second_interrupt_leaves_at_once():
             distributed.load(LOCATION)
         left.touch()
     else:
-        # It does not look around, like a rank that is stuck.
-        distributed.result_of = lambda opening, _: (FOLDER / "opening").touch() or opening.result()
-        distributed.open_shards = open_late
+        blind_during((FOLDER / "opening").touch).start()
+        opening_after(lambda: wait_for(left)).start()
         with pytest.raises(tensorlift.TransferError, match="lost contact with rank 0:"):
             distributed.load(LOCATION)
         (FOLDER / "told").touch()
@@ -251,22 +256,18 @@ def second_interrupt_between_steps_leaves_at_once():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     group, left = dist.new_group(), FOLDER / "left-between-steps"
 
-    def interrupt_twice(*_):
+    def interrupt_twice():
         patches.enter_context(mock.patch.object(Ranks, "_run", side_effect=AssertionError))
         try:
             signal.raise_signal(signal.SIGINT)
         finally:
             signal.raise_signal(signal.SIGINT)
 
-    def stuck(opening, _):
-        wait_for(left)
-        return opening.result()
-
     expected = tensorlift.TransferError if RANK else KeyboardInterrupt
     with (
         contextlib.ExitStack() as patches,
         mock.patch("tensorlift._ranks.lookout._ROLL_CALL_SECONDS", 1),
-        mock.patch.object(distributed, "result_of", stuck if RANK else interrupt_twice),
+        blind_during((lambda: wait_for(left)) if RANK else interrupt_twice),
         pytest.raises(expected, match="lost contact with rank 0:" if RANK else None),
     ):
         distributed.load(LOCATION, group=group)
@@ -312,11 +313,6 @@ def gloo_is_left_nothing_to_do_in_python():
 def with_a_store_that(check):
     store = mock.Mock(wraps=dist.distributed_c10d._get_default_store(), check=check)
     return mock.patch.object(dist.distributed_c10d, "_get_default_store", return_value=store)
-
-
-def opening_after(wait):
-    real = distributed.open_shards
-    return mock.patch.object(distributed, "open_shards", lambda *it: (wait(), real(*it))[1])
 
 
 def lookouts():
@@ -365,16 +361,13 @@ def stuck_rank_is_named_when_time_runs_out():
         if stuck.exists():
             raise RuntimeError("Timed out")
 
-    def get_stuck(opening, _):
+    def get_stuck():
         stuck.touch()
         wait_for(named)
-        return opening.result()
 
     with (
         mock.patch("tensorlift._ranks.lookout._ROLL_CALL_SECONDS", 1),
-        mock.patch.object(distributed, "result_of", get_stuck)
-        if RANK
-        else mock.patch.object(Ranks, "_raise_if_lost", time_out),
+        blind_during(get_stuck) if RANK else mock.patch.object(Ranks, "_raise_if_lost", time_out),
         pytest.raises(tensorlift.TransferError, match=None if RANK else "with rank 1: Timed out"),
     ):
         distributed.load(LOCATION, group=group)
@@ -428,8 +421,8 @@ def unfinished_collective_leaves_the_stream_free():
 def one_rank_dies():
     if RANK == 1:
         distributed.open_shards = lambda *_: os._exit(0)
-    if RANK == 2:  # It does not look around, like a rank that writes, and is not dead for that.
-        distributed.result_of = lambda opening, _: wait_for(FOLDER / "raised-0") or opening.result()
+    if RANK == 2:  # It must not be taken for dead.
+        blind_during(lambda: wait_for(FOLDER / "raised-0")).start()
     if RANK == 3:  # It is in a long read, and loses the store during the roll call.
         distributed.open_shards = lambda *_: time.sleep(100)
         asked = []
