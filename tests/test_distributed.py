@@ -1,5 +1,6 @@
 """Real processes under torchrun. What they run is in ranks/."""
 
+import gc
 import itertools
 import os
 import subprocess
@@ -131,6 +132,7 @@ def test_interrupt_at_any_moment_of_closing_leaves_no_thread():
             if event == "c_return" and next(count) == calls:
                 raise KeyboardInterrupt
 
+        gc.disable()  # A collector's callback would swallow the interrupt.
         try:
             sys.setprofile(interrupt)
             lookout.close(midway=False)
@@ -138,6 +140,7 @@ def test_interrupt_at_any_moment_of_closing_leaves_no_thread():
             return False
         finally:
             sys.setprofile(None)
+            gc.enable()
         return True
 
     for calls in itertools.count():

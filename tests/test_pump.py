@@ -44,6 +44,10 @@ def test_ring_and_threads_follow_the_job(tmp_path, model_file, fake_gpu):
     tensorlift.release()
     assert (fake_gpu.count("pinned_bytes"), pump_threads()) == (0, 0)
     tensorlift.load(model_file, device="cuda", select=["step"])
+    # A worker names itself when it first runs, and the caller may do a small job before that.
+    deadline = time.monotonic() + 20
+    while not pump_threads() and time.monotonic() < deadline:
+        time.sleep(0.01)
     assert (fake_gpu.count("pinned_bytes"), pump_threads()) == (4 << 20, 1)
 
     large = write_file(tmp_path / "large", {"w": torch.zeros(500 << 20, dtype=torch.uint8)})
