@@ -1,10 +1,10 @@
 """What each rank runs under torchrun: on_ranks.py BACKEND FOLDER LOCATION SCENARIO..."""
 
 import torch.distributed as dist
-from ranks import failing, working
+from ranks import edges, failing, working
 from ranks.setting import SCENARIOS
 
 for scenario in SCENARIOS:
-    (vars(working) | vars(failing))[scenario]()
+    (vars(working) | vars(failing) | vars(edges))[scenario]()
 dist.destroy_process_group()
 print("done", flush=True)

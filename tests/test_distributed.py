@@ -1,19 +1,15 @@
 """Real processes under torchrun. What they run is in ranks/."""
 
-import gc
-import itertools
 import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 from support.files import model_like, write_file, write_sharded
 
 import tensorlift
-from tensorlift._ranks.lookout import Lookout
 
 TENSORS = model_like(4)
 
@@ -84,6 +80,13 @@ def test_local_files(torchrun, tmp_path):
     assert torchrun(2, tmp_path / "local", *scenarios, backend=backend) == 2
 
 
+def test_first_and_last_moments_of_a_call(torchrun, tmp_path):
+    scenarios = ["interrupt_as_the_lookout_starts_or_closes_leaves_no_thread"]
+    scenarios += ["rank_that_cannot_start_a_thread_tells_the_others"]
+    scenarios += ["slow_handler_does_not_prolong_the_wait_for_a_silent_store"]
+    assert torchrun(2, tmp_path / "local", *scenarios, "different_calls_are_refused") == 2
+
+
 def test_failure_ends_the_long_reads_of_others(torchrun, web):
     write_file(web.root / "w.safetensors", TENSORS)
 
@@ -122,37 +125,6 @@ def test_nccl_at_one_rank(torchrun, tmp_path, backend):
     # Left to torch beside gloo, data would stay on the CPU.
     scenarios += ["unfinished_collective_leaves_the_stream_free"] * bool(backend)
     assert torchrun(1, tmp_path / "local", *scenarios, backend=backend) == 1
-
-
-def test_interrupt_at_any_moment_of_closing_leaves_no_thread():
-    def closes_uninterrupted(lookout, calls):
-        count = itertools.count()
-
-        def interrupt(_, event, __):  # Python runs a signal's handler as a call to C returns.
-            if event == "c_return" and next(count) == calls:
-                raise KeyboardInterrupt
-
-        gc.disable()  # A collector's callback would swallow the interrupt.
-        try:
-            sys.setprofile(interrupt)
-            lookout.close(midway=False)
-        except KeyboardInterrupt:
-            return False
-        finally:
-            sys.setprofile(None)
-            gc.enable()
-        return True
-
-    for calls in itertools.count():
-        lookout = Lookout(torch.distributed.HashStore(), 0, [0])
-        lookout.start("key")
-        with mock.patch("atexit.register"):  # A stuck thread must not hang pytest's own exit.
-            finished = closes_uninterrupted(lookout, calls)
-        lookout._thread.join(20)
-        assert not lookout._thread.is_alive()
-        if finished:
-            break
-    assert calls > 0
 
 
 def test_without_a_process_group(tmp_path):

@@ -330,6 +330,7 @@ def silent_store_holds_up_only_the_exit():
 
     def interrupted_join(lookout, seconds):
         if RANK == 1 and seconds:
+            signal.raise_signal(signal.SIGUSR1)  # Only a second one ends the wait.
             threading.Timer(0.1, signal.pthread_kill, (main, signal.SIGUSR1)).start()
             seconds = 100
         real(lookout, seconds)

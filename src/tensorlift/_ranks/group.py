@@ -28,6 +28,10 @@ from tensorlift.errors import SafetensorError, TransferError, _both
 
 _NCCL_NAP_SECONDS = 50e-6
 
+_Place = Literal["starting", "between steps", "in a step", "at the end", "leaving", "gone"]
+# Starting and leaving, an interruption could leave the lookout's thread stuck or running.
+_UNINTERRUPTED: tuple[_Place, ...] = ("starting", "in a step", "leaving")
+
 # Their next collective would meet an abandoned one, on which gloo aborts the process.
 _out_of_step: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -47,16 +51,16 @@ class _Status(enum.IntEnum):
 
 
 class Ranks:
-    def __init__(self, group: Any, location: str) -> None:
+    def __init__(self, group: Any, activity: Literal["loading", "saving"]) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError("call torch.distributed.init_process_group first")
         self._group: Any = group or dist.group.WORLD
-        self._location = location
+        self._activity = activity
         self.rank, self.world = dist.get_rank(self._group), dist.get_world_size(self._group)
         if self.rank < 0:
             raise ValueError("this process is not in the group")
         if self._group in _out_of_step:
-            raise RankError(f"{location}: a rank left an earlier call midway; make a new group")
+            raise RankError(f"{activity}: a rank left an earlier call midway; make a new group")
         # Where the caller left the choice to torch, only the configuration names the backends.
         # Data then stays on the CPU if it can, since the ranks may not have chosen their GPUs.
         backends, named = dist.get_backend_config(self._group), dist.get_backend(self._group)
@@ -65,7 +69,7 @@ class Ranks:
         store = dist.distributed_c10d._get_default_store()
         self._lookout = Lookout(store, dist.get_rank(), dist.get_process_group_ranks(self._group))
         self._buffers: dict[str, torch.Tensor] = {}
-        self._place: Literal["between steps", "in a step", "at the end"] = "between steps"
+        self._place: _Place = "between steps"
         self._interruptions = 0
         self._held: list[BaseException] = []  # An interruption, until its step is over.
 
@@ -85,16 +89,31 @@ class Ranks:
                 with self._sharing_failures():
                     yield
             finally:
-                if midway := self._place != "at the end":
-                    _out_of_step.add(self._group)
-                self._lookout.close(midway)
-                self._buffers.clear()
+                # Set before any call, which is where Python would run a signal's handler.
+                midway, self._place = self._place != "at the end", "leaving"
+                try:
+                    if midway:
+                        _out_of_step.add(self._group)
+                    self._lookout.close(midway)
+                    self._buffers.clear()
+                finally:
+                    self._move_on("gone")
+
+    def _enter(self) -> None:
+        everyone = self.gather([os.urandom(8).hex(), self._activity])
+        self._place = "starting"
+        try:
+            self._lookout.start(f"tensorlift/{everyone[0][0]}")
+        finally:
+            self._move_on("between steps")
+        if any(theirs != self._activity for _, theirs in everyone):
+            raise ValueError("some ranks load while others save; all must make the same call")
 
     @contextlib.contextmanager
     def _sharing_failures(self) -> Iterator[None]:
         try:
             try:
-                self._lookout.start(f"tensorlift/{self.gather(os.urandom(8).hex())[0]}")
+                self._enter()
                 yield
                 with self._step(last=True):
                     self._exchange()
@@ -142,7 +161,7 @@ class Ranks:
     def _holds(self, interruption: BaseException) -> bool:
         """A second one is never held, so that a user can leave ranks that are stuck."""
         self._interruptions += 1
-        if holding := self._interruptions == 1 and self._place == "in a step":
+        if holding := self._interruptions == 1 and self._place in _UNINTERRUPTED:
             self._held.append(interruption)
             self._lookout.tell_of_failure()
         return holding
@@ -160,6 +179,11 @@ class Ranks:
         finally:
             if self._held:
                 raise self._held.pop() from None
+
+    def _move_on(self, place: _Place) -> None:
+        self._place = place
+        if self._held:
+            raise self._held.pop() from None
 
     def _run(self, start: Callable[..., Any], *tensors: torch.Tensor) -> None:
         if self._has_gloo and tensors[0].is_cpu:
@@ -234,7 +258,7 @@ class Ranks:
             _out_of_step.add(self._group)
             kind: type = type(error)
             cause = f"lost contact with {self._lookout.name_the_lost()}: {error}"
-            raise _both(RankError, kind)(f"{printable(self._location)}: {cause}") from error
+            raise _both(RankError, kind)(f"{self._activity}: {cause}") from error
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,6 @@ thread makes them all, which also answers a roll call while its rank is busy.
 """
 
 import atexit
-import contextlib
 import os
 import queue
 import threading
@@ -28,9 +27,11 @@ class Lookout:
         # News, and whether it is the last. Unlike a lock, this is safe in a signal's handler.
         self._outbox: queue.SimpleQueue[tuple[str | None, bool]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        # If interrupted, `join` may mark a live thread as ended, and an `Event` may keep its lock.
+        # After a signal, `join` may mark a live thread as ended, an `Event` may keep its lock, and
+        # a `SimpleQueue` may forget its timeout. So the thread's end releases a bare lock.
         self._ended = False
-        self._ending: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._ending = threading.Lock()
+        self._ending.acquire()
         self._absent: list[int] | None = None
         # With a tcp:// address the store is rank 0's, and a group without it can outlive that.
         self._may_hold_the_store = 0 in members
@@ -69,8 +70,7 @@ class Lookout:
         if not (self._thread and self._thread.ident):
             return
         if not self._ended:
-            with contextlib.suppress(queue.Empty):
-                self._ending.get(timeout=seconds)
+            self._ending.acquire(timeout=-1 if seconds is None else seconds)
         if self._ended:
             self._thread.join()
 
@@ -90,7 +90,7 @@ class Lookout:
             self.lost = self.lost or self._may_hold_the_store
         finally:
             self._ended = True
-            self._ending.put(None)
+            self._ending.release()
 
     def _call_the_roll(self, key: str) -> None:
         self._store.set(f"{key}/alive/{self._rank}", "yes")
