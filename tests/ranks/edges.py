@@ -17,6 +17,7 @@ from support.files import assert_same
 
 import tensorlift
 from tensorlift import distributed
+from tensorlift._ranks import interrupts
 from tensorlift._ranks.lookout import Lookout
 
 
@@ -66,6 +67,39 @@ def interrupt_as_the_lookout_starts_or_closes_leaves_no_thread():
                 break
             assert outcomes == [told, "interrupted"], (method, moment)
         assert moment > 3
+
+
+def interrupt_on_entry_leaves_the_group_usable():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    real, sent = interrupts._exchange_handler, []
+    entering = contextlib._GeneratorContextManager.__enter__.__code__
+
+    def interrupt_once():
+        if RANK == 1 and not sent:
+            sent.append(True)
+            signal.raise_signal(signal.SIGINT)
+
+    def after_entering(frame, event, _):
+        """contextlib has just run a generator of the call up to its `yield`."""
+        if event == "c_return" and frame.f_code is entering and lookouts():
+            interrupt_once()
+
+    wrapping = mock.patch.object(
+        interrupts, "_exchange_handler", lambda *it: (interrupt_once(), real(*it))
+    )
+    for patch, profile in [(wrapping, None), (contextlib.nullcontext(), after_entering)]:
+        sent.clear()
+        with patch:
+            sys.setprofile(profile)
+            try:
+                load()
+                outcome = "returned"
+            except (KeyboardInterrupt, tensorlift.TransferError) as error:
+                outcome = repr(error)
+            sys.setprofile(None)
+        gc.collect()  # A generator that never resumed tells the others as it is freed.
+        assert ("KeyboardInterrupt" if RANK else "rank 1 failed") in outcome, outcome
+        load()
 
 
 def rank_that_cannot_start_a_thread_tells_the_others():

@@ -14,7 +14,7 @@ import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -84,10 +84,22 @@ class Ranks:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        with intercepting(self._holds):
+        """One generator, since a signal between two would leave the inner one suspended."""
+        with contextlib.ExitStack() as handlers:
             try:
-                with self._sharing_failures():
+                try:
+                    handlers.enter_context(intercepting(self._holds))
+                    self._enter()
                     yield
+                    with self._step(last=True):
+                        self._exchange()
+                except _CalledOffError:
+                    self._wait_for_the_cause()
+            except RankError:
+                raise
+            except BaseException as error:
+                self._share(error)
+                raise
             finally:
                 # Set before any call, which is where Python would run a signal's handler.
                 midway, self._place = self._place != "at the end", "leaving"
@@ -109,29 +121,19 @@ class Ranks:
         if any(theirs != self._activity for _, theirs in everyone):
             raise ValueError("some ranks load while others save; all must make the same call")
 
-    @contextlib.contextmanager
-    def _sharing_failures(self) -> Iterator[None]:
-        try:
-            try:
-                self._enter()
-                yield
-                with self._step(last=True):
-                    self._exchange()
-            except _CalledOffError:
-                while True:  # Until the rank that failed has finished its step, and says why.
-                    with contextlib.suppress(_CalledOffError), self._step():
-                        self._exchange(status=_Status.CALLED_OFF)
-        except RankError:
-            raise
-        except BaseException as error:
-            self._lookout.tell_of_failure()
-            if self._place == "between steps" and self._interruptions < 2:
-                cause = f"{type(error).__name__}: {error}"[:4000].encode(errors="replace")
-                with contextlib.suppress(RankError), self._step():
-                    self._exchange(cause, _Status.FAILED)
-            if isinstance(error, Exception):
-                _name_the_rank(error, dist.get_rank())
-            raise
+    def _wait_for_the_cause(self) -> NoReturn:
+        while True:  # Until the rank that failed has finished its step, and says why.
+            with contextlib.suppress(_CalledOffError), self._step():
+                self._exchange(status=_Status.CALLED_OFF)
+
+    def _share(self, error: BaseException) -> None:
+        self._lookout.tell_of_failure()
+        if self._place == "between steps" and self._interruptions < 2:
+            cause = f"{type(error).__name__}: {error}"[:4000].encode(errors="replace")
+            with contextlib.suppress(RankError), self._step():
+                self._exchange(cause, _Status.FAILED)
+        if isinstance(error, Exception):
+            _name_the_rank(error, dist.get_rank())
 
     def gather(self, value: Any = None) -> list[Any]:
         """Each rank's value, sent as JSON. Raises where a rank has failed instead."""
