@@ -1,4 +1,4 @@
-# Every target sets up what it needs in .venv.
+# Every target sets up what it needs: `packages` in a scratch folder, the others in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*)
@@ -29,8 +29,8 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-packages: .venv/installed
-	.ci/check-packages
+packages:
+	PYTHON=$(PYTHON) .ci/check-packages
 
 .venv/installed: $(SOURCES)
 	$(PYTHON) -m venv .venv
