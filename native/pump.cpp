@@ -30,6 +30,8 @@ constexpr std::uint64_t least_efficient_chunk_bytes = 2 << 20;
 constexpr std::uint64_t link_to_reader_ratio = 8;
 // So many threads always read on, since their few slots fit in the cache anyway.
 constexpr std::size_t least_busy_readers = 8;
+// With this many waiting, the link is behind, and it copies faster if the others read on.
+constexpr std::size_t most_patient_workers = 4;
 
 template <class Item>
 Item pop_front(std::deque<Item>& items) {
@@ -339,7 +341,8 @@ void Pump::move(Work& work, std::unique_ptr<Slot> slot, Lock& lock, Scratch& scr
         // While the link keeps up, a worker waits for its own copy and takes the same slot again.
         // Fewer slots then share the cache, which makes reads faster where memory is contended.
         bool sent = send(work, {std::move(chunk), std::move(slot)}, lock);
-        if (sent && work.awaiting + least_busy_readers < work.settings.threads) {
+        bool link_keeps_up = work.awaiting < most_patient_workers;
+        if (sent && link_keeps_up && work.awaiting + least_busy_readers < work.settings.threads) {
             Work::Flight own = std::move(work.flights.back());
             work.flights.pop_back();
             std::size_t batch = own.chunk.batch->number;
