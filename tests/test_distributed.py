@@ -83,6 +83,7 @@ def test_local_files(torchrun, tmp_path):
 def test_first_and_last_moments_of_a_call(torchrun, tmp_path):
     scenarios = ["interrupt_as_the_lookout_starts_or_closes_leaves_no_thread"]
     scenarios += ["interrupt_on_entry_leaves_the_group_usable"]
+    scenarios += ["interrupt_while_files_open_stays_an_interrupt"]
     scenarios += ["rank_that_cannot_start_a_thread_tells_the_others"]
     scenarios += ["slow_handler_does_not_prolong_the_wait_for_a_silent_store"]
     assert torchrun(2, tmp_path / "local", *scenarios, "different_calls_are_refused") == 2

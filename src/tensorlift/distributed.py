@@ -4,9 +4,8 @@ When one rank fails, every rank raises, naming that rank and the cause.
 """
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 
@@ -30,6 +29,8 @@ from tensorlift._text import printable
 
 __all__ = ["load", "load_into", "save"]
 
+_Result = TypeVar("_Result")
+
 
 def load(
     location: Location,
@@ -49,7 +50,8 @@ def load(
 
     Each rank gives its own `select`, `device` and `dtype`.
     """
-    with _opened(group, location, variant, store, io) as checkpoint:
+
+    def read(checkpoint: Checkpoint) -> dict[str, Tensor]:
         return checkpoint.load(
             device=device,
             dtype=dtype,
@@ -58,6 +60,8 @@ def load(
             verify=verify,
             progress=progress,
         )
+
+    return _read_together(read, group, location, variant, store, io)
 
 
 def load_into(
@@ -76,7 +80,8 @@ def load_into(
     io: IO | None = None,
 ) -> IncompatibleKeys:
     """`tensorlift.load_into`, shared likewise. No rank writes unless the names fit on all."""
-    with _opened(group, location, variant, store, io) as checkpoint:
+
+    def read(checkpoint: Checkpoint) -> IncompatibleKeys:
         return checkpoint.load_into(
             target,
             select=select,
@@ -86,6 +91,8 @@ def load_into(
             verify=verify,
             progress=progress,
         )
+
+    return _read_together(read, group, location, variant, store, io)
 
 
 def save(
@@ -109,7 +116,8 @@ def save(
     The location is a bucket, or a path that every rank sees. Rank 0's metadata is saved.
     """
     ranks = Ranks(group, "saving")
-    with ranks.together():
+
+    def write(metadata: Mapping[str, str] | None, io: IO | None) -> None:
         if not wait:
             raise ValueError("a distributed save cannot finish in the background")
         if not isinstance(location, str | os.PathLike):
@@ -153,13 +161,20 @@ def save(
                     ranks, target, layouts, stretches, io, checksums=checksums, durable=durable
                 )
 
+    ranks.together(lambda: write(metadata, io))
 
-@contextmanager
-def _opened(
-    group: Any, location: Location, variant: str | None, store: Any, io: IO | None
-) -> Iterator[Checkpoint]:
+
+def _read_together(
+    read: Callable[[Checkpoint], _Result],
+    group: Any,
+    location: Location,
+    variant: str | None,
+    store: Any,
+    io: IO | None,
+) -> _Result:
     ranks = Ranks(group, "loading")
-    with ranks.together():
+
+    def open_and_read(location: Location, io: IO | None) -> _Result:
         io = checked_io(io)
         on_the_hub = isinstance(location, str) and location.lower().startswith("hf://")
         own = [location, _at_its_commit(location)] if on_the_hub and ranks.rank == 0 else None
@@ -168,7 +183,9 @@ def _opened(
         opening = Requests(1).submit(lambda: open_shards(location, variant, store))
         name, shards = result_of(opening, ranks.look_around)
         with Checkpoint(name, shards, io, RankPeers(ranks)) as checkpoint:
-            yield checkpoint
+            return read(checkpoint)
+
+    return ranks.together(lambda: open_and_read(location, io))
 
 
 def _at_its_commit(location: Any) -> str:

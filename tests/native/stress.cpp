@@ -67,7 +67,7 @@ void load_once(Random& random, const char* path, void* stream) {
     std::deque<Tensor> tensors;
     // With many threads and slots to spare, workers await their own copies out of order.
     bool roomy = random() % 3 == 0;
-    Job job({roomy ? 9 + random() % 4 : 1 + random() % 12, least_chunk_bytes * (1 + random() % 8),
+    Job job({roomy ? 9 + random() % 8 : 1 + random() % 12, least_chunk_bytes * (1 + random() % 8),
              roomy ? 24 : 1 + random() % 6});
     std::size_t batches = 1 + random() % 4;
     try {

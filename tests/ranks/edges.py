@@ -19,6 +19,7 @@ import tensorlift
 from tensorlift import distributed
 from tensorlift._ranks import interrupts
 from tensorlift._ranks.lookout import Lookout
+from tensorlift._storage.remote.threads import Requests
 
 
 def load():
@@ -95,11 +96,27 @@ def interrupt_on_entry_leaves_the_group_usable():
                 load()
                 outcome = "returned"
             except (KeyboardInterrupt, tensorlift.TransferError) as error:
-                outcome = repr(error)
+                outcome = error  # Kept, with all that its traceback holds, during the next call.
             sys.setprofile(None)
-        gc.collect()  # A generator that never resumed tells the others as it is freed.
-        assert ("KeyboardInterrupt" if RANK else "rank 1 failed") in outcome, outcome
+        expected = "KeyboardInterrupt" if RANK else "rank 1 failed: KeyboardInterrupt"
+        assert expected in repr(outcome), outcome
         load()
+
+
+def interrupt_while_files_open_stays_an_interrupt():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    real = distributed.open_shards
+    with mock.patch.object(
+        distributed, "open_shards", lambda *it: (time.sleep(0.01), real(*it))[1]
+    ):
+        for method in (Requests.submit, distributed.result_of):
+            for moment in itertools.count():
+                outcomes = [None, None]
+                dist.all_gather_object(outcomes, outcome_of_interrupting(method, moment))
+                if outcomes == ["returned", "returned"]:
+                    break
+                assert outcomes == ["rank 1 failed: KeyboardInterrupt: ", "interrupted"], moment
+            assert moment > 3
 
 
 def rank_that_cannot_start_a_thread_tells_the_others():

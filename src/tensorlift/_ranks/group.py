@@ -14,7 +14,7 @@ import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -27,6 +27,8 @@ from tensorlift._text import printable
 from tensorlift.errors import SafetensorError, TransferError, _both
 
 _NCCL_NAP_SECONDS = 50e-6
+
+_Result = TypeVar("_Result")
 
 _Place = Literal["starting", "between steps", "in a step", "at the end", "leaving", "gone"]
 # Starting and leaving, an interruption could leave the lookout's thread stuck or running.
@@ -70,7 +72,7 @@ class Ranks:
         self._lookout = Lookout(store, dist.get_rank(), dist.get_process_group_ranks(self._group))
         self._buffers: dict[str, torch.Tensor] = {}
         self._place: _Place = "between steps"
-        self._interruptions = 0
+        self._interruptions: list[int] = []  # By id: their tracebacks would keep tensors alive.
         self._held: list[BaseException] = []  # An interruption, until its step is over.
 
     @property
@@ -82,17 +84,17 @@ class Ranks:
             else torch.device("cpu")
         )
 
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """One generator, since a signal between two would leave the inner one suspended."""
+    def together(self, work: Callable[[], _Result]) -> _Result:
+        """Not a context manager, whose exit a signal can skip."""
         with contextlib.ExitStack() as handlers:
             try:
                 try:
                     handlers.enter_context(intercepting(self._holds))
                     self._enter()
-                    yield
+                    result = self._unmasking(work)
                     with self._step(last=True):
                         self._exchange()
+                    return result
                 except _CalledOffError:
                     self._wait_for_the_cause()
             except RankError:
@@ -111,6 +113,15 @@ class Ranks:
                 finally:
                     self._move_on("gone")
 
+    def _unmasking(self, work: Callable[[], _Result]) -> _Result:
+        """Interrupted at the wrong moment, a wait in `threading` raises an error of its own."""
+        try:
+            return work()
+        except RuntimeError as error:
+            if error.__context__ and id(error.__context__) in self._interruptions:
+                raise error.__context__ from None
+            raise
+
     def _enter(self) -> None:
         everyone = self.gather([os.urandom(8).hex(), self._activity])
         self._place = "starting"
@@ -128,7 +139,7 @@ class Ranks:
 
     def _share(self, error: BaseException) -> None:
         self._lookout.tell_of_failure()
-        if self._place == "between steps" and self._interruptions < 2:
+        if self._place == "between steps" and len(self._interruptions) < 2:
             cause = f"{type(error).__name__}: {error}"[:4000].encode(errors="replace")
             with contextlib.suppress(RankError), self._step():
                 self._exchange(cause, _Status.FAILED)
@@ -162,8 +173,8 @@ class Ranks:
 
     def _holds(self, interruption: BaseException) -> bool:
         """A second one is never held, so that a user can leave ranks that are stuck."""
-        self._interruptions += 1
-        if holding := self._interruptions == 1 and self._place in _UNINTERRUPTED:
+        self._interruptions.append(id(interruption))
+        if holding := len(self._interruptions) == 1 and self._place in _UNINTERRUPTED:
             self._held.append(interruption)
             self._lookout.tell_of_failure()
         return holding
