@@ -1,6 +1,7 @@
 #include "page_cache.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/uio.h>
 
 #include <algorithm>
@@ -25,12 +26,20 @@ bool resident(const Mapping& mapping, std::uint64_t offset) {
     return mincore(mapping.data() + offset, 1, &state) != 0 || (state & 1);
 }
 
-std::optional<bool> readable_at_once(const File& file, std::uint64_t offset) {
+long blocks_read_by_this_thread() {
+    rusage usage{};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_inblock;
+}
+
+std::optional<bool> readable_without_disk(const File& file, std::uint64_t offset) {
     char byte = 0;
     iovec target{&byte, 1};
+    long blocks_before = blocks_read_by_this_thread();
     ssize_t result = preadv2(file.descriptor(), &target, 1, static_cast<off_t>(offset), RWF_NOWAIT);
     if (result < 0 && errno != EAGAIN) return std::nullopt;
-    return result == 1;
+    // The call starts to read a missing page, and a fast disk can deliver it before the call ends.
+    return result == 1 && blocks_read_by_this_thread() == blocks_before;
 }
 
 }  // namespace
@@ -52,7 +61,7 @@ std::optional<double> cached_share(const File& file) {
     for (std::uint64_t sample = 0; sample < samples; ++sample) {
         std::uint64_t page = sample * pages / samples + random() % (pages / samples);
         std::uint64_t offset = page * page_bytes();
-        auto hit = mincore_works ? resident(mapping, offset) : readable_at_once(file, offset);
+        auto hit = mincore_works ? resident(mapping, offset) : readable_without_disk(file, offset);
         if (!hit) return std::nullopt;
         cached += *hit;
     }

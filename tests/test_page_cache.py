@@ -51,16 +51,19 @@ def test_file_beyond_the_memory_limit_is_read_past_the_cache(
 
 @pytest.mark.skipif(os.getuid() != 0, reason="needs to become another user")
 def test_file_of_another_user_is_still_seen_as_cold(cold_file, run_python):
+    # A fast disk answers some probes before they return, so one cold load shows too little.
     script = """
         import os, tensorlift
-        with tensorlift.open(sys.argv[1]) as checkpoint:
+        with tensorlift.open(sys.argv[1]) as checkpoint, open(sys.argv[1], "rb") as file:
             checkpoint.load(framework="numpy", select=["step"])
             import ml_dtypes
             os.setuid(65534)
-            for _ in range(4):
+            for load in range(43):
+                if load < 40:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
                 checkpoint.load(framework="numpy")
                 print(checkpoint.report.cache)
     """
-    first, *later = run_python(script, cold_file).stdout.split()
-    assert first == "filled"
-    assert "read" in later
+    routes = run_python(script, cold_file).stdout.split()
+    assert routes[:40] == ["filled"] * 40
+    assert "read" in routes[40:]
