@@ -341,6 +341,10 @@ void Pump::move(Work& work, std::unique_ptr<Slot> slot, Lock& lock, Scratch& scr
         // While the link keeps up, a worker waits for its own copy and takes the same slot again.
         // Fewer slots then share the cache, which makes reads faster where memory is contended.
         bool sent = send(work, {std::move(chunk), std::move(slot)}, lock);
+        // With fewer threads, few would wait even behind a full link.
+        if (work.settings.threads >= least_busy_readers + most_patient_workers) {
+            work.pace.note(work.awaiting);
+        }
         bool link_keeps_up = work.awaiting < most_patient_workers;
         if (sent && link_keeps_up && work.awaiting + least_busy_readers < work.settings.threads) {
             Work::Flight own = std::move(work.flights.back());
@@ -378,6 +382,8 @@ Chunk Pump::cut(Work& work) {
     std::uint64_t limit = work.settings.chunk_bytes;
     if (batch.gpu()) limit = std::min<std::uint64_t>(limit, ring_.slot_bytes());
     if (batch.gpu() && batch.access() == Access::buffered) {
+        // Smaller chunks cost the link time that it then has to spare, and they are read faster.
+        if (work.pace.reads_are_behind()) limit = std::min(limit, least_efficient_chunk_bytes);
         // The link waits for the first read, and at the end the readers wait for the link, unless
         // they have a next guess to read. Smaller chunks near those ends shorten both waits.
         std::uint64_t margin = work.cut_bytes;

@@ -15,6 +15,7 @@
 
 #include "batch.h"
 #include "failure.h"
+#include "pace.h"
 #include "ring.h"
 #include "transfer.h"
 
@@ -39,6 +40,7 @@ struct Work {
     bool drained() const { return workers == 0 && flights.empty(); }
 
     Settings settings;
+    Pace pace;
     std::deque<std::unique_ptr<Batch>> unfinished;
     std::deque<Batch*> uncut;
     std::deque<Flight> staged;   // Read ahead, and waiting for an address.

@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import safetensors.torch
 import torch
 from support.fake_gpu import OUT_OF_MEMORY
 from support.files import (
@@ -56,6 +57,25 @@ def test_ring_and_threads_follow_the_job(tmp_path, model_file, fake_gpu):
     assert 32 << 20 < fake_gpu.count("pinned_bytes") <= 96 << 20
     tensorlift.release()
     assert (fake_gpu.count("pinned_bytes"), fake_gpu.count("live_events")) == (0, 0)
+
+
+def test_chunks_are_small_only_while_the_link_waits_for_reads(fake_gpu):
+    expected = torch.arange(200 << 20, dtype=torch.int32)  # 200 chunks of 4 MiB
+    data = safetensors.torch.save({"w": expected})  # A file might drop out of the page cache.
+    fake_gpu.slow_down(20_000)
+
+    def large_copies(instant_copies, threads=16):
+        before = fake_gpu.count("large_copies")
+        fake_gpu.driver.fake_set_instant_copies(instant_copies)
+        loaded = tensorlift.load(data, device="cuda", io=IO(threads=threads))
+        assert torch.equal(loaded["w"], expected)
+        return fake_gpu.count("large_copies") - before
+
+    # The pump judges by 64 copies at a time, and its first and last chunks are small anyway.
+    assert large_copies(instant_copies=0) > 185
+    assert large_copies(instant_copies=1000) < 100
+    assert 100 < large_copies(instant_copies=64) < 185
+    assert large_copies(instant_copies=1000, threads=4) > 185
 
 
 def test_copies_wait_for_work_queued_on_the_callers_stream(tmp_path, fake_gpu):

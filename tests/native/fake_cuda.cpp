@@ -26,6 +26,7 @@ using Ranges = std::map<Address, std::size_t>;
 
 constexpr int invalid_value = 1, invalid_device = 101, invalid_context = 201, not_ready = 600;
 constexpr std::size_t segment_bytes = 2 << 20, arena_bytes = std::size_t{64} << 30;
+constexpr std::size_t large_copy_bytes = 2 << 20;
 
 struct Stream {
     int device;
@@ -60,6 +61,7 @@ struct State {
     std::map<std::string, Fault> faults;
     std::string violation;
     int copy_delay = 50;
+    int instant_copies = 0;
     Address arena = 0;
 };
 
@@ -146,12 +148,20 @@ int copy(Address device, Address host, std::size_t bytes, Stream* stream, bool t
         return violate("a copy outside live tensors");
     }
     state.counts["copied_bytes"] += static_cast<long>(bytes);
+    state.counts["large_copies"] += bytes > large_copy_bytes;
+    auto* target = reinterpret_cast<void*>(to_device ? device : host);
+    auto* source = reinterpret_cast<void*>(to_device ? host : device);
+    if (state.instant_copies > 0) {
+        --state.instant_copies;
+        lock.unlock();
+        std::memcpy(target, source, bytes);
+        return 0;
+    }
     ++state.counts["pending_copies"];
     auto uses = std::pair(state.in_use.insert(device), state.in_use.insert(host));
     enqueue(stream, [=, delay = state.copy_delay] {
         std::this_thread::sleep_for(std::chrono::microseconds(delay));
-        std::memcpy(reinterpret_cast<void*>(to_device ? device : host),
-                    reinterpret_cast<void*>(to_device ? host : device), bytes);
+        std::memcpy(target, source, bytes);
         Lock done(state.mutex);
         state.in_use.erase(uses.first);
         state.in_use.erase(uses.second);
@@ -376,11 +386,18 @@ void fake_set_copy_delay(int microseconds) {
     state.copy_delay = microseconds;
 }
 
+void fake_set_instant_copies(int count) {
+    Lock lock(state.mutex);
+    state.instant_copies = count;
+}
+
 void fake_reset() {
     Lock lock(state.mutex);
     state.faults.clear();
     state.violation.clear();
     state.copy_delay = 50;
+    state.instant_copies = 0;
+    state.counts["large_copies"] = 0;
     for (auto& [name, count] : state.counts) {
         if (name.rfind("cu", 0) == 0 || name == "copied_bytes" || name == "unpinned_bytes")
             count = 0;

@@ -25,7 +25,7 @@ class IO:
 
     Attributes:
         threads: How many threads read at once, 1 to 256.
-        chunk_bytes: The size of one read and of one pinned buffer, 64 KiB to 256 MiB.
+        chunk_bytes: The size of the largest read and of one pinned buffer, 64 KiB to 256 MiB.
         cache: "keep" leaves the file in the page cache and "bypass" reads past it. "auto" keeps
             it where it fits in free memory.
         pump: False reads on the calling thread and lets the framework do every device copy.
