@@ -64,18 +64,30 @@ def test_chunks_are_small_only_while_the_link_waits_for_reads(fake_gpu):
     data = safetensors.torch.save({"w": expected})  # A file might drop out of the page cache.
     fake_gpu.slow_down(20_000)
 
-    def large_copies(instant_copies, threads=16):
+    def large_copies(inline_copies, threads=16):
+        tensorlift.release()  # Threads of an earlier load would join in.
         before = fake_gpu.count("large_copies")
-        fake_gpu.driver.fake_set_instant_copies(instant_copies)
+        fake_gpu.driver.fake_set_inline_copies(inline_copies)
         loaded = tensorlift.load(data, device="cuda", io=IO(threads=threads))
         assert torch.equal(loaded["w"], expected)
         return fake_gpu.count("large_copies") - before
 
     # The pump judges by 64 copies at a time, and its first and last chunks are small anyway.
-    assert large_copies(instant_copies=0) > 185
-    assert large_copies(instant_copies=1000) < 100
-    assert 100 < large_copies(instant_copies=64) < 185
-    assert large_copies(instant_copies=1000, threads=4) > 185
+    assert large_copies(inline_copies=0) > 185
+    assert large_copies(inline_copies=1000) < 100
+    assert 100 < large_copies(inline_copies=80) < 185
+    assert large_copies(inline_copies=1000, threads=4) > 185
+
+
+def test_short_ring_behind_a_slow_link_keeps_its_chunks(fake_gpu):
+    data = safetensors.torch.save({"w": torch.ones(400 << 20, dtype=torch.uint8)})
+    tensorlift.release()
+    fake_gpu.fail("cuMemHostRegister_v2", times=2, code=OUT_OF_MEMORY)
+    fake_gpu.slow_down(10_000)
+    assert tensorlift.load(data, device="cuda", io=IO(threads=16))["w"].all()
+    assert fake_gpu.count("pinned_bytes") == 3 * (4 << 20)
+    assert fake_gpu.count("large_copies") > 85  # Of 100, less the small ones at both ends.
+    tensorlift.release()
 
 
 def test_copies_wait_for_work_queued_on_the_callers_stream(tmp_path, fake_gpu):

@@ -61,7 +61,7 @@ struct State {
     std::map<std::string, Fault> faults;
     std::string violation;
     int copy_delay = 50;
-    int instant_copies = 0;
+    int inline_copies = 0;
     Address arena = 0;
 };
 
@@ -151,9 +151,11 @@ int copy(Address device, Address host, std::size_t bytes, Stream* stream, bool t
     state.counts["large_copies"] += bytes > large_copy_bytes;
     auto* target = reinterpret_cast<void*>(to_device ? device : host);
     auto* source = reinterpret_cast<void*>(to_device ? host : device);
-    if (state.instant_copies > 0) {
-        --state.instant_copies;
+    if (state.inline_copies > 0) {
+        --state.inline_copies;
+        std::chrono::microseconds delay(state.copy_delay);
         lock.unlock();
+        std::this_thread::sleep_for(delay);
         std::memcpy(target, source, bytes);
         return 0;
     }
@@ -386,9 +388,9 @@ void fake_set_copy_delay(int microseconds) {
     state.copy_delay = microseconds;
 }
 
-void fake_set_instant_copies(int count) {
+void fake_set_inline_copies(int count) {
     Lock lock(state.mutex);
-    state.instant_copies = count;
+    state.inline_copies = count;
 }
 
 void fake_reset() {
@@ -396,7 +398,7 @@ void fake_reset() {
     state.faults.clear();
     state.violation.clear();
     state.copy_delay = 50;
-    state.instant_copies = 0;
+    state.inline_copies = 0;
     state.counts["large_copies"] = 0;
     for (auto& [name, count] : state.counts) {
         if (name.rfind("cu", 0) == 0 || name == "copied_bytes" || name == "unpinned_bytes")

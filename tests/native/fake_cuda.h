@@ -16,8 +16,8 @@ void fake_set_capturing(void* stream, int capturing);
 // After `skip` more calls of the symbol, the next `times` calls give `code`.
 void fake_fail(const char* symbol, int skip, int times, int code);
 void fake_set_copy_delay(int microseconds);
-// So many more copies are over when their call returns, as if the link took no time.
-void fake_set_instant_copies(int count);
+// So many more copies run inside their call. To the pump, that is a slow reader and an idle link.
+void fake_set_inline_copies(int count);
 void fake_reset();
 
 // A symbol's calls, or one of: copied_bytes, unpinned_bytes, pinned_bytes, live_bytes,
