@@ -339,13 +339,13 @@ void Pump::move(Work& work, std::unique_ptr<Slot> slot, Lock& lock, Scratch& scr
         work.staged.push_back({std::move(chunk), std::move(slot)});
     } else {
         bool cached = chunk.batch->access() == Access::buffered;
-        // While the link keeps up, a worker waits for its own copy and takes the same slot again.
-        // Fewer slots then share the cache, which makes reads faster where memory is contended.
         bool sent = send(work, {std::move(chunk), std::move(slot)}, lock);
         // In a job that is short of threads or slots, few would wait even behind a full link.
         if (cached && work.workers >= least_busy_readers + most_patient_workers) {
             work.pace.note(work.awaiting);
         }
+        // While the link keeps up, a worker waits for its own copy and takes the same slot again.
+        // Fewer slots then share the cache, which makes reads faster where memory is contended.
         bool link_keeps_up = work.awaiting < most_patient_workers;
         if (sent && link_keeps_up && work.awaiting + least_busy_readers < work.settings.threads) {
             Work::Flight own = std::move(work.flights.back());

@@ -399,9 +399,9 @@ void fake_reset() {
     state.violation.clear();
     state.copy_delay = 50;
     state.inline_copies = 0;
-    state.counts["large_copies"] = 0;
     for (auto& [name, count] : state.counts) {
-        if (name.rfind("cu", 0) == 0 || name == "copied_bytes" || name == "unpinned_bytes")
+        if (name.rfind("cu", 0) == 0 || name == "copied_bytes" || name == "unpinned_bytes" ||
+            name == "large_copies")
             count = 0;
     }
 }
