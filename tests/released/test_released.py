@@ -1,0 +1,77 @@
+"""Programs written against a release keep working, and the files that it saved keep opening."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from released.snapshot import MODULES, describe_commands, describe_module, stored_tensors
+from support.files import assert_same
+
+import tensorlift
+
+RELEASES = sorted(it.parent for it in Path(__file__).parent.glob("*/interface.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda it: it.name)
+def release(request):
+    return request.param
+
+
+def promised(release, part):
+    entries = json.loads((release / "interface.json").read_text())
+    return {key.partition(" ")[2]: it for key, it in entries.items() if key.split()[0] == part}
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_names_and_signatures_are_kept(release, module):
+    present = describe_module(module)
+    for name, old in promised(release, module).items():
+        assert name in present
+        new = present[name]
+        assert set(old.get("bases", ())) <= set(new.get("bases", ())), name
+        if "parameters" in old:
+            count, before, now = old["positional"], old["parameters"], new["parameters"]
+            assert new["positional"] >= count, name
+            assert now[:count] == before[:count], name
+            assert set(before) <= set(now), name
+            assert all("=" in added for added in set(now) - set(before)), name
+
+
+@pytest.mark.parametrize(
+    "command", ["inspect", "verify", "diff", "convert", "doctor", "bench", "run"]
+)
+def test_commands_and_flags_are_kept(release, command):
+    before, now = promised(release, command), describe_commands()[command]
+    assert before
+    for flag, old in before.items():
+        assert set(old["choices"]) <= set(now[flag]["choices"]), flag
+        assert now[flag] | {"choices": old["choices"]} == old, flag
+    assert not any(now[added]["required"] for added in now.keys() - before.keys())
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("single.safetensors", {}),
+        ("sharded", {}),
+        ("variant", {"variant": "fp16"}),
+        ("checksums", {"verify": True}),
+        ("ties", {}),
+    ],
+)
+def test_checkpoints_load_whole(release, name, options, device):
+    assert_same(tensorlift.load(release / name, device=device, **options), stored_tensors())
+
+
+def test_metadata_and_the_main_variant_are_kept(release):
+    with tensorlift.open(release / "single.safetensors") as checkpoint:
+        assert checkpoint.metadata == {"note": "ü"}
+    assert_same(tensorlift.load(release / "variant"), {"other": torch.ones(1)})
+
+
+def test_recorded_tie_fills_its_twin(release):
+    expected = stored_tensors() | {"head.weight": stored_tensors()["embed.weight"]}
+    target = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
+    assert tensorlift.load_into(target, release / "ties") == ([], [])
+    assert_same(target, expected)
