@@ -1,7 +1,7 @@
 # Every target sets up what it needs: `packages` in a scratch folder, the others in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*)
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/*/*)
 
 .PHONY: demo test hosts servers lint packages clean
 
@@ -13,7 +13,7 @@ test: .venv/installed
 
 # Host libraries that cannot share the environment. Without them, their tests are skipped.
 hosts: .venv/installed
-	for host in tests/hosts/*.txt; do \
+	for host in tests/integrations/*.txt; do \
 	  $(BIN)/pip install --quiet --no-deps --no-compile --upgrade --requirement $$host \
 	    --target .venv/hosts/$$(basename $$host .txt) || exit; \
 	done

@@ -1,3 +1,4 @@
+// The one exception that native code throws.
 #pragma once
 
 #include <cstddef>

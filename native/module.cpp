@@ -4,16 +4,14 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
-#include <cerrno>
 #include <cstring>
 #include <exception>
 
-#include "crc32c.h"
-#include "job.h"
-#include "page_cache.h"
+#include "core/crc32c.h"
+#include "core/job.h"
+#include "os/page_cache.h"
 
 namespace nb = nanobind;
 using namespace tensorlift;
@@ -79,7 +77,6 @@ struct JobHandle {
 
     std::deque<Owners> owners;
     std::size_t released = 0;
-    std::shared_ptr<Borrowed> guessed_file;
     Job job;
 };
 
@@ -128,17 +125,14 @@ void read_into(const FileHandle& self, std::uint64_t offset, nb::handle target,
         Pattern pattern(numbers);
         pattern.check(file, offset, memory.size());
         Scratch scratch;
-        gather(file, Access::buffered, offset, pattern, pattern.first(), memory.data(),
-               memory.size(), scratch);
+        gather(file, Access::read, offset, pattern, pattern.first(), memory.data(), memory.size(),
+               scratch);
     });
 }
 
 auto map_privately(const FileHandle& self) {
     auto file = self.get();
-    // Without NORESERVE the kernel refuses a writable mapping that is larger than memory.
-    auto mapping = std::make_unique<Mapping>(file->size(), PROT_READ | PROT_WRITE,
-                                             MAP_PRIVATE | MAP_NORESERVE, file->descriptor(), 0);
-    if (!*mapping) throw system_failure("mmap", errno);
+    std::unique_ptr<Mapping> mapping = file->map_privately();
     void* data = mapping->data();
     nb::capsule owner(mapping.release(),
                       [](void* held) noexcept { delete static_cast<Mapping*>(held); });
@@ -152,12 +146,6 @@ void bind_file(nb::module_& module) {
                         return FileHandle{nullptr, std::make_shared<File>(descriptor, size)};
                     })
         .def_static("in_memory",
-                    [](nb::handle content) {
-                        auto memory = std::make_shared<Borrowed>(content, PyBUF_SIMPLE);
-                        return FileHandle{memory,
-                                          std::make_shared<File>(memory->data(), memory->size())};
-                    })
-        .def_static("part_in_memory",
                     [](nb::handle content, std::uint64_t begin) {
                         auto memory = std::make_shared<Borrowed>(content, PyBUF_SIMPLE);
                         return FileHandle{
@@ -168,20 +156,20 @@ void bind_file(nb::module_& module) {
                         auto memory = reinterpret_cast<std::byte*>(address);
                         return FileHandle{nullptr, std::make_shared<File>(memory, size)};
                     })
-        .def("share", [](const FileHandle& self) { return FileHandle{self.memory, self.get()}; })
         .def("fileno", [](const FileHandle& self) { return self.get()->descriptor(); })
         .def("reserve",
              [](const FileHandle& self) { without_gil([file = self.get()] { file->reserve(); }); })
         .def("read_into", read_into)
         .def("map_privately", map_privately)
         .def("cached_share", [](const FileHandle& self) { return cached_share(*self.get()); })
-        .def("supports_direct",
-             [](const FileHandle& self) { return self.get()->direct_alignment() != 0; })
+        .def("can_bypass_cache",
+             [](const FileHandle& self) { return self.get()->bypass_alignment() != 0; })
         .def("close", [](FileHandle& self) { self = {}; });
 }
 
-void add(JobHandle& self, const FileHandle& file, nb::handle rows, Access access, int ordinal,
+void add(JobHandle& self, const FileHandle& file, nb::handle rows, int how, int ordinal,
          std::uintptr_t stream, nb::object owner, const PatternNumbers& numbers) {
+    auto access = static_cast<Access>(how);
     Borrowed memory(rows, PyBUF_SIMPLE);
     if (memory.size() % sizeof(Copy)) throw misuse("the table ends inside a row");
     std::vector<Copy> table(memory.size() / sizeof(Copy));
@@ -205,24 +193,11 @@ bool wait_for(JobHandle& self, std::size_t batches, long microseconds) {
 }
 
 void bind_job(nb::module_& module) {
-    nb::enum_<Access>(module, "Access")
-        .value("BUFFERED", Access::buffered)
-        .value("FILL_CACHE", Access::fill_cache)
-        .value("DIRECT", Access::direct)
-        .value("WRITE", Access::write)
-        .value("WRITE_THROUGH", Access::write_through);
-
     nb::class_<JobHandle>(module, "Job")
         .def("__init__",
              [](JobHandle* self, std::size_t threads, std::size_t chunk_bytes, std::size_t slots,
                 bool checksums) { new (self) JobHandle({threads, chunk_bytes, slots, checksums}); })
         .def("add", add)
-        .def("guess",
-             [](JobHandle& self, const FileHandle& file, std::uint64_t offset, std::uint64_t bytes,
-                Access access, int ordinal, const PatternNumbers& numbers) {
-                 self.guessed_file = file.memory;
-                 self.job.guess(file.get(), offset, bytes, access, ordinal, patterns_of(numbers));
-             })
         .def("prepare",
              [](JobHandle& self, int gpu) { without_gil([&] { self.job.prepare(gpu); }); })
         .def("start", [](JobHandle& self) { without_gil([&] { self.job.start(); }); })
@@ -237,7 +212,6 @@ void bind_job(nb::module_& module) {
         .def("close", [](JobHandle& self) {
             without_gil([&] { self.job.close(); });
             self.owners.clear();
-            self.guessed_file.reset();
         });
 }
 

@@ -40,6 +40,11 @@ os.environ.update(
     ),
 )
 
+# The processes that tests start import `support` too.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+)
+
 # A shell starts background jobs with SIGINT ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -127,7 +132,7 @@ def run_python(request):
             library = request.getfixturevalue("fake_driver").path
             preamble += "from support.fake_gpu import FakeGpu\n"
             preamble += f"gpu = FakeGpu({library!r}).install()\n"
-        paths = filter(None, [first_on_path, Path(__file__).parent, os.environ.get("PYTHONPATH")])
+        paths = filter(None, [first_on_path, os.environ["PYTHONPATH"]])
         result = subprocess.run(
             [sys.executable, "-c", preamble + textwrap.dedent(script), *map(str, arguments)],
             env={

@@ -2,23 +2,22 @@
 
 from importlib import import_module as _import_module
 
-from tensorlift._api.ahead import stop_all as _stop_loading_ahead
-from tensorlift._api.checkpoint import Checkpoint
-from tensorlift._api.move import move
-from tensorlift._api.opening import load, load_into, stream
-from tensorlift._api.opening import open as open  # noqa: A004
-from tensorlift._api.records import Report, TensorInfo
-from tensorlift._api.save import save
-from tensorlift._api.writer import Writer
-from tensorlift._compat.prefetch import PrefetchLoader
+from tensorlift._compat.prefetch_loader import PrefetchLoader
 from tensorlift._compat.raw import TensorSpec, deserialize, serialize, serialize_file
 from tensorlift._compat.safe_open import TensorMeta, safe_open
 from tensorlift._compat.safe_open import _safe_open_handle as _safe_open_handle
 from tensorlift._compat.slices import PySafeSlice
-from tensorlift._hosts.switch import Enabled, disable, enable
-from tensorlift._plan.parts import Part
+from tensorlift._integrations.enable import Enabled, disable, enable
+from tensorlift._load.api import load, load_into, stream
+from tensorlift._load.api import open as open  # noqa: A004
+from tensorlift._load.checkpoint import Checkpoint, Report, TensorInfo
+from tensorlift._load.prefetch import stop_all as _stop_prefetching
+from tensorlift._move.api import move
+from tensorlift._plan.regions import Part
 from tensorlift._pump import IO
 from tensorlift._pump import release as _release
+from tensorlift._save.api import save
+from tensorlift._save.writer import Writer
 from tensorlift.errors import (
     ChecksumError,
     FormatError,
@@ -74,5 +73,5 @@ def release() -> None:
 
     The next call makes them again.
     """
-    _stop_loading_ahead()
+    _stop_prefetching()
     _release()

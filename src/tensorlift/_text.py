@@ -1,7 +1,11 @@
 """Putting names from files and paths into messages, where they must stay plain text."""
 
+import re
 from collections.abc import Collection
 from itertools import islice
+
+# With one slash, since `Path` leaves only one of the two.
+URL_START = re.compile(r"\s*(s3a?|gs|az|azure|abfss?|adl|https?|hf):/", re.IGNORECASE)
 
 _LONGEST_QUOTE = 200
 _LONGEST_LIST = 12
@@ -22,3 +26,11 @@ def listed(names: Collection[str]) -> str:
     text = ", ".join(map(quoted, islice(names, _LONGEST_LIST)))
     rest = len(names) - _LONGEST_LIST
     return f"{text} and {rest:,} more" if rest > 0 else text
+
+
+def without_secrets(text: str) -> str:
+    """A URL without its password and query. Any other text stays as it is."""
+    if not URL_START.match(text):
+        return text
+    scheme, _, rest = text.partition(":")
+    return f"{scheme}:" + re.sub(r"[^/]*:.*@|\?.*", "", rest, flags=re.DOTALL)

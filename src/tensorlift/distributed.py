@@ -9,22 +9,24 @@ from typing import Any, TypeVar
 
 import torch
 
-from tensorlift._api.checkpoint import Checkpoint
-from tensorlift._api.matching import IncompatibleKeys, Rename
-from tensorlift._api.progress import progress_bar
-from tensorlift._api.save import DEFAULT_SHARD_BYTES
-from tensorlift._api.save_plan import copy_metadata, find_target, lay_out
-from tensorlift._api.selection import Select
+from tensorlift._distributed.gather import gathered, writer_of
+from tensorlift._distributed.group import Ranks
+from tensorlift._distributed.load import SharedCheckpoint
+from tensorlift._distributed.save import save_locally, save_to_bucket
+from tensorlift._distributed.shard_map import ShardMap
 from tensorlift._frameworks import Tensor
+from tensorlift._load.checkpoint import Checkpoint
+from tensorlift._load.into.match import IncompatibleKeys, Rename
+from tensorlift._load.request import Select
+from tensorlift._progress import progress_bar
 from tensorlift._pump import IO
 from tensorlift._pump.settings import checked_io
-from tensorlift._ranks.exchange import RankPeers
-from tensorlift._ranks.gathering import gathered, writer_of
-from tensorlift._ranks.group import Ranks
-from tensorlift._ranks.holdings import Holdings
-from tensorlift._ranks.saving import save_locally, save_to_bucket
+from tensorlift._save.plan import DEFAULT_SHARD_BYTES, copy_metadata, lay_out
+from tensorlift._storage.destination import find_destination
+from tensorlift._storage.local.sink import LocalDestination
+from tensorlift._storage.remote.sink import BucketDestination
 from tensorlift._storage.remote.threads import Requests, result_of
-from tensorlift._storage.shards import Location, open_shards
+from tensorlift._storage.resolve import Location, resolve
 from tensorlift._text import printable
 
 __all__ = ["load", "load_into", "save"]
@@ -122,10 +124,10 @@ def save(
             raise ValueError("a distributed save cannot finish in the background")
         if not isinstance(location, str | os.PathLike):
             raise TypeError("a distributed save goes to a path or a bucket")
-        target, io = find_target(location, stem, variant, store), checked_io(io)
+        destination, io = find_destination(location, stem, variant, store), checked_io(io)
         own = [
-            copy_metadata(metadata, target),
-            target.name,
+            copy_metadata(metadata, destination.name),
+            destination.name,
             stem,
             variant,
             max_shard_bytes,
@@ -134,14 +136,14 @@ def save(
         everyone = ranks.gather(own)
         if any(theirs[1:] != own[1:] for theirs in everyone):
             raise ValueError(
-                f"{printable(target.name)}: the ranks differ in their location, stem, variant, "
-                "max_shard_bytes or checksums"
+                f"{printable(destination.name)}: the ranks differ in their location, stem, "
+                "variant, max_shard_bytes or checksums"
             )
         metadata = everyone[0][0]
-        held = Holdings(ranks, tensors, target, metadata or {})
+        held = ShardMap(ranks, tensors, destination.name, metadata or {})
         options: Any = {"max_shard_bytes": max_shard_bytes, "checksums": checksums}
         metadata = {**(metadata or {}), **held.ties} if held.ties else metadata
-        layouts = lay_out(held.specs, metadata, target, for_torch=True, **options)
+        layouts = lay_out(held.specs, metadata, destination, for_torch=True, **options)
         mine = (it for n, it in enumerate(layouts) if writer_of(n, ranks.world) == ranks.rank)
         with progress_bar(
             progress, "Saving", sum(it.size - it.data_start for it in mine)
@@ -154,11 +156,12 @@ def save(
                     if report:
                         report(done := done + stretch[2].nbytes)
 
-            if target.bucket:
-                save_to_bucket(ranks, target.bucket, layouts, stretches, checksums)
+            if isinstance(destination, BucketDestination):
+                save_to_bucket(ranks, destination, layouts, stretches, checksums)
             else:
+                assert isinstance(destination, LocalDestination)
                 save_locally(
-                    ranks, target, layouts, stretches, io, checksums=checksums, durable=durable
+                    ranks, destination, layouts, stretches, io, checksums=checksums, durable=durable
                 )
 
     ranks.together(lambda: write(metadata, io))
@@ -180,9 +183,8 @@ def _read_together(
         own = [location, _at_its_commit(location)] if on_the_hub and ranks.rank == 0 else None
         if (first := ranks.gather(own)[0]) and first[0] == location:
             location = first[1]
-        opening = Requests(1).submit(lambda: open_shards(location, variant, store))
-        name, shards = result_of(opening, ranks.look_around)
-        with Checkpoint(name, shards, io, RankPeers(ranks)) as checkpoint:
+        opening = Requests(1).submit(lambda: resolve(location, variant, store))
+        with SharedCheckpoint(result_of(opening, ranks.look_around), io, ranks) as checkpoint:
             return read(checkpoint)
 
     return ranks.together(lambda: open_and_read(location, io))

@@ -1,4 +1,4 @@
-"""The exceptions."""
+"""The exceptions that tensorlift raises."""
 
 import functools
 import os
@@ -45,9 +45,11 @@ def _rebuild(ours: type, theirs: type, arguments: Any) -> Exception:
     return _both(ours, theirs)(*arguments)
 
 
-def _system_error(number: int, doing: str, path: str, cause: str | None = None) -> Exception:
+def _os_error(number: int, cause: str, path: str) -> Exception:
     """A TransferError that is also the OSError subclass of its errno."""
     subclass: type = type(OSError(number, ""))
-    return _both(TransferError, subclass)(
-        number, f"{cause or os.strerror(number)} while {doing}", path
-    )
+    return _both(TransferError, subclass)(number, cause, path)
+
+
+def _system_error(number: int, doing: str, path: str, cause: str | None = None) -> Exception:
+    return _os_error(number, f"{cause or os.strerror(number)} while {doing}", path)

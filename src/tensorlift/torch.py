@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from tensorlift._compat import sharing, torch_saving
+from tensorlift._compat import shared_tensors, torch_saving
 from tensorlift._compat.files import borrow_each, load_content, save_as
 from tensorlift._compat.raw import TensorSpec, deserialize, serialize, serialize_file
 from tensorlift._compat.safe_open import safe_open
-from tensorlift._compat.sharing import storage_ptr, storage_size
+from tensorlift._compat.shared_tensors import storage_ptr, storage_size
 from tensorlift._format.dtypes import CODES
-from tensorlift._frameworks.torch_outgoing import OutgoingTensor
+from tensorlift._frameworks.torch.saving import OutgoingTensor
 
 __all__ = [
     "TensorSpec",
@@ -69,7 +69,9 @@ def save_model(
     """Saves a module. Tied tensors are stored once, and the metadata records their other names."""
     state = model.state_dict()
     torch_saving.check_values(state)
-    ties = {name: kept for kept, names in sharing.duplicates(state).items() for name in names}
+    ties = {
+        name: kept for kept, names in shared_tensors.duplicates(state).items() for name in names
+    }
     stored = {name: tensor for name, tensor in state.items() if name not in ties}
     if not force_contiguous:
         advice = (
@@ -91,7 +93,7 @@ def load_model(
 ) -> tuple[set[str], list[str]]:
     """Loads a file through `load_state_dict`, and returns the missing and the unexpected names."""
     loaded = load_file(filename, device, backend=backend)
-    covered = sharing.duplicates(model.state_dict(), preferred=loaded)
+    covered = shared_tensors.duplicates(model.state_dict(), preferred=loaded)
     result = model.load_state_dict(loaded, strict=False)
     twins = [name for names in covered.values() for name in names]
     absent = set(result.missing_keys)
@@ -111,10 +113,10 @@ _TYPES: dict[str, torch.dtype] = {
     code: getattr(torch, name) for name, code in CODES.items() if hasattr(torch, name)
 }
 _SIZE = {dtype: dtype.itemsize for dtype in _TYPES.values()}
-_end_ptr = sharing.end_ptr
-_find_shared_tensors = sharing.find_shared_tensors
-_is_complete = sharing.is_complete
-_remove_duplicate_names = sharing.remove_duplicate_names
+_end_ptr = shared_tensors.end_ptr
+_find_shared_tensors = shared_tensors.find_shared_tensors
+_is_complete = shared_tensors.is_complete
+_remove_duplicate_names = shared_tensors.remove_duplicate_names
 
 
 def _getdtype(dtype_str: str) -> torch.dtype:

@@ -11,9 +11,9 @@
 #include <string>
 #include <thread>
 
-#include "crc32c.h"
+#include "core/crc32c.h"
+#include "core/job.h"
 #include "fake_cuda.h"
-#include "job.h"
 
 using namespace tensorlift;
 using Random = std::mt19937_64;
@@ -72,16 +72,7 @@ void load_once(Random& random, const char* path, void* stream) {
     std::size_t batches = 1 + random() % 4;
     try {
         if (random() % 4 == 0) job.prepare(0);
-        if (random() % 3 == 0) {
-            Copy first = tensors.emplace_back(0, random() % 1000, 1 + random() % 2'000'000).copy();
-            bool wrong = random() % 4 == 0;
-            job.guess(file, first.offset + wrong, first.bytes, static_cast<Access>(random() % 3),
-                      0);
-            std::this_thread::sleep_for(std::chrono::microseconds(random() % 2000));
-            job.add(file, {first}, Access::buffered, 0, static_cast<cuda::Stream>(stream));
-            ++batches;
-        }
-        for (std::size_t batch = tensors.size(); batch < batches; ++batch) {
+        for (std::size_t batch = 0; batch < batches; ++batch) {
             int ordinal = static_cast<int>(random() % 3) - 1;
             auto table = random_table(random, ordinal, tensors);
             bool busy = ordinal == 0 && random() % 3 == 0;
@@ -219,7 +210,7 @@ void check_bounds() {
         {1, ~0ull, address, ~0ull},         {0, 16, 0, 16},           {0, 16, ~0ull - 4, 16}};
     for (const Copy& copy : outside) {
         try {
-            Job({1, least_chunk_bytes, 0}).add(file, {copy}, Access::buffered, -1, nullptr);
+            Job({1, least_chunk_bytes, 0}).add(file, {copy}, Access::read, -1, nullptr);
         } catch (const Failure& failure) {
             refused += failure.kind == Failure::Kind::misuse;
         }
@@ -233,7 +224,7 @@ void check_bounds() {
     for (const auto& numbers : bad_patterns) {
         try {
             Job({1, least_chunk_bytes, 0})
-                .add(file, {tensor.copy()}, Access::buffered, -1, nullptr, {{0, Pattern(numbers)}});
+                .add(file, {tensor.copy()}, Access::read, -1, nullptr, {{0, Pattern(numbers)}});
         } catch (const Failure& failure) {
             refused += failure.kind == Failure::Kind::misuse;
         }

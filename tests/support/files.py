@@ -53,7 +53,7 @@ def split_file(content):
 
 
 def write_file(path, tensors, *, shift=0, metadata=None):
-    """As the reference writes it, with the data moved `shift` bytes off its alignment."""
+    """As safetensors writes it, with the data moved `shift` bytes off its alignment."""
     header, data = split_file(save(tensors, metadata))
     Path(path).write_bytes(file_bytes(header + b" " * shift, data))
     return path
@@ -73,7 +73,7 @@ def write_sharded(folder, tensors, shards=3, stem="model", variant=""):
 
 
 def read_as_transformers(folder):
-    """By its rule, with the reference's reader: the single file, or else the index's shards."""
+    """By its rule, with safetensors' reader: the single file, or else the index's shards."""
     files = {"model.safetensors"}
     if not (folder / "model.safetensors").exists():
         index = json.loads((folder / "model.safetensors.index.json").read_text())
@@ -104,7 +104,12 @@ def bytes_read_by_process():
 
 
 def open_descriptors():
-    return len(os.listdir("/proc/self/fd"))
+    """Without sockets, which the clients of earlier tests close in their own time."""
+    count = 0
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            count += not os.readlink(link).startswith("socket:")
+    return count
 
 
 def pump_threads():

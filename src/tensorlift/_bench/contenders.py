@@ -10,9 +10,9 @@ import torch
 import tensorlift
 import tensorlift.torch
 from tensorlift._bench import disk
+from tensorlift._bench.probes import link_rate
 from tensorlift._frameworks.torch import torch_dtype, torch_shape
-from tensorlift._storage.shards import open_shard
-from tensorlift._tools.probes import link_rate
+from tensorlift._storage.resolve import open_shard
 
 Tensors = dict[str, Any]
 

@@ -1,7 +1,6 @@
 """A digest of every byte of a tensor, which a GPU computes faster than it could copy them out."""
 
 import functools
-import os
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -12,7 +11,10 @@ import torch
 from tensorlift._bench.cuts import CUTS
 from tensorlift._format.entries import Entry
 from tensorlift._frameworks.torch import torch_dtype, torch_shape
-from tensorlift._storage.shards import Shard, open_shard
+from tensorlift._os.files import read_into
+from tensorlift._storage.local.source import LocalSource
+from tensorlift._storage.resolve import open_shard
+from tensorlift._storage.tree import Shard
 
 _BLOCK_BYTES = 16 << 20
 
@@ -51,12 +53,13 @@ def expected_of_files(
 
 
 def _read(shard: Shard, entry: Entry, device: str) -> torch.Tensor:
+    assert isinstance(shard.source, LocalSource)
     first = shard.header.data_start + entry.data_offsets[0]
     whole = torch.empty(entry.nbytes, dtype=torch.uint8, device=device)
     buffer = torch.empty(min(entry.nbytes, _BLOCK_BYTES), dtype=torch.uint8)
     for at in range(0, entry.nbytes, _BLOCK_BYTES):
         block = buffer[: entry.nbytes - at]
-        if os.preadv(shard.source.file.fileno(), [block.numpy().data], first + at) != len(block):
+        if read_into(shard.source.file.fileno(), block.numpy().data, first + at) != len(block):
             shard.source.check_unchanged()
         whole[at : at + len(block)].copy_(block)
     return (

@@ -1,12 +1,13 @@
 """Setting the page cache's state, and reading files with no loader in the way."""
 
-import mmap
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from tensorlift._storage.source import Source
+from tensorlift._os import memory, page_cache
+from tensorlift._os.files import read_into
+from tensorlift._storage.local.source import LocalSource
 
 _READ_BYTES = 4 << 20
 
@@ -15,7 +16,7 @@ def cached_share(files: Sequence[str]) -> float | None:
     """Of the least cached file. None where the kernel does not say."""
     shares = []
     for path in files:
-        with closing(Source.from_path(path)) as source:
+        with closing(LocalSource.from_path(path)) as source:
             share = source.file.cached_share()
         if share is None:
             return None
@@ -25,9 +26,7 @@ def cached_share(files: Sequence[str]) -> float | None:
 
 def evict(files: Sequence[str]) -> None:
     for path in files:
-        with open(path, "rb") as file:
-            os.fdatasync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        page_cache.evict(path)
 
 
 def ensure_cached(files: Sequence[str], *, small_pages: bool = False) -> None:
@@ -42,14 +41,12 @@ def read_files(
     """Each thread reads one long stripe of each file, and throws the bytes away."""
 
     def read_stripe(path: str, stripe: int) -> None:
-        descriptor = os.open(path, os.O_RDONLY | (os.O_DIRECT if direct else 0))
+        descriptor = page_cache.open_to_read(path, bypass=direct, small_pages=small_pages)
         try:
-            if small_pages:
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
             reads = -(-os.fstat(descriptor).st_size // _READ_BYTES)
-            with mmap.mmap(-1, _READ_BYTES, mmap.MAP_PRIVATE) as buffer:
+            with memoryview(memory.allocate(_READ_BYTES)) as buffer:
                 for read in range(reads * stripe // threads, reads * (stripe + 1) // threads):
-                    os.preadv(descriptor, [buffer], read * _READ_BYTES)
+                    read_into(descriptor, buffer, read * _READ_BYTES)
         finally:
             os.close(descriptor)
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal
 
 from tensorlift._bench import contenders as ours
-from tensorlift._bench import drop_in, hosts, models, peers, remote
+from tensorlift._bench import drop_in, libraries, models, peers, remote
 from tensorlift._bench.contenders import Contender
 from tensorlift._bench.saving import SAVERS
 
@@ -69,11 +69,13 @@ def make_job(name: str, gpu: bool) -> Job:
             field = [ours.LOAD, models.OUR_STREAM, *(models.PEER_STREAMS if gpu else ())]
             return cached(f"streaming to {place}", contenders=field, makes="nothing")
         case "pretrained":
-            return cached(f"from_pretrained, to {place}", contenders=hosts.WITH_DEVICE_MAP)
+            return cached(f"from_pretrained, to {place}", contenders=libraries.WITH_DEVICE_MAP)
         case "pretrained-to":
-            return cached(f"from_pretrained, then to {place}", contenders=hosts.THEN_TO)
+            return cached(f"from_pretrained, then to {place}", contenders=libraries.THEN_TO)
         case "save-pretrained":
-            return cached(f"save_pretrained from {place}", contenders=hosts.SAVING, makes="nothing")
+            return cached(
+                f"save_pretrained from {place}", contenders=libraries.SAVING, makes="nothing"
+            )
         case "move" | "move-back" if not gpu:
             raise ValueError(f"the job {name} needs a GPU")
         case "move":

@@ -2,12 +2,11 @@
 
 import errno
 import fnmatch
-import os
 import platform
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,10 +21,8 @@ from tensorlift._bench.jobs import Job, make_job
 from tensorlift._bench.peers import installed_versions
 from tensorlift._bench.rounds import Rounds
 from tensorlift._format.checksums import CHECKSUM_KEY
-from tensorlift._pump.machine import available_memory, usable_cpus
-from tensorlift._storage.remote import is_url
-from tensorlift._tools.converting import Conversion, convert
-from tensorlift._tools.stored import Stored
+from tensorlift._os.machine import available_memory, cpu_model, total_memory, usable_cpus
+from tensorlift._storage.resolve import is_url, resolve
 
 _PROBES = ("link", "disk")
 _LARGEST_WITHOUT_GPU = 2 * 10**9
@@ -43,8 +40,10 @@ def run_benchmark(
     scratch: Path,
     prefetch_from: Path | None,
     announce: Callable[[str], None],
+    download: Callable[[str], None],
     minio: Path | None = None,
 ) -> dict[str, Any]:
+    """`download` copies the checkpoint at a URL into a folder."""
     gpu = torch.cuda.is_available()
     import_from = str(prefetch_from.resolve()) if prefetch_from else None
     versions = installed_versions(import_from)
@@ -64,7 +63,9 @@ def run_benchmark(
     results = []
     with ExitStack() as servers:
         if locations:
-            name, location = servers.enter_context(_given(locations, variant, scratch, announce))
+            name, location = servers.enter_context(
+                _given(locations, variant, scratch, announce, download)
+            )
         else:
             name = shape or "dense, sized for this machine"
             location = servers.enter_context(_written(shape, scratch, gpu, announce))
@@ -129,18 +130,21 @@ def _one_or_list(locations: Sequence[str]) -> str | list[str]:
 
 @contextmanager
 def _given(
-    locations: Sequence[str], variant: str | None, scratch: Path, announce: Callable[[str], None]
+    locations: Sequence[str],
+    variant: str | None,
+    scratch: Path,
+    announce: Callable[[str], None],
+    download: Callable[[str], None],
 ) -> Iterator[tuple[str, str | list[str]]]:
     """Its name, and where it is on this machine."""
-    with Stored(locations, variant) as stored:
-        name, files = stored.name, list(stored.checkpoint.files)
-        keys = {key for metadata in stored.checkpoint.files.values() for key in metadata or ()}
+    with closing(resolve(_one_or_list(locations), variant)) as shards:
+        name, files = shards.name, [shard.source.name for shard in shards.files]
     if not any(map(is_url, locations)):
         yield name, files if variant else _one_or_list(locations)
         return
     with _scratch_folder(scratch) as folder:
         announce("copying the checkpoint to this machine")
-        convert(locations, folder, Conversion(variant=variant, metadata=dict.fromkeys(keys)))
+        download(folder)
         yield name, folder
 
 
@@ -177,12 +181,10 @@ def _at_once(nbytes: int, gpu: bool) -> int:
 
 
 def _machine(gpu: bool) -> dict[str, Any]:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return {
         "gpu": torch.cuda.get_device_name(0) if gpu else None,
-        "cpu": next(models, platform.machine()),
+        "cpu": cpu_model(),
         "cpus": usable_cpus(),
-        "memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        "memory_bytes": total_memory(),
         "kernel": platform.release(),
     }

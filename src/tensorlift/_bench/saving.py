@@ -1,7 +1,6 @@
 """The contenders of the save job."""
 
 import importlib
-import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -10,6 +9,8 @@ from typing import Any
 
 import tensorlift
 from tensorlift._bench.contenders import Contender, Task, Tensors
+from tensorlift._os import memory, page_cache
+from tensorlift._os.files import sync_file, write_at
 
 _WRITE_BYTES = 4 << 20
 
@@ -37,17 +38,18 @@ def _save_file(task: Task) -> None:
 
 def _write_disk(task: Task, direct: bool) -> None:
     """Files of the checkpoint's sizes, side by side and synced, from bytes already on the host."""
-    flags = os.O_WRONLY | os.O_CREAT | (os.O_DIRECT if direct else 0)
-    block = mmap.mmap(-1, _WRITE_BYTES, mmap.MAP_PRIVATE)
+    block = memory.allocate(_WRITE_BYTES)
     block.write(os.urandom(_WRITE_BYTES))
     descriptors, writes = [], []
     for number, file in enumerate(task.files):
-        descriptors.append(descriptor := os.open(os.path.join(task.output, str(number)), flags))
-        os.posix_fallocate(descriptor, 0, size := os.path.getsize(file))
+        path, size = os.path.join(task.output, str(number)), os.path.getsize(file)
+        descriptors.append(descriptor := page_cache.open_to_write(path, size, bypass=direct))
         writes += [(offset, descriptor) for offset in range(0, size, _WRITE_BYTES)]
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(lambda write: os.pwrite(write[1], block, write[0]), sorted(writes)))
-        list(pool.map(os.fsync, descriptors))
+        list(
+            pool.map(lambda write: write_at(write[1], memoryview(block), write[0]), sorted(writes))
+        )
+        list(pool.map(sync_file, descriptors))
 
 
 def _load_tensors(task: Task) -> None:

@@ -14,7 +14,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ import torch
 from tensorlift._bench.contenders import Contender, Task
 from tensorlift._bench.digest import digests_of_tensors
 from tensorlift._bench.jobs import make_job
+from tensorlift._os import memory
 
 
 def main() -> None:
@@ -76,18 +76,10 @@ def measure(contender: Contender, task: Task, watch_gpu: bool) -> dict[str, Any]
 
 @contextmanager
 def _host_peak(figures: dict[str, Any]) -> Iterator[None]:
-    def status(field: str) -> int:
-        text = Path("/proc/self/status").read_text()
-        return int(text.partition(f"{field}:")[2].split()[0]) << 10
-
-    try:
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-    except OSError:
-        yield
-        return
-    before = status("VmRSS")
+    before = memory.reset_peak_resident()
     yield
-    figures["host_bytes"] = status("VmHWM") - before
+    if before is not None:
+        figures["host_bytes"] = memory.peak_resident() - before
 
 
 @contextmanager

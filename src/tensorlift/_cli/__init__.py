@@ -1,4 +1,4 @@
-"""The command line, one verb a file. Each imports its work late, so that --help is quick."""
+"""The command line. Each verb imports its work late, so that --help is quick."""
 
 import io
 import signal

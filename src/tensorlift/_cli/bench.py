@@ -1,7 +1,8 @@
-"""`tensorlift bench`."""
+"""`tensorlift bench`: its options and its output. The work is in `tensorlift._bench`."""
 
 import importlib.util
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -58,7 +59,9 @@ def bench(
     ] = None,
     job: Annotated[
         list[JobName] | None,
-        typer.Option(help="What to measure; repeatable. Default: cached, host and cold."),
+        typer.Option(
+            help="What to measure; repeatable. Default: cached, cold, and with a GPU host."
+        ),
     ] = None,
     loader: Annotated[
         list[str] | None,
@@ -110,6 +113,7 @@ def bench(
             scratch=scratch,
             prefetch_from=prefetch_from,
             minio=minio,
+            download=partial(_download, locations or [], variant),
             announce=lambda step: status.update(Text(step)),
         )
     if as_json:
@@ -126,3 +130,12 @@ def bench(
     for row in (row for result in results["jobs"] for row in result["rows"]):
         if row["error"] and row["loader"].startswith("tensorlift"):
             stop(f"{results['checkpoint']['name']}: {row['name']}: {row['error']}", FINDING)
+
+
+def _download(locations: list[str], variant: str | None, folder: str) -> None:
+    from tensorlift._cli.convert.rewrite import Conversion, convert
+    from tensorlift._cli.raw_checkpoint import RawCheckpoint
+
+    with RawCheckpoint(locations, variant) as stored:
+        keys = {key for metadata in stored.checkpoint.files.values() for key in metadata or ()}
+    convert(locations, folder, Conversion(variant=variant, metadata=dict.fromkeys(keys)))

@@ -1,4 +1,4 @@
-"""`tensorlift run`."""
+"""`tensorlift run`, which starts a program with `enable()` already called."""
 
 import errno
 import os

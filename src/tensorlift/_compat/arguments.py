@@ -1,4 +1,4 @@
-"""The reference's arguments, and its words for refusing them."""
+"""safetensors' arguments, and its words for refusing them."""
 
 import numbers
 import os
@@ -46,9 +46,9 @@ def check_backend(backend: str) -> None:
 
 
 def parse_device(device: object, framework: str) -> Any:
-    """Spells the CPU as "cpu", and bare "cuda" as "cuda:0", which is what the reference means."""
+    """Spells the CPU as "cpu", and bare "cuda" as "cuda:0", which is what safetensors means."""
     if framework == "jax":
-        # The reference gives JAX arrays on the default device, whatever it calls that.
+        # safetensors gives JAX arrays on the default device, whatever it calls that.
         if device is None or device == "cpu":
             return ...
         if type(device).__module__.startswith("jax") or _JAX_DEVICE.fullmatch(str(device)):

@@ -1,4 +1,4 @@
-"""Opening and saving one file, with the reference's errors."""
+"""Opening and saving one file, with safetensors' errors."""
 
 import errno
 import functools
@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any
 
-from tensorlift._api.save import save_plainly
 from tensorlift._compat import arguments
 from tensorlift._compat.handle import Handle
 from tensorlift._frameworks import Outgoing, Tensor, UnsupportedError
-from tensorlift._storage.remote import without_secrets
-from tensorlift._storage.shards import Shard, local_path, open_shard
-from tensorlift._text import printable, quoted
+from tensorlift._save.api import save_plainly
+from tensorlift._storage.resolve import local_path, open_shard
+from tensorlift._storage.tree import Shard
+from tensorlift._text import printable, quoted, without_secrets
 from tensorlift.errors import TransferError, _both
 
 
@@ -71,7 +71,7 @@ def save_as(
 
 
 def _worded(number: int, path: str | None, text: str, ours: bool) -> OSError:
-    """An OSError with its errno and path, whose text and `args` are as the reference has them."""
+    """An OSError with its errno and path, whose text and `args` are as safetensors has them."""
     error = _worded_class(number, ours)(text)
     error.errno, error.strerror, error.filename = number, os.strerror(number), path
     return error

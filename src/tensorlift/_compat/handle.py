@@ -3,10 +3,9 @@
 from functools import cached_property
 from typing import Any
 
-from tensorlift._api.devices import device_for
-from tensorlift._api.reader import TensorReader
-from tensorlift._frameworks import Device, Tensor
-from tensorlift._storage.shards import Shard
+from tensorlift._frameworks import Device, Tensor, device_for
+from tensorlift._load.reader import TensorReader
+from tensorlift._storage.tree import Shard
 
 
 class Handle:

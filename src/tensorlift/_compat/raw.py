@@ -1,4 +1,4 @@
-"""The reference's calls on bare bytes and addresses."""
+"""safetensors' calls on bare bytes and addresses."""
 
 import math
 import operator
@@ -8,10 +8,9 @@ from contextlib import closing
 from typing import Any
 
 from tensorlift._compat.files import open_content, save_as
-from tensorlift._format.dtypes import CODES, DTYPES
+from tensorlift._format.dtypes import CODES, DTYPES, header_shape
 from tensorlift._format.entries import U64_END
 from tensorlift._format.layout import Spec
-from tensorlift._format.packing import header_shape
 from tensorlift._frameworks import Block, Outgoing
 from tensorlift.errors import SafetensorError
 
@@ -115,7 +114,7 @@ def _outgoing(specs: Mapping[str, TensorSpec]) -> dict[str, Outgoing]:
 
 class _AtAddress(Outgoing):
     framework = "none"
-    packed = True
+    contiguous = True
 
     def __init__(self, described: TensorSpec) -> None:
         if not isinstance(described, TensorSpec):

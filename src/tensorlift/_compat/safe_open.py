@@ -1,4 +1,4 @@
-"""`safe_open`."""
+"""safetensors' `safe_open`, which loads a file's tensors as they are asked for."""
 
 import os
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any, Self
 from tensorlift._compat import arguments
 from tensorlift._compat.files import open_file
 from tensorlift._compat.handle import Handle
-from tensorlift._compat.prefetch import DEFAULT_THREADS, PrefetchLoader, prefetch
+from tensorlift._compat.prefetch_loader import DEFAULT_THREADS, PrefetchLoader, prefetch
 from tensorlift._compat.slices import PySafeSlice
 from tensorlift._frameworks import Tensor
 from tensorlift._text import printable
@@ -56,7 +56,7 @@ class safe_open:  # noqa: N801
         # The file closes with its last user, so reads in other threads finish.
         handle, self._handle = self._handle, None
         if handle:
-            handle.reader.stop_predicting()
+            handle.reader.stop_prefetching()
 
     def keys(self) -> list[str]:
         """The tensors' names, sorted."""

@@ -30,7 +30,7 @@ class PySafeSlice:
 
             return slice_of(handle, name, index)
         items = index if isinstance(index, tuple) else (index,)
-        # Paddle does its own indexing in the reference, and so takes more than the others.
+        # Paddle does its own indexing in safetensors, and so takes more than the others.
         if handle.framework == "paddle" and not all(map(_is_plain, items)):
             return handle.tensor(name)[index]
         if any(isinstance(item, bool) for item in items):

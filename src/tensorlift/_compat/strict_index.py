@@ -1,4 +1,4 @@
-"""The indices that the reference refuses outside torch, in its words, which callers match on."""
+"""The indices that safetensors refuses outside torch, in its words, which callers match on."""
 
 import operator
 from typing import Any, NoReturn
@@ -27,7 +27,7 @@ def checked_index(index: Any, shape: list[int]) -> tuple[int | slice, ...]:
         _refuse(items, shape, "more slicing indexes than dimensions in tensor")
     for dimension, (item, size) in reversed(list(enumerate(zip(items, shape, strict=False)))):
         start, stop = (item.start, item.stop) if isinstance(item, slice) else (item, item + 1)
-        # Taking all of an empty dimension is no mistake, though the reference refuses that too.
+        # Taking all of an empty dimension is no mistake, though safetensors refuses that too.
         starts_outside = (start or 0) >= size and (size or start or not isinstance(item, slice))
         if starts_outside or (stop or 0) > size:
             asked = start or 0 if (start or 0) >= size else stop - 1

@@ -1,4 +1,4 @@
-"""The torch tensors that the reference refuses to save, in its words, which callers match on."""
+"""The torch tensors that safetensors refuses to save, in its words, which callers match on."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,10 +8,10 @@ import torch
 from tensorlift._compat.arguments import not_contiguous
 from tensorlift._compat.files import borrow_each
 from tensorlift._compat.raw import MISALIGNED
-from tensorlift._compat.sharing import find_shared_tensors
+from tensorlift._compat.shared_tensors import find_shared_tensors
 from tensorlift._format.dtypes import CODES
 from tensorlift._frameworks import Outgoing
-from tensorlift._frameworks.torch_outgoing import OutgoingTensor
+from tensorlift._frameworks.torch.saving import OutgoingTensor
 from tensorlift._text import quoted
 from tensorlift.errors import SafetensorError, _both
 

@@ -1,4 +1,4 @@
-"""The format's dtypes."""
+"""The format's dtypes, their sizes, and the shapes that frameworks give them."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ class Dtype(NamedTuple):
     name: str | None  # As torch spells it. NumPy and ml_dtypes agree, where they have the type.
 
 
-# In the order in which the reference writes them, which keeps each aligned to its element size.
+# In the order in which safetensors writes them, which keeps each aligned to its element size.
 DTYPES: dict[str, Dtype] = {
     "U64": Dtype(64, "uint64"),
     "I64": Dtype(64, "int64"),
@@ -35,3 +35,25 @@ DTYPES: dict[str, Dtype] = {
 }
 
 CODES = {dtype.name: code for code, dtype in DTYPES.items() if dtype.name}
+
+# What a cast changes. Narrower floats are quantised weights, which mean nothing without scales.
+CASTABLE = frozenset({"F16", "BF16", "F32", "F64"})
+
+
+def item_bytes(code: str) -> int:
+    """An item is what a framework counts: one value, or one pair of 4-bit values."""
+    return max(1, DTYPES[code].bits // 8)
+
+
+def item_shape(code: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """A header's shape in items, or None where its rows do not consist of whole items."""
+    if DTYPES[code].bits >= 8:
+        return shape
+    if code != "F4" or shape[-1] % 2:
+        return None
+    return (*shape[:-1], shape[-1] // 2)
+
+
+def header_shape(code: str, items: tuple[int, ...]) -> tuple[int, ...]:
+    """A lone pair of 4-bit values has no dimension to double, and keeps its empty shape."""
+    return (*items[:-1], 2 * items[-1]) if code == "F4" and items else items

@@ -1,4 +1,4 @@
-"""A header's JSON, read as strictly as the reference reads it."""
+"""A header's JSON, read as strictly as safetensors reads it."""
 
 import json
 import math
@@ -69,7 +69,7 @@ _compact_decoder = msgspec.json.Decoder(dict[str, Entry])
 
 
 def _decode_compact(text: str) -> tuple[Metadata | None, dict[str, Entry]] | None:
-    """The fast route, for headers as the reference writes them. None for all others."""
+    """The fast route, for headers as safetensors writes them. None for all others."""
     metadata = None
     if text.startswith(_METADATA_FIRST + "{"):
         value, end = _strict_decoder.raw_decode(text, len(_METADATA_FIRST))
@@ -97,7 +97,7 @@ def _finite(digits: str) -> float:
 
 
 def _integer(digits: str) -> int | float:
-    # The reference takes -0 and overlong integers for floats, which no count may be.
+    # safetensors takes -0 and overlong integers for floats, which no count may be.
     return _finite(digits) if digits == "-0" or len(digits) > 20 else int(digits)
 
 
@@ -179,7 +179,7 @@ def _are_counts(value: Any) -> bool:
 
 
 def _check_ignored(value: Any, depth: int) -> None:
-    """An unknown field means nothing, but the reference still parses it."""
+    """An unknown field means nothing, but safetensors still parses it."""
     if isinstance(value, str):
         _check_text((value,))
     elif isinstance(value, list | tuple):

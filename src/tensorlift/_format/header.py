@@ -24,7 +24,7 @@ _DAMAGED = "The header is damaged, or the program that wrote it has a fault."
 class Header:
     """Holding one proves that its tensors tile the file's data exactly.
 
-    Errors open with the reference's words, because programs match on them.
+    Errors open with safetensors' words, because programs match on them.
     """
 
     def __init__(self, name: str, size: int, read: Callable[[int, int], bytearray]) -> None:
@@ -51,13 +51,6 @@ class Header:
     def entries(self) -> Mapping[str, Entry]:
         """In the order of the data."""
         return self._entries
-
-    def name_at(self, offset: int) -> str | None:
-        """The tensor that holds a byte of the file."""
-        for name, entry in self._entries.items():
-            if entry.data_offsets[0] <= offset - self._data_start < entry.data_offsets[1]:
-                return name
-        return None
 
     def _refuse(self, kind: str, cause: str) -> NoReturn:
         doing = "deserializing" if self._name == IN_MEMORY else "deserializing header"
@@ -119,7 +112,7 @@ class Header:
 
     def _bytes_needed(self, name: str, entry: Entry) -> int:
         bits = DTYPES[entry.dtype].bits
-        # The reference multiplies from the left in 64 bits, so a later 0 does not undo an overflow.
+        # safetensors multiplies from the left in 64 bits, so a later 0 does not undo an overflow.
         leading = math.prod(itertools.takewhile(bool, entry.shape))
         total = 0 if 0 in entry.shape else leading * bits
         if max(leading, total) >= U64_END:

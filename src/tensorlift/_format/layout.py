@@ -1,4 +1,4 @@
-"""Laying out a new file, byte for byte as the reference does."""
+"""Laying out a new file, byte for byte as safetensors does."""
 
 import math
 from collections.abc import Mapping

@@ -1,6 +1,5 @@
 """Allocating tensors and borrowing their addresses. Each framework is imported on first use."""
 
-import importlib
 import operator
 import sys
 from collections.abc import Mapping
@@ -8,21 +7,32 @@ from typing import Any
 
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.layout import Spec
-from tensorlift._frameworks.base import Device, Tensor, UnsupportedError, Window
-from tensorlift._frameworks.destination import Destination
-from tensorlift._frameworks.outgoing import Block, Outgoing
+from tensorlift._frameworks.borrowed import Block, Outgoing, TargetTensor
+from tensorlift._frameworks.device import (
+    PLACING_ERRORS,
+    Device,
+    Tensor,
+    UnsupportedError,
+    Window,
+    cannot_place,
+    device_for,
+    open_device,
+)
 
 __all__ = [
     "FRAMEWORKS",
+    "PLACING_ERRORS",
     "Block",
-    "Destination",
     "Device",
     "Outgoing",
+    "TargetTensor",
     "Tensor",
     "UnsupportedError",
     "Window",
     "borrow",
+    "cannot_place",
     "declare",
+    "device_for",
     "is_instance",
     "name_of_dtype",
     "open_device",
@@ -30,18 +40,6 @@ __all__ = [
 ]
 
 FRAMEWORKS = ("torch", "numpy", "jax")  # The safetensors-style calls have three more.
-
-
-def open_device(framework: str, device: object) -> Device:
-    try:
-        adapter = importlib.import_module(f"{__name__}.{framework}")
-    except ModuleNotFoundError as error:
-        if error.name != framework:
-            raise
-        advice = f"framework={framework!r} needs it: pip install {framework}, or pass another."
-        raise ModuleNotFoundError(f"{error}. {advice}", name=framework) from None
-    opened: Device = adapter.open_device(device)
-    return opened
 
 
 def is_instance(value: object, framework: str, *names: str) -> bool:
@@ -52,7 +50,7 @@ def is_instance(value: object, framework: str, *names: str) -> bool:
 
 def borrow(value: Any) -> Outgoing:
     if is_instance(value, "torch", "Tensor"):
-        from tensorlift._frameworks.torch_outgoing import OutgoingTensor
+        from tensorlift._frameworks.torch.saving import OutgoingTensor
 
         return OutgoingTensor(value)
     if is_instance(value, "numpy", "ndarray", "generic"):
@@ -69,9 +67,9 @@ def borrow(value: Any) -> Outgoing:
 def state_of(tensors: Any) -> tuple[Mapping[str, Any], set[str]]:
     """The named values of a mapping or a module, and the names best left out where tied."""
     if is_instance(tensors, "torch", "nn.Module"):
-        from tensorlift._frameworks import torch_outgoing
+        from tensorlift._frameworks.torch import saving
 
-        return torch_outgoing.state_of(tensors)
+        return saving.state_of(tensors)
     if not isinstance(tensors, Mapping):
         kind = type(tensors).__name__
         raise TypeError(f"a save takes a mapping of names to tensors, or a module, not {kind}")
@@ -94,9 +92,9 @@ def declare(dtype: Any, shape: tuple[int, ...]) -> tuple[Spec, str | None]:
             raise UnsupportedError(f"{dtype!r} is not one of the codes {', '.join(DTYPES)}")
         return Spec(dtype, shape), None
     if is_instance(dtype, "torch", "dtype"):
-        from tensorlift._frameworks import torch_outgoing
+        from tensorlift._frameworks.torch import saving
 
-        return torch_outgoing.spec_of(dtype, shape), "torch"
+        return saving.spec_of(dtype, shape), "torch"
     from tensorlift._frameworks import numpy
 
     return numpy.spec_of(dtype, shape), "numpy"

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from tensorlift._format.entries import Entry
-from tensorlift._frameworks.base import Tensor, UnsupportedError
+from tensorlift._frameworks.borrowed import Block, Outgoing
+from tensorlift._frameworks.device import Tensor, UnsupportedError
 from tensorlift._frameworks.numpy import NumpyDevice, OutgoingArray, numpy_dtype, spec_of
-from tensorlift._frameworks.outgoing import Block, Outgoing
 
 
 class ConvertingDevice(NumpyDevice):
@@ -31,7 +31,7 @@ class OutgoingConverted(Outgoing):
     """Converted only when its turn comes, so that a save holds few copies at once."""
 
     framework = "numpy"
-    packed = False
+    contiguous = False
 
     def __init__(self, dtype: str, shape: Collection[int], to_numpy: Callable[[], Any]) -> None:
         self.spec = spec_of(dtype, tuple(shape))

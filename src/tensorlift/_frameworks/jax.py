@@ -1,4 +1,4 @@
-"""JAX arrays."""
+"""Allocating JAX arrays for a load, and borrowing them for a save."""
 
 import functools
 import itertools
@@ -13,10 +13,10 @@ import numpy as np
 
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.entries import Entry
-from tensorlift._frameworks.base import Device, Tensor
+from tensorlift._frameworks.borrowed import WINDOW_BYTES, Block, Outgoing
+from tensorlift._frameworks.device import Device, Tensor
 from tensorlift._frameworks.numpy import NumpyDevice, OutgoingArray, numpy_dtype, spec_of
-from tensorlift._frameworks.outgoing import WINDOW_BYTES, Block, Outgoing
-from tensorlift._plan.windows import windows
+from tensorlift._plan.boxes import windows
 
 _ALIGNMENT = 64  # On the CPU, JAX takes over such an array and copies any other.
 # Each shape costs a compilation to allocate on the GPU, which small tensors do not repay.
@@ -114,8 +114,8 @@ class JaxCudaDevice(Device):
                     pool.submit(_allocator, shape, numpy_dtype(code), host.device, host.committed)
 
     def serving(self, entry: Entry, pumped: bool) -> Device:
-        direct = pumped and entry.nbytes >= _LEAST_PUMPED_BYTES
-        return self if direct and entry.dtype not in self.narrowed() else self._through_host
+        straight = pumped and entry.nbytes >= _LEAST_PUMPED_BYTES
+        return self if straight and entry.dtype not in self.narrowed() else self._through_host
 
     def narrowed(self) -> Collection[str]:
         return self._through_host.narrowed()
@@ -150,8 +150,8 @@ class OutgoingJaxArray(Outgoing):
         self.identity = id(array)
         device, *others = array.devices()
         layout = getattr(getattr(array, "format", None), "layout", None)
-        self.packed = getattr(layout, "major_to_minor", None) == tuple(range(array.ndim))
-        self.gpu = cuda_ordinal(device) if self.packed and not others else None
+        self.contiguous = getattr(layout, "major_to_minor", None) == tuple(range(array.ndim))
+        self.gpu = cuda_ordinal(device) if self.contiguous and not others else None
 
     def blocks(self, from_gpu: bool) -> Iterator[Block]:
         array = self._array.block_until_ready()

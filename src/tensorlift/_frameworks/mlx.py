@@ -1,4 +1,4 @@
-"""MLX arrays."""
+"""Loading and saving MLX arrays, by way of NumPy arrays."""
 
 import functools
 from typing import Any
@@ -7,10 +7,10 @@ import mlx.core as mx
 import numpy as np
 
 from tensorlift._format.dtypes import CODES
-from tensorlift._frameworks.base import Device
+from tensorlift._frameworks.borrowed import Outgoing
 from tensorlift._frameworks.converted import ConvertingDevice, OutgoingConverted
+from tensorlift._frameworks.device import Device
 from tensorlift._frameworks.numpy import OutgoingArray
-from tensorlift._frameworks.outgoing import Outgoing
 
 _DTYPES = {
     name: dtype

@@ -1,4 +1,4 @@
-"""NumPy arrays."""
+"""Allocating NumPy arrays for a load, and borrowing them to be filled or saved."""
 
 import functools
 from collections.abc import Iterator
@@ -9,10 +9,9 @@ import numpy as np
 from tensorlift._format.dtypes import CODES, DTYPES
 from tensorlift._format.entries import Entry
 from tensorlift._format.layout import Spec
-from tensorlift._frameworks.base import Device, Tensor, UnsupportedError, Window
-from tensorlift._frameworks.destination import Destination, layout_of
-from tensorlift._frameworks.outgoing import WINDOW_BYTES, Block, Outgoing
-from tensorlift._plan.windows import windows
+from tensorlift._frameworks.borrowed import WINDOW_BYTES, Block, Outgoing, TargetTensor, layout_of
+from tensorlift._frameworks.device import Device, Tensor, UnsupportedError, Window
+from tensorlift._plan.boxes import windows
 from tensorlift._pump import address_of
 
 
@@ -57,7 +56,7 @@ class NumpyDevice(Device):
 _CPU = NumpyDevice()
 
 
-def destination_of(array: Any) -> Destination:
+def describe_target(array: Any) -> TargetTensor:
     if not array.flags.writeable:
         raise UnsupportedError("it is read-only")
     if array.dtype.name not in CODES or hasattr(array, "mask"):
@@ -69,9 +68,11 @@ def destination_of(array: Any) -> Destination:
     steps = zip(array.shape, array.strides, strict=True)
     start = first + sum(min(0, (size - 1) * step) for size, step in steps)
     identity = (first, array.dtype, array.shape, array.strides)
-    packed = array.flags.c_contiguous and array.dtype.isnative
+    contiguous = array.flags.c_contiguous and array.dtype.isnative
     span = range(start, start + extent)
-    return Destination(array, _CPU, array.shape, array.dtype.name, identity, span, dense, packed)
+    return TargetTensor(
+        array, _CPU, array.shape, array.dtype.name, identity, span, dense, contiguous
+    )
 
 
 def spec_of(dtype: Any, shape: tuple[int, ...]) -> Spec:
@@ -90,11 +91,11 @@ class OutgoingArray(Outgoing):
         self._array = array = np.asarray(array)
         self.spec = spec_of(array.dtype, array.shape)
         self.identity = (array.ctypes.data, array.dtype, array.shape, array.strides)
-        self.packed = array.flags.c_contiguous and array.dtype.isnative
+        self.contiguous = array.flags.c_contiguous and array.dtype.isnative
 
     def blocks(self, from_gpu: bool) -> Iterator[Block]:
         array = self._array
-        if self.packed:
+        if self.contiguous:
             yield Block(array, array.ctypes.data, array.nbytes)
             return
         for window in windows(array.shape, WINDOW_BYTES // array.itemsize):

@@ -1,4 +1,4 @@
-"""PaddlePaddle tensors."""
+"""Loading and saving PaddlePaddle tensors, by way of NumPy arrays."""
 
 import ctypes
 import functools
@@ -8,9 +8,9 @@ import numpy as np
 import paddle
 
 from tensorlift._format.dtypes import CODES
-from tensorlift._frameworks.base import Device
+from tensorlift._frameworks.borrowed import Outgoing
 from tensorlift._frameworks.converted import ConvertingDevice, OutgoingConverted
-from tensorlift._frameworks.outgoing import Outgoing
+from tensorlift._frameworks.device import Device
 
 # Paddle names the wider unsigned types, but cannot allocate them.
 _DTYPES = [
@@ -34,9 +34,9 @@ def _from_numpy(place: str, array: Any) -> Any:
 
 def borrow(tensor: Any) -> Outgoing:
     def to_numpy() -> Any:
-        packed = tensor.detach().cpu().contiguous()
-        content = np.empty(int(packed.size) * packed.element_size(), np.uint8)
-        ctypes.memmove(content.ctypes.data, packed.data_ptr(), content.nbytes)
+        dense = tensor.detach().cpu().contiguous()
+        content = np.empty(int(dense.size) * dense.element_size(), np.uint8)
+        ctypes.memmove(content.ctypes.data, dense.data_ptr(), content.nbytes)
         return content
 
     return OutgoingConverted(str(tensor.dtype).rpartition(".")[2], tensor.shape, to_numpy)

@@ -1,4 +1,4 @@
-"""TensorFlow tensors."""
+"""Loading and saving TensorFlow tensors, by way of NumPy arrays."""
 
 import functools
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 from tensorlift._format.dtypes import CODES
-from tensorlift._frameworks.base import Device
+from tensorlift._frameworks.borrowed import Outgoing
 from tensorlift._frameworks.converted import ConvertingDevice, OutgoingConverted
-from tensorlift._frameworks.outgoing import Outgoing
+from tensorlift._frameworks.device import Device
 
 
 @functools.cache

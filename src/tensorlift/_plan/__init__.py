@@ -1,1 +1,1 @@
-"""Pure functions that turn a request into tables of copies."""
+"""Pure geometry: regions of tensors, batches, shards, and who reads what."""

@@ -1,11 +1,15 @@
 """Splitting a load into batches, so that allocating one overlaps with copying the one before."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tensorlift._plan.boxes import windows_with_sizes
 
 # Small at first, so that the link starts early. Each batch then buys time to allocate the next.
 _FIRST_BYTES = 16 << 20
 _MOST_BYTES = 1 << 30
-MOST_TENSORS = 128
+_MOST_TENSORS = 128
+_SLAB_ALIGNMENT = 16
 
 
 class Batcher:
@@ -22,10 +26,55 @@ class Batcher:
             filled += size
             if (
                 filled >= self._target_bytes
-                or stop - start == MOST_TENSORS
+                or stop - start == _MOST_TENSORS
                 or stop == len(sizes)
                 or filled + sizes[stop] > self._most_bytes
             ):
                 yield slice(start, stop)
                 self._target_bytes = max(self._target_bytes, 2 * filled)
                 start, filled = stop, 0
+
+
+class Sizes(NamedTuple):
+    """Of a tensor that passes through a slab of scratch memory."""
+
+    shape: tuple[int, ...]
+    item_bytes: int
+    nbytes: int
+    new_bytes: int  # What is allocated for it, with its first piece.
+
+
+class Piece(NamedTuple):
+    """A window of such a tensor."""
+
+    tensor: int  # Its number.
+    window: tuple[slice, ...]
+    position: int  # Among the bytes of the tensor.
+    nbytes: int
+    start: int  # In the slab.
+
+
+def fill_slabs(
+    tensors: Sequence[Sizes], most_bytes: float, slab_bytes: int
+) -> Iterator[list[Piece]]:
+    """Batches that each fit one slab, and allocate up to `most_bytes` or one tensor."""
+    pieces: list[Piece] = []
+    start = allocated = 0
+    for number, tensor in enumerate(tensors):
+        position = 0
+        for window, items in windows_with_sizes(tensor.shape, slab_bytes // tensor.item_bytes):
+            nbytes = min(items * tensor.item_bytes, tensor.nbytes)
+            new = 0 if position else tensor.new_bytes
+            held = max(allocated, tensors[pieces[0].tensor].new_bytes if pieces else 0)
+            full = start + nbytes > slab_bytes or (new and held + new > most_bytes)
+            if pieces and (full or len(pieces) == _MOST_TENSORS):
+                yield pieces
+                pieces, start, allocated = [], 0, 0
+            pieces.append(Piece(number, window, position, nbytes, start))
+            position, start, allocated = position + nbytes, aligned(start + nbytes), allocated + new
+    yield pieces
+
+
+def aligned(nbytes: int) -> int:
+    """Rounds up to where the next piece of a slab starts."""
+    return -(-nbytes // _SLAB_ALIGNMENT) * _SLAB_ALIGNMENT

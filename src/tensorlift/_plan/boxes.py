@@ -1,11 +1,11 @@
-"""Parts of a tensor, as one ascending range of indices for each dimension."""
+"""Rectangular parts of a tensor: boxes of indices, and windows that fit a buffer."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from tensorlift._plan.windows import windows
-
+# One ascending range of indices for each dimension.
 Box: TypeAlias = tuple[range, ...]
 
 
@@ -59,3 +59,23 @@ def pieces_of(box: Box, most_items: int) -> Iterator[Box]:
     """In row-major order."""
     for window in windows(shape_of(box), most_items):
         yield (*(taken[cut] for taken, cut in zip(box, window, strict=False)), *box[len(window) :])
+
+
+def windows(shape: Sequence[int], most_elements: int) -> Iterator[tuple[slice, ...]]:
+    """Indices that cover a tensor in row-major order, each at most so many elements."""
+    return (window for window, _ in windows_with_sizes(shape, most_elements))
+
+
+def windows_with_sizes(
+    shape: Sequence[int], most_elements: int
+) -> Iterator[tuple[tuple[slice, ...], int]]:
+    if (whole := math.prod(shape)) <= most_elements:
+        yield (), whole
+        return
+    cut = next(d for d in range(len(shape)) if math.prod(shape[d + 1 :]) <= most_elements)
+    inner = math.prod(shape[cut + 1 :])
+    step = most_elements // inner
+    for outer in itertools.product(*map(range, shape[:cut])):
+        leading = tuple(slice(at, at + 1) for at in outer)
+        for start in range(0, shape[cut], step):
+            yield (*leading, slice(start, start + step)), inner * min(step, shape[cut] - start)

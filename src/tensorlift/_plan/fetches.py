@@ -1,7 +1,7 @@
 """Turning a table of copies into few requests for ranges of a remote file."""
 
 import bisect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 # Inside a tensor, a request for each run would be thousands of requests.
@@ -20,14 +20,16 @@ class Segment(NamedTuple):
 
 
 def plan_fetches(
-    table: Sequence[int], patterns: Mapping[int, Sequence[int]], most_bytes: int
+    rows: Iterable[tuple[int, int, Sequence[int]]], most_bytes: int
 ) -> Iterator[list[Segment]]:
-    """Each list ascends, and is served by one request from its first byte to its last."""
+    """`rows` gives the offset, the bytes and the pattern of each copy.
+
+    Each list ascends, and is served by one request from its first byte to its last.
+    """
     fetch: list[Segment] = []
     wasted = 0
-    for row in range(len(table) // 4):
-        offset, nbytes = table[4 * row : 4 * row + 2]
-        for segment in _segments(row, offset, nbytes, patterns.get(row), most_bytes):
+    for row, (offset, nbytes, pattern) in enumerate(rows):
+        for segment in _segments(row, offset, nbytes, pattern, most_bytes):
             if fetch:
                 gap, span = segment.begin - fetch[-1].end, segment.end - fetch[0].begin
                 cheap = gap <= _TINY_GAP_BYTES or (wasted + gap) * _USEFUL_PER_WASTED_BYTE <= span
@@ -42,7 +44,7 @@ def plan_fetches(
 
 
 def _segments(
-    row: int, offset: int, nbytes: int, pattern: Sequence[int] | None, most_bytes: int
+    row: int, offset: int, nbytes: int, pattern: Sequence[int], most_bytes: int
 ) -> Iterator[Segment]:
     first, run, *numbers = pattern or (0, nbytes or 1)
     levels = list(zip(numbers[::2], numbers[1::2], strict=True))[::-1]

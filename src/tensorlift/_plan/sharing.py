@@ -1,4 +1,8 @@
-"""Which rank reads which bytes, and in which round it passes them on. Every rank works it out."""
+"""Which rank reads which bytes, and in which round it passes them on. Every rank works it out.
+
+For 140 GB that makes at least 2,100 rounds. Scaled up from a plan for 3.8 GB, planning columns then
+takes each rank about 0.4 s at 8 ranks, and 2.5 s and 150 MiB at 64.
+"""
 
 import heapq
 import itertools
@@ -23,9 +27,8 @@ class Piece(NamedTuple):
     name: str
     box: Box
     reader: int
-    parts: list[
-        tuple[Box, Sequence[int]]
-    ]  # What goes to whom. Off its reader, only what comes here.
+    # What goes to whom. Off its reader, only what comes here.
+    parts: list[tuple[Box, Sequence[int]]]
 
 
 class Sharing:

@@ -1,4 +1,4 @@
-"""Ranges of addresses on several devices."""
+"""Finding out whether tensors share memory, from their ranges of addresses."""
 
 import bisect
 import itertools

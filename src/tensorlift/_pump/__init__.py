@@ -1,36 +1,26 @@
-"""Runs tables of copies. It knows addresses and descriptors, and no tensors and no format."""
+"""The pump runs tables of copies. It knows addresses and files, and no tensors and no format."""
 
-import atexit
-
-from tensorlift._pump._native import (
-    Access,
-    Failure,
-    File,
-    address_of,
-    crc32c,
-    crc32c_share,
-    prefer_huge_pages,
-    release,
-)
-from tensorlift._pump.job import Job, Pattern, Stop, extend_checksum, gpu_problem, stop_for_exit
+from tensorlift._pump._native import address_of, crc32c, crc32c_share, prefer_huge_pages, release
+from tensorlift._pump.job import InlineJob, Job
+from tensorlift._pump.native import File, NativeJob, extend_checksum, pump_reaches
 from tensorlift._pump.settings import IO
+from tensorlift._pump.table import Access, Copy, CopyTable, Pattern
 
 __all__ = [
     "IO",
     "Access",
-    "Failure",
+    "Copy",
+    "CopyTable",
     "File",
+    "InlineJob",
     "Job",
+    "NativeJob",
     "Pattern",
-    "Stop",
     "address_of",
     "crc32c",
     "crc32c_share",
     "extend_checksum",
-    "gpu_problem",
     "prefer_huge_pages",
+    "pump_reaches",
     "release",
 ]
-
-# Copies must end while their tensors and the driver still exist.
-atexit.register(stop_for_exit)

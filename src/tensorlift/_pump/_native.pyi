@@ -1,4 +1,5 @@
-import enum
+"""The compiled module, which native/module.cpp defines."""
+
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -7,31 +8,21 @@ from numpy.typing import NDArray
 from typing_extensions import Buffer
 
 class Failure(Exception):  # noqa: N818
-    """Its arguments are the fields of `job.Stop`."""
-
-class Access(enum.Enum):
-    BUFFERED = 0
-    FILL_CACHE = 1
-    DIRECT = 2
-    WRITE = 3
-    WRITE_THROUGH = 4
+    """Its arguments are the fields of the struct in native/failure.h, with the kind by name."""
 
 class File:
     @classmethod
     def adopt(cls, descriptor: int, size: int, /) -> Self: ...
     @classmethod
-    def in_memory(cls, content: Buffer, /) -> Self: ...
+    def in_memory(cls, content: Buffer, begin: int, /) -> Self: ...
     @classmethod
     def at_address(cls, address: int, size: int, /) -> Self: ...
-    @classmethod
-    def part_in_memory(cls, content: Buffer, begin: int, /) -> Self: ...
-    def share(self) -> Self: ...
     def fileno(self) -> int: ...
     def reserve(self) -> None: ...
     def read_into(self, offset: int, target: Buffer, pattern: Sequence[int], /) -> None: ...
     def map_privately(self) -> NDArray[np.uint8]: ...
     def cached_share(self) -> float | None: ...
-    def supports_direct(self) -> bool: ...
+    def can_bypass_cache(self) -> bool: ...
     def close(self) -> None: ...
 
 class Job:
@@ -40,20 +31,10 @@ class Job:
         self,
         file: File,
         table: Buffer,
-        access: Access,
+        access: int,
         gpu: int,
         stream: int,
         owner: object,
-        patterns: Mapping[int, Sequence[int]],
-        /,
-    ) -> None: ...
-    def guess(
-        self,
-        file: File,
-        offset: int,
-        length: int,
-        access: Access,
-        gpu: int,
         patterns: Mapping[int, Sequence[int]],
         /,
     ) -> None: ...

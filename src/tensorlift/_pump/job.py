@@ -1,101 +1,65 @@
-"""One caller's work on the pump."""
+"""`Job`, the protocol for running tables of copies, and its simplest implementation."""
 
-import contextlib
-import threading
-import time
-import weakref
-from array import array
-from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, NamedTuple, TypeAlias
+from collections import deque
+from typing import Protocol, cast
 
-from tensorlift._pump import _native
-from tensorlift._pump.settings import Settings
-
-# Python runs signal handlers between waits, so this is how long Ctrl-C can take.
-_WAIT_MICROSECONDS = 50_000
-_EXIT_PATIENCE_SECONDS = 2
-
-# Runs of bytes that lie apart in the file: the first byte wanted, counting those of the runs alone,
-# the length of a run, and then a count and a stride for each level of their grid, outermost first.
-Pattern: TypeAlias = tuple[int, ...]
-
-_callers: weakref.WeakKeyDictionary["Job", threading.Thread] = weakref.WeakKeyDictionary()
+from tensorlift._progress import Reporter
+from tensorlift._pump._native import crc32c
+from tensorlift._pump.native import File
+from tensorlift._pump.table import CopyTable
 
 
-class Stop(NamedTuple):
-    """Why the pump stopped: the arguments of a `Failure`."""
+class Job(Protocol):
+    """Runs one call's tables. It raises tensorlift's public errors, and must then be closed."""
 
-    kind: Literal["system", "end_of_file", "driver", "misuse", "exiting"]
-    detail: str
-    errno: int
-    batch: int
-    offset: int
+    def submit(self, table: CopyTable) -> None:
+        """Queues a table without waiting. Tables are numbered from 0."""
 
+    def start(self) -> None:
+        """Starts those tables that would otherwise wait for the next `wait`."""
 
-def gpu_problem(ordinal: int) -> str | None:
-    """Why the pump cannot reach this GPU, or None if it can."""
-    try:
-        _native.bind_gpu(ordinal)
-    except _native.Failure as failure:
-        return Stop(*failure.args).detail
-    return None
+    def wait(self, count: int | None = None, report: Reporter = None) -> None:
+        """Returns when the first `count` tables are complete, or by default all of them."""
 
+    def checksums(self, number: int) -> list[int]:
+        """The CRC32C of each row of a complete table, for a job that was opened to sum them."""
 
-def stop_for_exit() -> None:
-    """Drains every job. A daemon thread that waits for one gets SystemExit."""
-    callers = [_callers.get(job) for reference in _callers.keyrefs() if (job := reference())]
-    _native.stop_for_exit()
-    # torch aborts the process if such a thread is still freeing tensors when Python finalises.
-    deadline = time.monotonic() + _EXIT_PATIENCE_SECONDS
-    for caller in callers:
-        if caller and caller.daemon:
-            with contextlib.suppress(RuntimeError, AssertionError):  # Not started by Python.
-                caller.join(max(0, deadline - time.monotonic()))
+    def close(self) -> None:
+        """Abandons what is left. Nothing is still copying when this returns."""
 
 
-def extend_checksum(before: int, part: int, part_bytes: int) -> int:
-    """The CRC32C of two stretches, one after the other, from that of each."""
-    return _native.crc32c_share(before, part_bytes) ^ part
+class InlineJob:
+    """Reads into host buffers on the calling thread, for `IO(pump=False)`."""
 
+    def __init__(self, checksums: bool) -> None:
+        self._summing = checksums
+        self._pending: deque[CopyTable] = deque()
+        self._checksums: list[list[int]] = []  # Of each complete table.
+        self._done_bytes = 0
 
-class Job:
-    """Batches of copies that run in the background. Nothing is still copying after `close`."""
+    def submit(self, table: CopyTable) -> None:
+        self._pending.append(table)
 
-    def __init__(self, settings: Settings, checksums: bool = False) -> None:
-        self._native = _native.Job(*settings, checksums)
-        self._batches = 0
-        # Bound directly, so that no bytecode, and so no second Ctrl-C, comes before the drain.
-        self.close = self._native.close
-        self.checksums = self._native.checksums
-        self.start = self._native.start
-        self.prepare = self._native.prepare
-        self.guess = self._native.guess
+    def start(self) -> None:
+        """Nothing runs in the background."""
 
-    def add(
-        self,
-        file: _native.File,
-        table: list[int],
-        access: _native.Access,
-        owners: Iterable[object],
-        gpu: int | None = None,
-        stream: int = 0,
-        patterns: Mapping[int, Pattern] | None = None,
-    ) -> None:
-        """Queues rows of (file offset, bytes, address, length of the memory there).
-
-        `owners` keep that memory alive, and are held until it is filled. `patterns` holds those
-        of the rows that have one, by their number.
-        """
-        _callers[self] = threading.current_thread()
-        rows = array("Q", table)
-        ordinal = -1 if gpu is None else gpu
-        self._native.add(file, rows, access, ordinal, stream, tuple(owners), patterns or {})
-        self._batches += 1
-
-    def wait(self, report: Callable[[int], None] | None = None, batches: int | None = None) -> None:
-        """Returns when the first batches are complete, passing the bytes done to `report`."""
-        done = False
-        while not done:
-            done = self._native.wait(batches or self._batches, _WAIT_MICROSECONDS)
+    def wait(self, count: int | None = None, report: Reporter = None) -> None:
+        while self._pending and (count is None or len(self._checksums) < count):
+            self._checksums.append(self._read(self._pending.popleft()))
             if report:
-                report(self._native.finished_bytes())
+                report(self._done_bytes)
+
+    def checksums(self, number: int) -> list[int]:
+        return self._checksums[number]
+
+    def close(self) -> None:
+        self._pending.clear()
+
+    def _read(self, table: CopyTable) -> list[int]:
+        checksums = []
+        for row in table.rows:
+            target = memoryview(row.owner)[row.start : row.start + row.nbytes]
+            cast(File, table.file).read_into(row.offset, target, row.pattern, row.tensor_name)
+            checksums += [crc32c(target)] if self._summing else []
+            self._done_bytes += row.nbytes
+        return checksums

@@ -1,10 +1,12 @@
-"""Tuning, and the choices made where there is none."""
+"""`IO`, and the pump's default settings: threads, chunks, slots, and the use of the page cache."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from tensorlift._pump.machine import usable_cpus
+from tensorlift._os.machine import available_memory, usable_cpus
+from tensorlift._pump.table import Access, FileLike
 
 _LIMITS = {"threads": (1, 256), "chunk_bytes": (64 << 10, 256 << 20)}
 
@@ -17,6 +19,8 @@ _LOADS_TO_REPAY_A_SLOT = 8
 _DISK_THREADS_PER_CPU = 4
 # One writes under the file's lock while the others fetch and sum their next chunks.
 _WRITERS_PER_FILE = 4
+# Filling all of the available memory would push out the start of the same checkpoint.
+_USABLE_SHARE = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,3 +92,31 @@ def choose_settings(io: IO, total_bytes: int, *, gpu: bool, from_disk: bool) -> 
         1 + total_bytes // (_LOADS_TO_REPAY_A_SLOT * chunk_bytes),
     )
     return Settings(threads, chunk_bytes, slots)
+
+
+def choose_access(
+    reads: Sequence[tuple[FileLike, int]], io: IO, *, tensors_in_host_memory: bool
+) -> list[Access]:
+    """Whether to read from the page cache, into it or past it, for each file and its bytes."""
+    if io.cache == "bypass":
+        return [_past_cache(file) for file, _ in reads]
+
+    shares = [file.cached_share() for file, _ in reads]
+    if all(share == 1 for share in shares):
+        return [Access.READ] * len(reads)
+    needed = sum(size for _, size in reads) * (2 if tensors_in_host_memory else 1)
+    keep = io.cache == "keep" or needed <= available_memory() * _USABLE_SHARE
+
+    def choose(file: FileLike, share: float | None) -> Access:
+        # Where the kernel does not say, as on tmpfs and FUSE, plain reads are the safe choice.
+        if share is None or share == 1:
+            return Access.READ
+        if keep:
+            return Access.FILL_CACHE
+        return Access.READ if share > 0.5 else _past_cache(file)
+
+    return [choose(file, share) for (file, _), share in zip(reads, shares, strict=True)]
+
+
+def _past_cache(file: FileLike) -> Access:
+    return Access.BYPASS_CACHE if file.can_bypass_cache() else Access.READ

@@ -1,1 +1,1 @@
-"""Where bytes live."""
+"""Finding and opening checkpoints, local or remote, and committing saves."""

@@ -1,4 +1,4 @@
-"""obstore, and its errors without the secrets that their text can hold."""
+"""Making requests through obstore, and wording its errors without the secrets in their text."""
 
 import errno
 import importlib
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tensorlift._text import printable
-from tensorlift.errors import TransferError, _both
+from tensorlift.errors import TransferError, _os_error
 
 _Result = TypeVar("_Result")
 
@@ -78,11 +78,6 @@ def changed(name: str) -> ChangedError:
     )
 
 
-def refusal(number: int, name: str, cause: str) -> Exception:
-    kind: type = type(OSError(number, ""))
-    return _both(TransferError, kind)(number, cause, name)
-
-
 def _worded(name: str, doing: str, kind: str, text: str) -> Exception:
     # Only these parts are taken: the body of an answer can repeat a signature.
     status = re.search(r"status code: ([0-9]{3}[A-Za-z ]*)", text)
@@ -93,9 +88,9 @@ def _worded(name: str, doing: str, kind: str, text: str) -> Exception:
     if kind == "PreconditionError":
         return changed(name)
     if kind == "FileNotFoundError" or (status and status[1].startswith("404")):
-        return refusal(errno.ENOENT, name, f"No such object: {answer or 'it is not there'}")
+        return _os_error(errno.ENOENT, f"No such object: {answer or 'it is not there'}", name)
     if kind in ("PermissionDeniedError", "UnauthenticatedError"):
-        return refusal(errno.EACCES, name, f"Access denied: {answer}. Check the credentials")
+        return _os_error(errno.EACCES, f"Access denied: {answer}. Check the credentials", name)
     cause = next((advice for words, advice in _ADVICE.items() if words in text), None)
     summary = re.sub(r"\S+://\S+|\?\S+", "...", text.partition("\n")[0])[:200]
     error = EmptyRangeError if status and status[1].startswith("416") else TransferError

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 
-from tensorlift._storage.remote import without_secrets
-from tensorlift._storage.remote.client import needs, refusal
+from tensorlift._storage.local.source import LocalSource
+from tensorlift._storage.remote.client import needs
 from tensorlift._storage.remote.source import Address, RemoteSource
-from tensorlift._storage.remote.trees import Tree, WebTree
-from tensorlift._storage.source import Source
-from tensorlift._text import printable, quoted
-from tensorlift.errors import TransferError
+from tensorlift._storage.remote.trees import RemoteTree, WebTree
+from tensorlift._storage.tree import Source
+from tensorlift._text import printable, quoted, without_secrets
+from tensorlift.errors import TransferError, _os_error
 
 _Result = TypeVar("_Result")
 
@@ -28,9 +28,7 @@ _COMMIT = re.compile("[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 20
 
 
-class HubTree(Tree):
-    changes = False
-
+class HubTree(RemoteTree):
     def __init__(self, location: str) -> None:
         found = _LOCATION.fullmatch(location)
         revision = unquote(found[3] or "main") if found else ""
@@ -55,17 +53,21 @@ class HubTree(Tree):
     def name(self, key: str) -> str:
         return f"{self._root}@{self.commit}/{key}"
 
-    def names(self, folder: str) -> list[str]:
+    def names(self, folder: str) -> list[str] | None:
         if self._files is None:
             cached = self._cached(folder)
             if not cached.exists():
                 raise self._not_cached(self.name(folder))
-            return os.listdir(cached) if cached.is_dir() else []
-        return [posixpath.basename(it) for it in self._files if posixpath.dirname(it) == folder]
+            return os.listdir(cached) or None if cached.is_dir() else None
+        inside = (it for it in self._files if posixpath.dirname(it) == folder)
+        return list(map(posixpath.basename, inside)) or None
 
-    def open(self, key: str) -> Source | RemoteSource:
+    def still_holds(self, key: str, source: Source) -> bool:
+        return True  # A commit never changes.
+
+    def open(self, key: str) -> Source:
         if self._cached(key).is_file():
-            return Source.from_path(str(self._cached(key)))
+            return LocalSource.from_path(str(self._cached(key)))
         if self._files is None:
             raise self._not_cached(self.name(key))
         return RemoteSource(self.name(key), self._address(key), partial(self._address, key))
@@ -106,7 +108,7 @@ class HubTree(Tree):
         return web.address(web.key)
 
     def _not_cached(self, name: str) -> Exception:
-        return refusal(errno.ENOENT, name, "Not in the local cache, and the Hub is offline")
+        return _os_error(errno.ENOENT, "Not in the local cache, and the Hub is offline", name)
 
 
 def _asking(name: str, request: Callable[[], _Result]) -> _Result:
@@ -119,9 +121,9 @@ def _asking(name: str, request: Callable[[], _Result]) -> _Result:
             getattr(getattr(error, "response", 0), "status_code", 0),
         )
     if kind == "GatedRepoError" or status == 403:
-        raise refusal(errno.EACCES, name, "Access denied. Log in with a token that may read it")
+        raise _os_error(errno.EACCES, "Access denied. Log in with a token that may read it", name)
     if status in (401, 404):
         cause = f"Not on the Hub, or private and not open to your token ({kind})"
-        raise refusal(errno.ENOENT, name, cause)
+        raise _os_error(errno.ENOENT, cause, name)
     cause = f"it answers {status}" if status else kind
     raise TransferError(f"{printable(name)}: cannot ask the Hub: {cause}.")

@@ -1,22 +1,22 @@
-"""A job whose tables may read remote files. It stands in for the pump's own."""
+"""`RemoteJob`: the `Job` for tables whose files are in a bucket or on a web server."""
 
 import ctypes
 import mmap
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
 
+from tensorlift._os import memory
 from tensorlift._plan.fetches import Segment, plan_fetches
+from tensorlift._progress import Reporter
 from tensorlift._pump import (
     IO,
     Access,
-    Failure,
+    CopyTable,
     File,
-    Job,
-    Pattern,
-    Stop,
+    NativeJob,
     address_of,
     crc32c_share,
     prefer_huge_pages,
@@ -28,7 +28,7 @@ from tensorlift._storage.remote.threads import Requests
 _THREADS = 32
 _LEAST_REQUEST_BYTES = 2 << 20
 _BUFFERED_REQUEST_BYTES = 8 << 20  # Each thread has one such buffer.
-_DIRECT_REQUEST_BYTES = 32 << 20
+_STRAIGHT_REQUEST_BYTES = 32 << 20
 _REQUESTS_PER_BATCH = 8
 _WAIT_SECONDS = 0.05
 
@@ -39,14 +39,9 @@ class _ClosedError(Exception):
 
 @dataclass
 class _Batch:
-    number: int
-    table: list[int]
-    patterns: Mapping[int, Pattern]
-    owners: object
-    gpu: int | None
-    stream: int
-    checksums: list[int] = field(default_factory=list)
-    unfinished: int = 0
+    table: CopyTable | None  # None once it is complete, which lets its tensors go.
+    checksums: list[int]
+    unfinished: int
 
 
 class RemoteJob:
@@ -62,44 +57,21 @@ class RemoteJob:
         self._failure: BaseException | None = None
         self._closed = False
 
-    def add(
-        self,
-        file: File | RemoteSource,
-        table: list[int],
-        access: Access,
-        owners: Iterable[object],
-        gpu: int | None = None,
-        stream: int = 0,
-        patterns: Mapping[int, Pattern] | None = None,
-    ) -> None:
-        if any(nbytes > room for nbytes, room in zip(table[1::4], table[3::4], strict=True)):
-            raise Failure(
-                *Stop("misuse", "a copy does not fit its memory", 0, len(self._batches), 0)
-            )
-        batch = _Batch(len(self._batches), table, patterns or {}, tuple(owners), gpu, stream)
-        batch.checksums = [0] * (len(table) // 4)
+    def submit(self, table: CopyTable) -> None:
+        batch = _Batch(table, [0] * len(table.rows), 0)
         self._batches.append(batch)
-        direct = gpu is None and not patterns and not self._summing
-        most = _DIRECT_REQUEST_BYTES if direct else _BUFFERED_REQUEST_BYTES
-        size = min(most, max(_LEAST_REQUEST_BYTES, sum(table[1::4]) // _REQUESTS_PER_BATCH))
-        tasks: list[Callable[[], None]]
-        if isinstance(file, RemoteSource):
-            fetches = plan_fetches(table, batch.patterns, self._io.chunk_bytes or size)
-            serve = self._fetch_directly if direct else self._fetch_through_buffer
-            tasks = [partial(serve, batch, file, fetch) for fetch in fetches]
-        else:
-            tasks = [partial(self._read_locally, batch, file, access)]
-        for address, nbytes in zip(table[2::4], table[1::4], strict=True) if gpu is None else ():
-            prefer_huge_pages(address, nbytes)
+        tasks = self._tasks_for(batch, table)
+        for row in table.rows if table.gpu is None else ():
+            prefer_huge_pages(row.address + row.start, row.nbytes)
         batch.unfinished = len(tasks)
         for task in tasks:
             self._requests.submit(partial(self._run, batch, task))
 
     def start(self) -> None:
-        """Requests start when they are added."""
+        """Requests start when they are submitted."""
 
-    def wait(self, report: Callable[[int], None] | None = None, batches: int | None = None) -> None:
-        wanted = batches or len(self._batches)
+    def wait(self, count: int | None = None, report: Reporter = None) -> None:
+        wanted = len(self._batches) if count is None else count
         while self._complete < wanted:
             with self._changed:
                 if self._batches[self._complete].unfinished and not self._failure:
@@ -107,13 +79,13 @@ class RemoteJob:
                 if self._failure:
                     raise self._failure
                 if not (batch := self._batches[self._complete]).unfinished:
-                    batch.owners, batch.table = None, []
+                    batch.table = None
                     self._complete += 1
             if report:
                 report(self._done_bytes)
 
-    def checksums(self, batch: int) -> list[int]:
-        return self._batches[batch].checksums
+    def checksums(self, number: int) -> list[int]:
+        return self._batches[number].checksums
 
     def close(self) -> None:
         """Requests that are still running are abandoned, and write nothing more."""
@@ -122,15 +94,25 @@ class RemoteJob:
             self._requests.drop_waiting()
             self._changed.wait_for(lambda: not self._writers)
         for batch in self._batches:
-            batch.owners = None
+            batch.table = None
         self._buffers.clear()
+
+    def _tasks_for(self, batch: _Batch, table: CopyTable) -> list[Callable[[], None]]:
+        if not isinstance(table.file, RemoteSource):  # A checkpoint may have local files too.
+            return [partial(self._read_locally, batch)]
+        patterned = any(row.pattern for row in table.rows)
+        straight = table.gpu is None and not patterned and not self._summing
+        most = _STRAIGHT_REQUEST_BYTES if straight else _BUFFERED_REQUEST_BYTES
+        size = min(most, max(_LEAST_REQUEST_BYTES, table.nbytes // _REQUESTS_PER_BATCH))
+        rows = ((row.offset, row.nbytes, row.pattern) for row in table.rows)
+        serve = self._fetch_straight if straight else self._fetch_through_buffer
+        fetches = plan_fetches(rows, self._io.chunk_bytes or size)
+        return [partial(serve, batch, table.file, fetch) for fetch in fetches]
 
     def _run(self, batch: _Batch, task: Callable[[], None]) -> None:
         try:
             task()
         except BaseException as error:
-            if isinstance(error, Failure):
-                error.args = Stop(*error.args)._replace(batch=batch.number)
             self._requests.drop_waiting()
             with self._changed:
                 self._failure = self._failure or error
@@ -141,13 +123,14 @@ class RemoteJob:
                 self._changed.notify_all()
 
     @contextmanager
-    def _writing(self, nbytes: int) -> Iterator[None]:
+    def _writing(self, batch: _Batch, nbytes: int) -> Iterator[CopyTable]:
+        """Only inside this may a thread hold the table: an abandoned request must not keep it."""
         with self._changed:
-            if self._closed:
+            if self._closed or batch.table is None:
                 raise _ClosedError
             self._writers += 1
         try:
-            yield
+            yield batch.table
         finally:
             with self._changed:
                 self._writers -= 1
@@ -155,21 +138,27 @@ class RemoteJob:
                 if self._closed:
                     self._changed.notify_all()
 
-    def _fetch_directly(self, batch: _Batch, source: RemoteSource, fetch: list[Segment]) -> None:
+    def _fetch_straight(self, batch: _Batch, source: RemoteSource, fetch: list[Segment]) -> None:
         at, pending = fetch[0].begin, 0
         for piece in source.fetch(at, fetch[-1].end):
-            start, end, copies = address_of(piece), at + len(piece), []
+            end, parts = at + len(piece), []
             while pending < len(fetch) and (segment := fetch[pending]).begin < end:
-                first = max(segment.begin, at)
-                target = batch.table[4 * segment.row + 2] + segment.position + first - segment.begin
-                copies.append((target, start + first - at, min(segment.end, end) - first))
+                first, last = max(segment.begin, at), min(segment.end, end)
+                position = segment.position + first - segment.begin
+                parts.append(Segment(segment.row, position, last - first, first, last))
                 if segment.end > end:
                     break
                 pending += 1
-            with self._writing(sum(nbytes for _, _, nbytes in copies)):
-                for copy in copies:
-                    ctypes.memmove(*copy)
+            self._store(batch, parts, address_of(piece) - at)
             at = end
+
+    def _store(self, batch: _Batch, parts: list[Segment], file_address: int) -> None:
+        """`file_address` is where the file's first byte would lie, had it been fetched."""
+        with self._writing(batch, sum(part.nbytes for part in parts)) as table:
+            for part in parts:
+                row = table.rows[part.row]
+                target = row.address + row.start + part.position
+                ctypes.memmove(target, file_address + part.begin, part.nbytes)
 
     def _fetch_through_buffer(
         self, batch: _Batch, source: RemoteSource, fetch: list[Segment]
@@ -178,50 +167,48 @@ class RemoteJob:
         try:
             buffer = self._buffers.pop()
         except IndexError:
-            buffer = mmap.mmap(
-                -1, self._io.chunk_bytes or _BUFFERED_REQUEST_BYTES, mmap.MAP_PRIVATE
-            )
+            buffer = memory.allocate(self._io.chunk_bytes or _BUFFERED_REQUEST_BYTES)
         for piece in source.fetch(begin, fetch[-1].end):
-            if self._closed:
-                raise _ClosedError
+            self._raise_if_closed()
             ctypes.memmove(address_of(buffer) + filled, piece, len(piece))
             filled += len(piece)
-
-        table: list[int] = []
-        patterns = {}
-        for number, (row, position, nbytes, first, _) in enumerate(fetch):
-            offset, _, address, room = batch.table[4 * row : 4 * row + 4]
-            if pattern := batch.patterns.get(row):
-                patterns[number] = (pattern[0] + position, *pattern[1:])
-            table += (offset if pattern else first, nbytes, address + position, room - position)
-        file = File.part_in_memory(memoryview(buffer)[:filled], begin)
-        sums = self._pump(batch, file, table, Access.BUFFERED, patterns)
-        with self._changed:
-            for (row, position, nbytes, _, _), checksum in zip(fetch, sums, strict=False):
-                after = batch.table[4 * row + 1] - position - nbytes
-                batch.checksums[row] ^= crc32c_share(checksum, after)
+        file = File.in_memory(source.name, memoryview(buffer)[:filled], begin)
+        with self._writing(batch, sum(segment.nbytes for segment in fetch)) as table:
+            sums = self._pump(_table_of_fetch(table, file, fetch))
+            with self._changed:
+                for segment, checksum in zip(fetch, sums, strict=False):
+                    after = table.rows[segment.row].nbytes - segment.position - segment.nbytes
+                    batch.checksums[segment.row] ^= crc32c_share(checksum, after)
         self._buffers.append(buffer)
 
-    def _read_locally(self, batch: _Batch, file: File, access: Access) -> None:
-        batch.checksums = self._pump(batch, file, batch.table, access, batch.patterns)
+    def _read_locally(self, batch: _Batch) -> None:
+        with self._writing(batch, batch.table.nbytes if batch.table else 0) as table:
+            batch.checksums = self._pump(table)
 
-    def _pump(
-        self,
-        batch: _Batch,
-        file: File,
-        table: list[int],
-        access: Access,
-        patterns: Mapping[int, Pattern],
-    ) -> list[int]:
-        def stop_if_closed(_: int) -> None:
-            if self._closed:
-                raise _ClosedError
+    def _pump(self, table: CopyTable) -> list[int]:
+        with closing(NativeJob(self._settings, self._summing)) as job:
+            job.submit(table)
+            job.wait(None, lambda _: self._raise_if_closed())
+            return job.checksums(0) if self._summing else []
 
-        with self._writing(sum(table[1::4])):
-            job = Job(self._settings, self._summing)
-            try:
-                job.add(file, table, access, [batch.owners], batch.gpu, batch.stream, patterns)
-                job.wait(stop_if_closed)
-                return job.checksums(0) if self._summing else []
-            finally:
-                job.close()
+    def _raise_if_closed(self) -> None:
+        if self._closed:
+            raise _ClosedError
+
+
+def _table_of_fetch(table: CopyTable, fetched: File, fetch: list[Segment]) -> CopyTable:
+    """The part of a table that one request serves, from the buffer that holds its answer."""
+    part = CopyTable(table.verb, fetched, Access.READ, table.gpu, table.stream)
+    for segment in fetch:
+        row = table.rows[segment.row]
+        part.add(
+            row.offset if row.pattern else segment.begin,
+            segment.nbytes,
+            row.address,
+            row.capacity,
+            row.pattern and (row.pattern[0] + segment.position, *row.pattern[1:]),
+            owner=row.owner,
+            start=row.start + segment.position,
+            tensor_name=row.tensor_name,
+        )
+    return part

@@ -14,54 +14,66 @@ import errno
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from tensorlift._format.folder import SUFFIX, Naming
 from tensorlift._format.index import encode_index
 from tensorlift._format.layout import Layout
-from tensorlift._storage.remote.client import attempt, obstore, refusal
-from tensorlift._storage.remote.opening import files_of_index
+from tensorlift._format.names import SUFFIX, Naming
+from tensorlift._storage.remote.client import attempt, obstore
 from tensorlift._storage.remote.threads import Idle, side_by_side
 from tensorlift._storage.remote.trees import StoreTree, tree_of
 from tensorlift._storage.remote.upload import Upload
+from tensorlift._storage.sink import Content, Destination, Sink
 from tensorlift._text import printable
-from tensorlift.errors import TransferError
+from tensorlift.errors import FormatError, TransferError, _os_error
 
 _LEAST_PART_BYTES = 16 << 20
 _MOST_PARTS = 9_000  # S3 allows 10,000.
 _UPLOADING_BYTES = 192 << 20
 
 
-class Bucket(NamedTuple):
-    """Where a save goes: one object, or a folder's checkpoint."""
+class BucketDestination(Destination):
+    """One object, or a folder's checkpoint."""
 
-    tree: StoreTree
-    key: str
-    naming: Naming | None
-
-    @classmethod
-    def at(cls, location: str, store: Any, stem: str, variant: str | None) -> "Bucket":
+    def __init__(self, location: str, store: Any, stem: str, variant: str | None) -> None:
         if store is None and re.match("(https?|hf):", location, re.IGNORECASE):
             raise ValueError(
                 "a save goes to a local path or a bucket, not to a web server or the Hub"
             )
-        tree, key = tree_of(location, store, saving=True)
+        tree, self.key = tree_of(location, store, saving=True)
         assert isinstance(tree, StoreTree)
-        if key.endswith(".json"):
-            raise ValueError(f"{printable(tree.name(key))}: a load would take this for an index")
-        return cls(tree, key, None if key.endswith(SUFFIX) else Naming.checked(stem, variant))
+        self.tree, self.name = tree, tree.name(self.key)
+        if self.key.endswith(".json"):
+            raise ValueError(f"{printable(self.name)}: a load would take this for an index")
+        self.naming = None if self.key.endswith(SUFFIX) else Naming.checked(stem, variant)
+
+    def open(self, layouts: Sequence[Layout], durable: bool) -> "BucketSink":
+        return BucketSink(self, layouts)
 
 
-class BucketSink:
+class BucketSink(Sink):
     def __init__(
-        self, bucket: Bucket, layouts: Sequence[Layout], names: list[str] | None = None
+        self, bucket: BucketDestination, layouts: Sequence[Layout], names: list[str] | None = None
     ) -> None:
         """`names` are those that another process has chosen for the same save."""
-        self._tree, self._key, self._naming = bucket
+        self._tree, self._key, self._naming = bucket.tree, bucket.key, bucket.naming
         self._layouts = layouts
+        self._names = names
         self._to_remove: list[str] = []
         self._old_shards: list[str] = []
-        self.names = names or self._choose_names()
+
+    @property
+    def names(self) -> list[str]:
+        """Chosen when the first upload begins, from the index that is live then."""
+        self._names = self._names or self._choose_names()
+        return self._names
+
+    def write(self, content: Content) -> None:
+        for number in range(len(self._layouts)):
+            with contextlib.closing(self.begin(number)) as upload:
+                for part in content.parts(number):
+                    upload.feed(part)
+                upload.finish()
 
     def begin(self, number: int, idle: Idle = None) -> Upload:
         name, size = self.names[number], self._layouts[number].size
@@ -118,7 +130,7 @@ class BucketSink:
         except PermissionError as error:
             if self._tree.exists(self._key_of(naming.single)):
                 cause = "No right to remove it, so it still loads in place of the new shards"
-                raise refusal(errno.EACCES, error.filename, cause) from None
+                raise _os_error(errno.EACCES, cause, error.filename) from None
 
     def close(self) -> None:
         """The save's outcome stands whether or not these can be removed."""
@@ -132,15 +144,15 @@ class BucketSink:
         names = self._naming.shards(len(self._layouts))
         # An index that may not be read may name any of them.
         with contextlib.suppress(PermissionError):
-            self._old_shards = files_of_index(self._tree, self._key, self._naming.index)
+            with contextlib.suppress(FileNotFoundError, FormatError):
+                self._old_shards = self._tree.files_of_index(self._key_of(self._naming.index))
             if set(names).isdisjoint(self._old_shards):
                 return names
         if len(names) == 1:
             return names
         start = self._naming.single.removesuffix(SUFFIX)
-        return [
-            f"{start}-{token}{it[len(start) :]}" for token in [os.urandom(4).hex()] for it in names
-        ]
+        token = os.urandom(4).hex()
+        return [f"{start}-{token}{name.removeprefix(start)}" for name in names]
 
     def _key_of(self, name: str) -> str:
         return self._tree.inside(self._key, name) if name else self._key

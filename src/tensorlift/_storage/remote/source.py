@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from tensorlift._format.lookalikes import SNIFF_BYTES
 from tensorlift._storage.remote.client import EmptyRangeError, attempt, changed, obstore
+from tensorlift._storage.tree import Source
 from tensorlift._text import printable
 from tensorlift.errors import TransferError
 
@@ -17,12 +18,14 @@ class Address(NamedTuple):
     key: str
 
 
-class RemoteSource:
+class RemoteSource(Source):
+    remote = True
+
     def __init__(
         self, name: str, address: Address, renew: Callable[[], Address] | None = None
     ) -> None:
         """`name` holds no secret. `renew` gives a new address where a signed one has expired."""
-        self.name = name
+        self.name, self.file = name, self  # A remote job takes it in place of an open file.
         self._address, self._renew = address, renew
         self.may_change = renew is None  # Only the Hub renews, and its commits do not change.
         self._renewing = threading.Lock()
@@ -39,13 +42,11 @@ class RemoteSource:
     def version(self) -> str:
         return _version_of(self._version) if self._version else ""
 
-    @property
-    def file(self) -> Any:
-        """What a job takes in place of an open file."""
-        return self
+    def cached_share(self) -> float:
+        return 1  # No local disk or page cache is involved.
 
-    def share(self) -> Self:
-        return self
+    def can_bypass_cache(self) -> bool:
+        return False
 
     def close(self) -> None:
         """It holds nothing open."""

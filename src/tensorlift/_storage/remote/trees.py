@@ -1,20 +1,24 @@
-"""Places that hold objects under names with slashes: a store, or a web server."""
+"""Buckets and web servers as trees of names."""
 
 import base64
 import os
 import posixpath
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar, cast
 from urllib.parse import quote, unquote, urlsplit
 
+from tensorlift._format.names import SUFFIX
 from tensorlift._storage.remote.client import attempt, obstore
 from tensorlift._storage.remote.source import Address, RemoteSource
-from tensorlift._storage.source import Source
+from tensorlift._storage.remote.threads import side_by_side
+from tensorlift._storage.tree import Source, Tree
 from tensorlift._text import printable
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 _VARIABLES = {"s3": "AWS", "s3a": "AWS", "gs": "GOOGLE"} | dict.fromkeys(
     ("az", "azure", "abfs", "abfss", "adl"), "AZURE"
@@ -38,18 +42,13 @@ _RETRIES = {
 }
 
 
-class Tree(ABC):
-    changes = True  # Whether a name can come to hold other bytes.
+class RemoteTree(Tree):
+    """Remote places have no folders of their own, so a name's suffix tells a file."""
 
-    @abstractmethod
-    def name(self, key: str) -> str:
-        """For messages, and so without a secret."""
-
-    @abstractmethod
-    def open(self, key: str) -> Source | RemoteSource: ...
+    def is_file(self, key: str) -> bool:
+        return key.endswith((SUFFIX, ".json"))
 
     def names(self, folder: str) -> list[str] | None:
-        """None where it cannot list."""
         return None
 
     def exists(self, key: str, size: int | None = None) -> bool:
@@ -59,14 +58,20 @@ class Tree(ABC):
         except FileNotFoundError:
             return False
 
-    def beside(self, key: str, name: str) -> str:
-        return self.inside(posixpath.dirname(key), name)
+    def still_holds(self, key: str, source: Source) -> bool:
+        try:
+            return cast(RemoteSource, self.open(key)).version == cast(RemoteSource, source).version
+        except FileNotFoundError:
+            return False
+
+    def each(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+        return side_by_side(function, items)
 
     def inside(self, folder: str, name: str) -> str:
         return posixpath.join(folder, posixpath.normpath(name))
 
 
-class StoreTree(Tree):
+class StoreTree(RemoteTree):
     def __init__(self, store: Any, prefix: str) -> None:
         self.store, self._prefix = store, prefix
 
@@ -86,10 +91,10 @@ class StoreTree(Tree):
             )
         except PermissionError:
             return None  # The right to read does not bring the right to list.
-        return [posixpath.basename(it["path"]) for it in found["objects"]]
+        return [posixpath.basename(it["path"]) for it in found["objects"]] or None
 
 
-class WebTree(Tree):
+class WebTree(RemoteTree):
     """Its keys are the paths of URLs, as they are sent. The query goes with every request."""
 
     def __init__(self, url: str, headers: Mapping[str, str] | None = None) -> None:
@@ -127,8 +132,8 @@ class WebTree(Tree):
         return super().inside(folder, quote(name))
 
 
-def tree_of(location: str, store: Any, saving: bool = False) -> tuple[Tree, str]:
-    """Where a location is, and its key there."""
+def tree_of(location: str, store: Any, saving: bool = False) -> tuple[RemoteTree, str]:
+    """The store or the web server that holds a location, and its key there."""
     if store is not None:
         if not type(store).__module__.startswith("obstore") and not hasattr(store, "get_range"):
             raise TypeError(f"store= takes an obstore store, not {type(store).__name__}")
@@ -139,10 +144,6 @@ def tree_of(location: str, store: Any, saving: bool = False) -> tuple[Tree, str]
     scheme = scheme.lower()
     if scheme in ("http", "https"):
         return (web := WebTree(location)), web.key
-    if scheme == "hf":
-        from tensorlift._storage.remote.hub import HubTree
-
-        return (hub := HubTree(location)), hub.key
     if scheme not in _VARIABLES:
         known = "s3://, gs://, az://, https://, http:// and hf://"
         raise ValueError(f"{printable(scheme)}:// is not a known scheme; those are {known}")

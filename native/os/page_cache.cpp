@@ -1,0 +1,82 @@
+// Looking into the kernel's page cache, and filling it. Both affect speed only.
+#include "os/page_cache.h"
+
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/uio.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <random>
+
+#include "os/pages.h"
+
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ \
+    22  // Linux 5.14. Older kernels refuse it, and plain reads fill the cache.
+#endif
+
+namespace tensorlift {
+namespace {
+
+constexpr std::uint64_t most_samples = 32;
+
+bool resident(const Mapping& mapping, std::uint64_t offset) {
+    unsigned char state = 0;
+    return mincore(mapping.data() + offset, 1, &state) != 0 || (state & 1);
+}
+
+long blocks_read_by_this_thread() {
+    rusage usage{};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_inblock;
+}
+
+std::optional<bool> readable_without_disk(const File& file, std::uint64_t offset) {
+    char byte = 0;
+    iovec target{&byte, 1};
+    long blocks_before = blocks_read_by_this_thread();
+    ssize_t result = preadv2(file.descriptor(), &target, 1, static_cast<off_t>(offset), RWF_NOWAIT);
+    if (result < 0 && errno != EAGAIN) return std::nullopt;
+    // The call starts to read a missing page, and a fast disk can deliver it before the call ends.
+    return result == 1 && blocks_read_by_this_thread() == blocks_before;
+}
+
+}  // namespace
+
+std::optional<double> cached_share(const File& file) {
+    if (file.descriptor() < 0 || file.size() == 0) return 1.0;
+
+    // For a file that we may not write, mincore calls every page cached, even one past the end.
+    std::uint64_t past_end = round_up(file.size(), huge_page_bytes) + huge_page_bytes;
+    Mapping mapping(past_end + 1, PROT_READ, MAP_SHARED, file.descriptor(), 0);
+    bool mincore_works = mapping && !resident(mapping, past_end);
+
+    std::uint64_t pages = round_up(file.size(), page_bytes()) / page_bytes();
+    std::uint64_t samples = std::min(pages, most_samples);
+    // A refused read starts to cache its page, so no two calls may ask for the same pages.
+    std::minstd_rand random(
+        static_cast<unsigned>(std::chrono::steady_clock::now().time_since_epoch().count()));
+    double cached = 0;
+    for (std::uint64_t sample = 0; sample < samples; ++sample) {
+        std::uint64_t page = sample * pages / samples + random() % (pages / samples);
+        std::uint64_t offset = page * page_bytes();
+        auto hit = mincore_works ? resident(mapping, offset) : readable_without_disk(file, offset);
+        if (!hit) return std::nullopt;
+        cached += *hit;
+    }
+    return cached / static_cast<double>(samples);
+}
+
+void fill_cache(const File& file, std::uint64_t offset, std::uint64_t bytes) {
+    // The mapping is never touched: where a touch would raise SIGBUS, populating just fails, and
+    // the read that follows reports why. One page at a time keeps the resident size small.
+    for (std::uint64_t page = round_down(offset, huge_page_bytes); page < offset + bytes;
+         page += huge_page_bytes) {
+        Mapping window(page_bytes(), PROT_READ, MAP_SHARED, file.descriptor(), page);
+        if (!window.advise(MADV_HUGEPAGE) || !window.advise(MADV_POPULATE_READ)) return;
+    }
+}
+
+}  // namespace tensorlift

@@ -1,0 +1,25 @@
+// What the pump needs of the system for its worker threads.
+#include "os/threads.h"
+
+#include <pthread.h>
+#include <sys/prctl.h>
+
+namespace tensorlift {
+
+SignalsBlocked::SignalsBlocked() {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous_);
+}
+
+SignalsBlocked::~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
+
+void become_worker() {
+    pthread_setname_np(pthread_self(), "tensorlift");
+    // In nanoseconds. The default would triple each nap between polls.
+    prctl(PR_SET_TIMERSLACK, 1000);
+}
+
+void after_fork_in_child(void (*action)()) { pthread_atfork(nullptr, nullptr, action); }
+
+}  // namespace tensorlift

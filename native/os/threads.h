@@ -1,0 +1,24 @@
+// What the pump needs of the system for its worker threads.
+#pragma once
+
+#include <signal.h>
+
+namespace tensorlift {
+
+// Threads that start meanwhile inherit this, so signals go to threads that can act on them.
+class SignalsBlocked {
+public:
+    SignalsBlocked();
+    ~SignalsBlocked();
+    SignalsBlocked(const SignalsBlocked&) = delete;
+
+private:
+    sigset_t previous_;
+};
+
+// Names the calling thread, and makes its short naps precise.
+void become_worker();
+
+void after_fork_in_child(void (*action)());
+
+}  // namespace tensorlift

@@ -1,1 +1,0 @@
-"""The native API: joins storage, plan, framework and pump."""

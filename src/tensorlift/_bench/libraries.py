@@ -1,0 +1,60 @@
+"""The contenders that load through transformers and diffusers, with and without `enable`."""
+
+import importlib
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import tensorlift
+from tensorlift._bench.contenders import Contender, Task, Tensors
+from tensorlift._bench.saving import load_saved
+
+
+def _import_host(enabled: bool, task: Task) -> None:
+    config = json.loads(Path(task.location, "config.json").read_text())
+    if "_class_name" in config:
+        host, name, options = "diffusers", config["_class_name"], {"torch_dtype": torch.bfloat16}
+    else:
+        host, name, options = "transformers", config["architectures"][0], {}
+    model_class = getattr(importlib.import_module(host), name)
+    task.state["load"] = partial(model_class.from_pretrained, task.location, **options)
+    if enabled and host not in tensorlift.enable().hosts:
+        raise RuntimeError(f"tensorlift is not attached to {host}")
+
+
+def _with_device_map(task: Task) -> Any:
+    return task.state["load"](device_map=task.device.removesuffix(":0"))
+
+
+def _then_to(task: Task) -> Any:
+    return task.state["load"]().to(task.device)
+
+
+def _state(task: Task, model: Any) -> Tensors:
+    return dict(model.state_dict())
+
+
+def _build(task: Task) -> None:
+    with tensorlift.enable():
+        task.state["model"] = _with_device_map(task)
+    tensorlift.release()
+
+
+def _save(task: Task) -> None:
+    task.state["model"].save_pretrained(task.output)
+
+
+def _pair(setting: str, run: Callable[[Task], Any], **steps: Any) -> list[Contender]:
+    return [
+        Contender(loader, setting, run, start=partial(_import_host, enabled), **steps)
+        for loader, enabled in (("tensorlift.enable", True), ("the host alone", False))
+    ]
+
+
+WITH_DEVICE_MAP = _pair("device_map", _with_device_map, collect=_state)
+THEN_TO = _pair("then to", _then_to, collect=_state)
+SAVING = _pair("save_pretrained", _save, prepare=_build, collect=load_saved)

@@ -1,0 +1,113 @@
+"""`tensorlift convert`, which reshards, casts or repairs a checkpoint, or converts a pickle."""
+
+import re
+from dataclasses import asdict
+from decimal import Decimal
+from typing import Annotated
+
+import typer
+
+from tensorlift._cli.options import AsJson, Variant
+from tensorlift._cli.output import count, on_terminal, say, say_json, size, warn
+from tensorlift._format.checksums import CHECKSUM_KEY
+
+_DTYPE_NAMES = {
+    "F16": ("float16", "fp16", "f16", "half"),
+    "BF16": ("bfloat16", "bf16"),
+    "F32": ("float32", "fp32", "f32", "float"),
+    "F64": ("float64", "fp64", "f64", "double"),
+}
+
+
+def _dtype_code(name: str) -> str:
+    for code, names in _DTYPE_NAMES.items():
+        if name.lower().removeprefix("torch.") in names:
+            return code
+    raise typer.BadParameter("it takes float16, bfloat16, float32 or float64")
+
+
+def _byte_count(text: str) -> int:
+    if found := re.fullmatch(r"([0-9]*\.?[0-9]+) ?(?:([kmgt])(i?))?b?", text.strip().lower()):
+        power = " kmgt".index(found[2] or " ")
+        if nbytes := int(Decimal(found[1]) * (1024 if found[3] else 1000) ** power):
+            return nbytes
+    raise typer.BadParameter("it takes a size such as 500MB, 5GB or 2GiB")
+
+
+def _setting(text: str) -> str:
+    if "=" not in text:
+        raise typer.BadParameter("it takes KEY=VALUE")
+    if text.startswith(f"{CHECKSUM_KEY}="):
+        raise typer.BadParameter("that key is written by --checksums")
+    return text
+
+
+def convert(
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SRC...", help="A checkpoint, or its files. May be .bin, .pt or .ckpt."
+        ),
+    ],
+    destination: Annotated[
+        str,
+        typer.Argument(metavar="DST", help="A .safetensors file, or a folder. May be in a bucket."),
+    ],
+    dtype: Annotated[
+        str | None,
+        typer.Option(parser=_dtype_code, metavar="NAME", help="Cast floats of 16 bits and more."),
+    ] = None,
+    max_shard_size: Annotated[
+        int | None,
+        typer.Option(parser=_byte_count, metavar="SIZE", help="For a folder. Default: 5GB."),
+    ] = None,
+    checksums: Annotated[
+        bool | None,
+        typer.Option(help="Add checksums, or drop them unchecked. Default: as in SRC."),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", parser=_setting, metavar="KEY=VALUE", help="Set metadata."),
+    ] = None,
+    unset: Annotated[list[str] | None, typer.Option(metavar="KEY", help="Drop metadata.")] = None,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Drop bytes that follow the last tensor.")
+    ] = False,
+    key: Annotated[
+        str | None, typer.Option(help="The entry of a pickle to take, or '' for all.")
+    ] = None,
+    variant: Variant = None,
+    to_variant: Annotated[str | None, typer.Option(help="Goes into DST's file names.")] = None,
+    stem: Annotated[str | None, typer.Option(help="What DST's file names start with.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace a checkpoint at DST.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Reshard, merge, cast or repair a checkpoint, or convert a pickle."""
+    from tensorlift._cli.convert import rewrite
+    from tensorlift._save.plan import DEFAULT_SHARD_BYTES
+
+    if max_shard_size and destination.endswith(".safetensors"):
+        raise typer.BadParameter("--max-shard-size needs a folder for DST, not one file")
+    metadata: dict[str, str | None] = dict.fromkeys(unset or ())
+    metadata.update(setting.partition("=")[::2] for setting in settings or ())
+    how = rewrite.Conversion(
+        variant=variant,
+        key=key,
+        repair=repair,
+        dtype=dtype,
+        metadata=metadata,
+        checksums=checksums,
+        max_shard_bytes=max_shard_size or DEFAULT_SHARD_BYTES,
+        stem=stem,
+        new_variant=to_variant,
+        force=force,
+        progress=on_terminal(),
+    )
+    done = rewrite.convert(sources, destination, how)
+    for note in done.notes:
+        warn(f"{note}.")
+    if as_json:
+        say_json(asdict(done))
+    else:
+        amounts = f"{count(done.tensors, 'tensor')} in {count(done.files, 'file')}"
+        say(f"{done.location}: {amounts}, {size(done.bytes)}{', with checksums' * done.checksums}")

@@ -1,0 +1,83 @@
+"""Finding torch's pickles at a location, and making them local. Nothing here unpickles."""
+
+import posixpath
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from typing import NamedTuple
+
+from tensorlift._format.index import Index
+from tensorlift._format.names import PICKLE_SUFFIXES, SUFFIX
+from tensorlift._os.files import path_of_descriptor, write_at
+from tensorlift._progress import progress_bar
+from tensorlift._storage.local.source import LocalSource
+from tensorlift._storage.remote.threads import side_by_side
+from tensorlift._storage.resolve import locate
+from tensorlift._storage.tree import Source, read_index
+from tensorlift._text import printable
+
+_STEMS = ("pytorch_model", "diffusion_pytorch_model", "adapter_model")
+_DOWNLOAD_BYTES = 16 << 20
+
+
+class Pickles(NamedTuple):
+    sources: list[Source]
+    shard_index: Index | None
+
+
+def find_pickles(locations: Sequence[str], variant: str | None, held: ExitStack) -> Pickles | None:
+    """None where the location is not one of pickles, by its names and their first bytes."""
+    places = list(map(locate, locations))
+    (tree, key), index = places[0], None
+    if len(places) == 1 and not key.endswith((SUFFIX, ".json")) and (names := tree.names(key)):
+        if not (usual := _usual_pickle(names, variant)):
+            return None
+        places = [(tree, key := tree.inside(key, usual))]
+    elif variant is not None:
+        return None
+    if len(places) == 1 and key.endswith(".json"):
+        with closing(tree.open(key)) as source:
+            index = read_index(source)
+        places = [(tree, tree.beside(key, file)) for file in index.files]
+    if not all(key.endswith(PICKLE_SUFFIXES) for _, key in places):
+        return None
+    sources = [held.enter_context(closing(tree.open(key))) for tree, key in places]
+    if others := [source for source in sources if not _is_pickle(source)]:
+        if len(others) == len(sources):
+            return None
+        raise ValueError(f"{printable(others[0].name)}: unlike the others, it is not a pickle.")
+    return Pickles(sources, index)
+
+
+def _usual_pickle(names: Sequence[str], variant: str | None) -> str | None:
+    """A folder's safetensors files win over its pickles."""
+    if any(name.endswith(SUFFIX) for name in names):
+        return None
+    tag = "" if variant is None else f".{variant}"
+    usual = (it for stem in _STEMS for it in (f"{stem}{tag}.bin", f"{stem}.bin.index{tag}.json"))
+    return next(filter(names.__contains__, usual), None)
+
+
+def _is_pickle(source: Source) -> bool:
+    start = source.read(0, min(source.size, 9))
+    return start.startswith((b"PK\x03\x04", b"\x80")) and start[8:] != b"{"
+
+
+def path_of(source: Source, held: ExitStack, progress: bool) -> str:
+    """Of the very file that was opened. torch needs a path to map it."""
+    if isinstance(source, LocalSource):
+        return path_of_descriptor(source.file.fileno())
+    copy = held.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    label = f"Fetching {printable(posixpath.basename(source.name))}"
+    with progress_bar(progress, label, source.size) as report:
+        sizes: list[int] = []
+
+        def fetch(at: int) -> None:
+            content = memoryview(source.read(at, min(_DOWNLOAD_BYTES, source.size - at)))
+            sizes.append(len(content))
+            write_at(copy.fileno(), content, at)
+            if report:
+                report(sum(sizes))
+
+        side_by_side(fetch, range(0, source.size, _DOWNLOAD_BYTES))
+    return path_of_descriptor(copy.fileno())

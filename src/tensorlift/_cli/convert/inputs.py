@@ -1,0 +1,72 @@
+"""What a conversion reads from: the `Input` protocol, and safetensors files as one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+
+from tensorlift._cli.raw_checkpoint import Bytes, RawCheckpoint
+from tensorlift._format.checksums import CHECKSUM_KEY
+from tensorlift._format.header import HeaderForRepair
+from tensorlift._format.layout import Spec
+from tensorlift._text import listed, printable
+
+
+class Input(ABC):
+    name: str
+    files: list[str]
+    specs: Mapping[str, Spec]
+    notes: list[str]  # What the user should know was left out.
+
+    @abstractmethod
+    def file_of(self, tensor: str) -> str: ...
+
+    @abstractmethod
+    def metadata(self, replaced: Collection[str]) -> dict[str, str] | None:
+        """Without the keys that the conversion sets or drops."""
+
+    def checksums(self) -> Mapping[str, int]:
+        return {}
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """For inputs whose reads do not check that themselves."""
+
+    @abstractmethod
+    def read(self, names: Sequence[str]) -> Generator[Iterator[Bytes], None, None]:
+        """As `RawCheckpoint.read`."""
+
+
+class SafetensorsInput(Input):
+    def __init__(self, stored: RawCheckpoint) -> None:
+        self._stored, self.name = stored, stored.name
+        self.files = list(stored.checkpoint.files)
+        self.specs = {name: Spec(it.dtype, it.shape) for name, it in stored.checkpoint.items()}
+        self.notes = [
+            f"{printable(source.name)}: dropped {header.extra_bytes:,} bytes after its last tensor"
+            for source, header in stored.shards
+            if isinstance(header, HeaderForRepair) and header.extra_bytes
+        ]
+
+    def file_of(self, tensor: str) -> str:
+        return self._stored.checkpoint[tensor].file
+
+    def metadata(self, replaced: Collection[str]) -> dict[str, str] | None:
+        if self._stored.checkpoint.metadata is None:
+            return None
+        merged: dict[str, str] = {}
+        disputed = set()
+        for of_one in self._stored.checkpoint.files.values():
+            for key, value in (of_one or {}).items():
+                kept = key != CHECKSUM_KEY and key not in replaced
+                if kept and merged.setdefault(key, value) != value:
+                    disputed.add(key)
+        if disputed:
+            raise ValueError(
+                f"{printable(self.name)}: its files have different metadata for "
+                f"{listed(sorted(disputed))}. Settle each with --set KEY=VALUE or --unset KEY."
+            )
+        return merged
+
+    def checksums(self) -> Mapping[str, int]:
+        return self._stored.checksums()
+
+    def read(self, names: Sequence[str]) -> Generator[Iterator[Bytes], None, None]:
+        return self._stored.read(names)

@@ -1,0 +1,75 @@
+"""Comparing two checkpoints, tensor by tensor."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass
+
+from tensorlift._cli.raw_checkpoint import RawCheckpoint
+from tensorlift._cli.values import Difference, compare
+from tensorlift._format.checksums import CHECKSUM_KEY
+from tensorlift._load.checkpoint import TensorInfo
+from tensorlift._progress import progress_bar
+
+
+@dataclass
+class Change:
+    a: TensorInfo
+    b: TensorInfo
+    values: Difference | None  # None where the shapes differ.
+
+    def within(self, tolerance: float | None) -> bool:
+        largest = self.values.largest if self.values else None
+        return tolerance is not None and largest is not None and largest <= tolerance
+
+
+@dataclass
+class Comparison:
+    only_in_a: list[str]
+    only_in_b: list[str]
+    changes: list[Change]
+    identical: int
+    metadata_keys: list[str]  # Those that differ.
+
+
+def compare_checkpoints(
+    first: RawCheckpoint, second: RawCheckpoint, *, progress: bool
+) -> Comparison:
+    a, b = first.checkpoint, second.checkpoint
+    shared = [name for name in a if name in b]
+    names = [name for name in shared if a[name].shape == b[name].shape]
+    found: dict[str, Difference] = {}
+    with (
+        progress_bar(progress, "Comparing", sum(a[name].nbytes for name in names)) as report,
+        closing(first.read(names)) as ours,
+        closing(second.read(names)) as theirs,
+    ):
+        done = 0
+        for name, *pieces in zip(names, ours, theirs, strict=True):
+            differences = []
+            for one, other in zip(*pieces, strict=True):
+                differences.append(compare(one, a[name].dtype, other, b[name].dtype))
+                if report:
+                    report(done := done + len(one))
+            found[name] = _together(differences)
+    changes = [
+        Change(a[name], b[name], found.get(name))
+        for name in shared
+        if a[name].dtype != b[name].dtype or found.get(name) != Difference(0, 0)
+    ]
+    keys = {key for key, _ in (a.metadata or {}).items() ^ (b.metadata or {}).items()}
+    return Comparison(
+        [name for name in a if name not in b],
+        [name for name in b if name not in a],
+        changes,
+        len(shared) - len(changes),
+        sorted(keys - {CHECKSUM_KEY}),
+    )
+
+
+def _together(differences: Iterable[Difference]) -> Difference:
+    total, most = 0, 0.0
+    for differing, largest in differences:
+        if differing is None or largest is None:
+            return Difference(None, None)
+        total, most = total + differing, max(most, largest)
+    return Difference(total, most)

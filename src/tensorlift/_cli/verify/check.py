@@ -1,0 +1,48 @@
+"""Checking a checkpoint's data. Opening it has checked its structure."""
+
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from tensorlift._cli.raw_checkpoint import RawCheckpoint
+from tensorlift._cli.values import count_non_finite, may_be_non_finite
+from tensorlift._progress import progress_bar
+from tensorlift._pump import crc32c, extend_checksum
+
+
+@dataclass
+class Findings:
+    """Of one file."""
+
+    file: str
+    tensors: int
+    checksummed: int
+    damaged: list[str] = field(default_factory=list)
+    non_finite: dict[str, dict[str, int]] = field(default_factory=dict)
+
+
+def check(stored: RawCheckpoint, *, finite: bool, progress: bool) -> list[Findings]:
+    """Reads only the tensors that there is something to check in."""
+    checkpoint, checksums = stored.checkpoint, stored.checksums()
+    findings = {
+        source.name: Findings(source.name, len(it.entries), sum(n in checksums for n in it.entries))
+        for source, it in stored.shards
+    }
+    scanned = {name for name, it in checkpoint.items() if finite and may_be_non_finite(it.dtype)}
+    names = [name for name in checkpoint if name in checksums or name in scanned]
+    total, done = sum(checkpoint[name].nbytes for name in names), 0
+    with progress_bar(progress, "Checking", total) as report, closing(stored.read(names)) as read:
+        for name, pieces in zip(names, read, strict=True):
+            info, checksum, nan, infinite = checkpoint[name], 0, 0, 0
+            for piece in pieces:
+                if name in checksums:
+                    checksum = extend_checksum(checksum, crc32c(piece.data), len(piece))
+                if name in scanned:
+                    counts = count_non_finite(piece, info.dtype)
+                    nan, infinite = nan + counts[0], infinite + counts[1]
+                if report:
+                    report(done := done + len(piece))
+            if checksum != checksums.get(name, 0):
+                findings[info.file].damaged.append(name)
+            if nan or infinite:
+                findings[info.file].non_finite[name] = {"nan": nan, "infinite": infinite}
+    return list(findings.values())

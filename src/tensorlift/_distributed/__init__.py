@@ -1,0 +1,1 @@
+"""Sharing a load or a save among the ranks of a process group."""

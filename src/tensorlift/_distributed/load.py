@@ -1,0 +1,201 @@
+"""A load whose shared bytes are read by one rank and passed to the others."""
+
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import msgspec
+
+from tensorlift._distributed.group import Ranks
+from tensorlift._format.dtypes import item_bytes
+from tensorlift._format.header import Header
+from tensorlift._frameworks import Device, Tensor
+from tensorlift._frameworks import torch as adapter
+from tensorlift._load.checkpoint import Checkpoint
+from tensorlift._load.finish import allocate
+from tensorlift._load.plan import Into, LoadPlan, Planner, Read
+from tensorlift._load.run import LoadRun, Run
+from tensorlift._plan import boxes
+from tensorlift._plan.boxes import Box
+from tensorlift._plan.regions import region_of
+from tensorlift._plan.sharing import Piece, Sharing, Wanted
+from tensorlift._progress import Reporter
+from tensorlift._pump import IO, prefer_huge_pages
+from tensorlift._storage.local.source import LocalSource
+from tensorlift._storage.remote.source import RemoteSource
+from tensorlift._storage.resolve import Shards
+from tensorlift._storage.tree import Shard
+from tensorlift._text import printable
+from tensorlift.errors import MismatchError
+
+_READ_AHEAD_BYTES = 96 << 20
+
+
+class SharedCheckpoint(Checkpoint):
+    """A checkpoint that every rank of a group has opened, and loads at the same time."""
+
+    def __init__(self, shards: Shards, io: IO, ranks: Ranks) -> None:
+        super().__init__(shards, io)
+        self._ranks = ranks
+
+    def _run(self, planner: Planner, plan: LoadPlan, reporter: Reporter) -> Run:
+        reporter = self._ranks.watching(reporter)
+        if self._worth_sharing(plan):
+            return Exchange(self._ranks, self._shards, planner, plan.reads, reporter)
+        return LoadRun(plan, reporter)
+
+    def _worth_sharing(self, plan: LoadPlan) -> bool:
+        """Every rank comes to the same answer."""
+        files = self._shards.files
+        # A checksum covers a whole tensor, which no rank of an exchange need ever see.
+        possible = not plan.verify and all(
+            isinstance(read.device, adapter.TorchDevice) and not read.wave for read in plan.reads
+        )
+        from_storage = plan.settings.job == "remote" or plan.settings.cache != "read"
+        everyone = self._ranks.gather([_fingerprint(files), possible, from_storage, _stamps(files)])
+        if others := [rank for rank, it in enumerate(everyone) if it[0] != everyone[0][0]]:
+            raise MismatchError(
+                f"{printable(files[0].source.name)}: ranks 0 and {others[0]} of the group have "
+                "opened different checkpoints, or different versions of one."
+            )
+        # From the page cache, a rank reads faster than it could be sent anything.
+        if not all(it[1] for it in everyone) or not any(it[2] for it in everyone):
+            return False
+        # Equal headers do not make equal files: every step of a training run has the same ones.
+        return all(it[3] == everyone[0][3] for it in everyone)
+
+
+class Exchange:
+    """The `Run` of a load in which the ranks take turns to read, and send each other the rest."""
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        shards: Shards,
+        planner: Planner,
+        reads: Sequence[Read],
+        report: Reporter,
+    ) -> None:
+        self._ranks, self._planner, self._reads, self._report = ranks, planner, reads, report
+        self._shard_of = shards.holding
+        self._targets: dict[str, dict[Box, list[tuple[Read, Tensor]]]] = {}
+        self.unreliable: set[Read] = set()
+
+    def take_all(self) -> list[Tensor]:
+        report = self._report
+        tensors = {read: allocate(read)[0] for read in self._reads}
+        try:
+            for read in (read for read in self._reads if read.nbytes):
+                box = read.region.box if read.region else boxes.whole(self._shape(read.name))
+                target = tensors[read].detach().view(boxes.shape_of(box))
+                if target.is_cpu and not read.into:
+                    prefer_huge_pages(target.data_ptr(), target.nbytes)
+                self._targets.setdefault(read.name, {}).setdefault(box, []).append((read, target))
+            sharing = Sharing(self._wanted(), self._ranks.rank, self._ranks.world)
+            self.unreliable = {read for read in self._reads if read.into}
+            done = self._pass_around(sharing.rounds, report)
+            alone = [it for name, own in sharing.alone.items() for it in self._alone(name, own)]
+            later = report and (lambda nbytes: report(done + nbytes))
+            LoadRun(self._planner.plan(alone), later).take_all()
+        except BaseException:
+            tensors.clear()
+            raise
+        finally:
+            self._targets.clear()
+            for device in {read.device for read in self._reads}:
+                device.synchronize()
+        return list(tensors.values())
+
+    def _wanted(self) -> Iterator[Wanted]:
+        own = {
+            name: [[(it.start, it.stop, it.step) for it in box] for box in targets]
+            for name, targets in self._targets.items()
+        }
+        wishes: dict[str, dict[Box, list[int]]] = {}
+        for rank, theirs in enumerate(self._ranks.gather(own)):
+            for name, parts in theirs.items():
+                for part in parts:
+                    box = tuple(range(*taken) for taken in part)
+                    wishes.setdefault(name, {}).setdefault(box, []).append(rank)
+        for name in filter(wishes.__contains__, self._shard_of):
+            yield Wanted(name, self._shape(name), item_bytes(self._code(name)), wishes[name])
+
+    def _pass_around(self, rounds: list[list[Piece]], report: Reporter) -> int:
+        ranks, done = self._ranks, 0
+        device = adapter.open_device(ranks.device)
+        own = (piece for pieces in rounds for piece in pieces if piece.reader == ranks.rank)
+        reads = [self._read(piece.name, piece.box, device) for piece in own]
+        plan = self._planner.plan(reads, read_ahead=_READ_AHEAD_BYTES)
+        with closing(LoadRun(plan, ranks.watching(None))) as run:
+            for pieces in rounds:
+                sending: list[list[Tensor]] = [[] for _ in range(ranks.world)]
+                coming: list[list[tuple[str, Box]]] = [[] for _ in range(ranks.world)]
+                for name, box, reader, parts in pieces:
+                    taken = run.take() if reader == ranks.rank else None
+                    for part, receivers in parts:
+                        for receiver in receivers if taken else ():
+                            assert taken
+                            sending[receiver].append(taken[1][boxes.within(part, box)])
+                        coming[reader] += [(name, part)] * (ranks.rank in receivers)
+                done += self._receive(sending, coming)
+                if report:
+                    report(done)
+        return done
+
+    def _receive(self, sending: list[list[Tensor]], coming: list[list[tuple[str, Box]]]) -> int:
+        sizes = [sum(self._bytes(*it) for it in parts) for parts in coming]
+        received, at = self._ranks.swap(sending, sizes), 0
+        for name, part in (it for parts in coming for it in parts):
+            content = received[at : (at := at + self._bytes(name, part))]
+            if content.storage_offset() % item_bytes(self._code(name)):
+                content = content.clone()
+            for read, target in self._targets_of(name, part):
+                read.device.write(target, (), content, self._code(name))
+        return at
+
+    def _alone(self, name: str, parts: list[Box]) -> Iterator[Read]:
+        for part in parts:
+            for read, target in self._targets_of(name, part):
+                same = target.dtype == adapter.torch_dtype(self._code(name))
+                straight = same and target.is_contiguous() and read.straight
+                into = Into(target, target.data_ptr() if straight else None)
+                yield self._read(name, part, read.device, into)
+
+    def _targets_of(self, name: str, part: Box) -> Iterator[tuple[Read, Tensor]]:
+        """A part was cut from one of this rank's boxes, and may happen to lie in others too."""
+        for box, targets in self._targets[name].items():
+            if boxes.clipped(box, part) == part:
+                yield from ((read, it[boxes.within(part, box)]) for read, it in targets)
+
+    def _read(self, name: str, box: Box, device: Device, into: Into | None = None) -> Read:
+        region = region_of(self._shape(name), item_bytes(self._code(name)), boxes.index_of(box))
+        return self._planner.read(self._shard_of[name], name, device, region, into=into)
+
+    def _code(self, name: str) -> str:
+        return self._shard_of[name].header.entries[name].dtype
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        return adapter.torch_shape(self._shard_of[name].header.entries[name])
+
+    def _bytes(self, name: str, box: Box) -> int:
+        return boxes.items_in(box) * item_bytes(self._code(name))
+
+
+def _fingerprint(shards: Sequence[Shard]) -> list[Any]:
+    """Ranks may have copies of one file under different paths."""
+    remote = [it.version for it, _ in shards if isinstance(it, RemoteSource) and it.may_change]
+    return [list(map(_sum_of, (shard.header for shard in shards))), remote]
+
+
+def _stamps(shards: Sequence[Shard]) -> list[Any]:
+    """Equal where the ranks surely have the same files. Bytes in memory never are."""
+    return [
+        [it.name, it.modified_ns or os.urandom(8).hex()] if isinstance(it, LocalSource) else it.name
+        for it, _ in shards
+    ]
+
+
+def _sum_of(header: Header) -> int:
+    return zlib.crc32(msgspec.json.encode([dict(header.entries), header.metadata]))

@@ -1,0 +1,74 @@
+"""`ShardMap`: which rank holds which part of each tensor of a distributed save."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from tensorlift._distributed.group import Ranks
+from tensorlift._format.dtypes import item_bytes
+from tensorlift._format.layout import Spec
+from tensorlift._frameworks import UnsupportedError, state_of
+from tensorlift._frameworks.torch.dtensor import is_sharded, local_part
+from tensorlift._frameworks.torch.saving import spec_of
+from tensorlift._plan import boxes
+from tensorlift._plan.boxes import Box
+from tensorlift._save.plan import borrow_tensor, check_names, find_ties, refusal
+from tensorlift._text import printable, quoted
+from tensorlift.errors import MismatchError
+
+
+class ShardMap:
+    """A name need not be on every rank. A plain tensor is taken from the first rank that has it."""
+
+    def __init__(
+        self, ranks: Ranks, tensors: Any, location: str, metadata: Mapping[str, str]
+    ) -> None:
+        self._location = location
+        values, twins = state_of(tensors)
+        check_names(values, location)
+        self.own: dict[str, tuple[torch.Tensor, Box]] = {}
+        described = {name: self._describe(name, value) for name, value in values.items()}
+        outgoing = {name: borrow_tensor(name, it, location) for name, (it, _) in self.own.items()}
+        self.specs: dict[str, Spec] = {}
+        self.holders: dict[str, dict[Box, list[int]]] = {}
+        self.ties: dict[str, str] = {}
+        for rank, (theirs, ties) in enumerate(
+            ranks.gather([described, find_ties(outgoing, twins, metadata)])
+        ):
+            # A tie counts only where both names are taken from this rank.
+            self.ties |= {
+                a: b for a, b in ties.items() if a not in self.specs and b not in self.specs
+            }
+            for name, (code, shape, sharded, edges) in theirs.items():
+                self._note(rank, name, Spec(code, tuple(shape)), sharded, edges)
+        self.specs = {name: spec for name, spec in self.specs.items() if name not in self.ties}
+        for name, spec in self.specs.items():
+            held = sum(map(boxes.items_in, self.holders[name]))
+            if held * item_bytes(spec.dtype) != spec.nbytes:
+                raise self._mismatch(name, "the ranks of the group do not hold it exactly once")
+
+    def _describe(self, name: str, value: Any) -> list[Any]:
+        try:
+            if not isinstance(value, torch.Tensor):
+                raise TypeError(f"it is a {type(value).__name__}, not a torch tensor")
+            sharded = is_sharded(value)
+            local, box = local_part(value) if sharded else (value, boxes.whole(value.shape))
+            spec = spec_of(value.dtype, tuple(value.shape))
+        except (UnsupportedError, TypeError) as error:
+            raise refusal(self._location, name, error) from None
+        self.own[name] = (local.detach(), box)
+        return [*spec, sharded, [(it.start, it.stop) for it in box]]
+
+    def _note(
+        self, rank: int, name: str, spec: Spec, sharded: bool, edges: list[list[int]]
+    ) -> None:
+        if self.specs.setdefault(name, spec) != spec:
+            raise self._mismatch(name, f"rank {rank} has another shape or dtype for it")
+        holders = self.holders.setdefault(name, {})
+        box = tuple(range(*it) for it in edges)
+        if boxes.items_in(box) and (sharded or not holders):
+            holders.setdefault(box, []).append(rank)
+
+    def _mismatch(self, name: str, cause: str) -> MismatchError:
+        return MismatchError(f"{printable(self._location)}: cannot save {quoted(name)}: {cause}.")

@@ -1,0 +1,146 @@
+"""torch's devices, on which a load allocates and casts its tensors."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tensorlift._format.dtypes import DTYPES, item_shape
+from tensorlift._format.entries import Entry
+from tensorlift._frameworks.device import Device, Tensor, UnsupportedError, Window
+
+# Copies go through these, which every device can copy and which keep the bits of a NaN.
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_AMPLE_CACHE_BYTES = 64 << 20
+
+
+def open_device(device: Any) -> "TorchDevice":
+    chosen = torch.device("cpu" if device is None else device)
+    # ROCm builds call their devices "cuda" too.
+    if chosen.type != "cuda" or torch.version.hip is not None:
+        return _opened(TorchDevice, chosen)
+    index = torch.cuda.current_device() if chosen.index is None else chosen.index
+    return _opened(CudaDevice, torch.device("cuda", index))
+
+
+@functools.cache
+def _opened(kind: Callable[[torch.device], "TorchDevice"], device: torch.device) -> "TorchDevice":
+    """One object for each device, so that its tensors share batches, settings and scratch."""
+    return kind(device)
+
+
+def device_of(tensor: torch.Tensor) -> "TorchDevice":
+    return open_device(tensor.device)
+
+
+@functools.cache
+def torch_dtype(code: str) -> torch.dtype:
+    dtype = getattr(torch, DTYPES[code].name or "", None)
+    if not isinstance(dtype, torch.dtype):
+        raise UnsupportedError(f"torch {torch.__version__} has no dtype for {code}")
+    return dtype
+
+
+def torch_shape(entry: Entry) -> tuple[int, ...]:
+    if entry.dtype != "F4" or not entry.shape:
+        return entry.shape
+    if (shape := item_shape(entry.dtype, entry.shape)) is None:
+        raise UnsupportedError("torch packs F4 values in pairs, and the last dimension is odd")
+    return shape
+
+
+def view_of_mapping(mapping: Any, data_start: int, entry: Entry) -> torch.Tensor:
+    """A CPU tensor whose storage is exactly its own part of a mapped file."""
+    dtype, shape = torch_dtype(entry.dtype), torch_shape(entry)
+    begin, end = entry.data_offsets
+    if begin == end:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    count = (end - begin) // dtype.itemsize
+    flat = torch.frombuffer(mapping, dtype=dtype, count=count, offset=data_start + begin)
+    return flat.view(shape)
+
+
+class TorchDevice(Device):
+    casts_in_place = True
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.name = str(device)
+        self.kind = "host" if device.type == "cpu" else "meta" if device.type == "meta" else "other"
+
+    def shape_of(self, entry: Entry) -> tuple[int, ...]:
+        torch_dtype(entry.dtype)
+        return torch_shape(entry)
+
+    def allocate(self, entry: Entry) -> tuple[Tensor, int, int]:
+        dtype = torch_dtype(entry.dtype)
+        tensor = torch.empty(torch_shape(entry), dtype=dtype, device=self._device)
+        return tensor, (0 if self.kind == "other" else tensor.data_ptr()), tensor.nbytes
+
+    def empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Contiguous, and on this device."""
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
+
+    def empty_with_layout(self, tensor: torch.Tensor) -> torch.Tensor:
+        """With the same strides, and on this device."""
+        options: Any = {"dtype": tensor.dtype, "device": self._device}
+        return torch.empty_strided(tensor.shape, tensor.stride(), **options)
+
+    def allocation_mode(self) -> object:
+        return self.stream(), torch.is_inference_mode_enabled()
+
+    def write(self, tensor: Tensor, window: Window, content: Any, code: str) -> None:
+        values = content if isinstance(content, torch.Tensor) else torch.from_numpy(content)
+        dtype = torch_dtype(code)
+        # Only in this mode may every tensor be written, whichever mode it was made in.
+        with torch.inference_mode():
+            target = tensor.detach()[window]
+            if dtype == target.dtype and not (target.is_conj() or target.is_neg()):
+                target = target.view(dtype := INTEGERS[dtype.itemsize])
+            target.copy_(values.view(dtype).view(target.shape))
+
+    def cast_in_place(self, tensor: Tensor, code: str) -> None:
+        """The first one in a process takes about 30 ms, while CUDA loads torch's kernel."""
+        with torch.inference_mode():
+            target = tensor.detach()
+            target.copy_(target.view(torch_dtype(code)))
+
+
+class CudaDevice(TorchDevice):
+    def __init__(self, device: torch.device) -> None:
+        self.ordinal = device.index
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+        if self.ordinal >= (count := torch.cuda.device_count()):
+            raise RuntimeError(f"invalid device ordinal: this process sees {count} GPU(s)")
+        super().__init__(device)
+        self.kind = "cuda"
+
+    def stream(self) -> int:
+        # A tenth of the cost of `current_stream`, which shows in a loop over small tensors.
+        return int(torch._C._cuda_getCurrentRawStream(self.ordinal))
+
+    def free_bytes(self) -> int:
+        return int(torch.cuda.mem_get_info(self.ordinal)[0])
+
+    def gains_by_reserving(self) -> bool:
+        """Not where the cache has room already, or would not split the block."""
+        if torch.cuda.get_allocator_backend() != "native":
+            return False
+        stats = torch.cuda.memory_stats_as_nested_dict(self.ordinal)
+        held, used = (
+            stats[it]["large_pool"]["current"] for it in ("reserved_bytes", "allocated_bytes")
+        )
+        return bool(stats["max_split_size"] < 0 and held - used < _AMPLE_CACHE_BYTES)
+
+    def reserve(self, nbytes: int) -> None:
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):  # The tensors may fit one by one.
+            torch.UntypedStorage(nbytes, device=self._device)  # type: ignore[no-untyped-call]
+
+    def synchronize(self) -> None:
+        torch.cuda.current_stream(self.ordinal).synchronize()
+
+    def shares_host_memory(self) -> bool:
+        return bool(getattr(torch.cuda.get_device_properties(self._device), "is_integrated", False))

@@ -1,0 +1,38 @@
+"""Finding the part of a DTensor that this rank holds."""
+
+import sys
+from typing import Any
+
+import torch
+
+from tensorlift._frameworks.device import UnsupportedError
+from tensorlift._plan.boxes import Box, items_in, shape_of
+
+
+def is_sharded(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local_part(tensor: Any) -> tuple[torch.Tensor, Box]:
+    """This rank's tensor, and where that lies in the whole."""
+    local: torch.Tensor = tensor._local_tensor
+    mesh = tensor.device_mesh
+    if (coordinate := mesh.get_coordinate()) is None:
+        return local, (range(0),) * max(1, tensor.dim())
+    # Each placement cuts the indices as it would cut the tensor.
+    indices = {dim: torch.arange(size, device="cpu") for dim, size in enumerate(tensor.shape)}
+    for axis, placement in enumerate(tensor.placements):
+        if placement.is_partial():
+            raise UnsupportedError("it is a partial DTensor; redistribute it first")
+        if not placement.is_replicate():
+            dim = placement.dim % tensor.dim()
+            spread = indices[dim].view(*[1] * dim, -1, *[1] * (tensor.dim() - dim - 1))
+            parts, _ = placement._split_tensor(spread, mesh.size(axis), with_padding=False)
+            indices[dim] = parts[coordinate[axis]].reshape(-1)
+    box = tuple(
+        range(int(it[0]), int(it[-1]) + 1) if len(it) else range(0) for it in indices.values()
+    )
+    if shape_of(box) != tuple(local.shape) and (items_in(box) or local.numel()):
+        raise UnsupportedError("its local part is not one block of the whole")
+    return local, box

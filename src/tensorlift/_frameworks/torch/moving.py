@@ -1,0 +1,116 @@
+"""What a move of torch tensors asks for, and moving a mapping of them."""
+
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
+
+import torch
+
+from tensorlift._frameworks import torch as adapter
+from tensorlift._frameworks.borrowed import layout_of
+from tensorlift._frameworks.device import UnsupportedError
+from tensorlift._frameworks.torch.saving import check_has_data
+
+Copies: TypeAlias = dict[int, Any]  # By the id of their originals.
+# Copies those tensors that it can.
+CopyMany: TypeAlias = Callable[[Sequence[torch.Tensor], adapter.TorchDevice], Copies]
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def has_data(value: Any) -> bool:
+    if not isinstance(value, torch.Tensor) or value.is_quantized:
+        return False
+    try:
+        check_has_data(value)
+    except UnsupportedError:
+        return False
+    return True
+
+
+def is_plain(value: Any) -> TypeGuard[torch.Tensor]:
+    """Whether its memory holds its values. Subclasses may do more in their `to`."""
+    return type(value) in _PLAIN and has_data(value) and not (value.is_conj() or value.is_neg())
+
+
+def is_bytes(tensor: torch.Tensor) -> bool:
+    """Whether a copy of one range of memory moves it."""
+    if not is_plain(tensor) or tensor.grad_fn is not None:
+        return False
+    return tensor.is_contiguous() or layout_of(tensor.shape, tensor.stride(), 1)[1]
+
+
+def modules_of(target: Any) -> list[torch.nn.Module]:
+    """A module itself, or the components of a diffusers pipeline."""
+    if isinstance(target, torch.nn.Module):
+        return [target]
+    components = getattr(target, "components", None)
+    if not isinstance(components, Mapping) or not callable(getattr(target, "to", None)):
+        raise TypeError(
+            "move takes a module, a diffusers pipeline, a tensor or a mapping that can change, "
+            f"not {type(target).__name__}"
+        )
+    return [part for part in components.values() if isinstance(part, torch.nn.Module)]
+
+
+class Request(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype | None = None
+    non_blocking: bool = False
+
+
+def request_of(verb: str, args: Any, kwargs: dict[str, Any]) -> Request | None:
+    """What a tensor's `to`, `cuda` or `cpu` asks for, or None where that is no plain move."""
+    if verb == "to" and len(args) <= 3 and kwargs.keys() <= {"device", "dtype", "non_blocking"}:
+        try:
+            device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
+        except (RuntimeError, TypeError):
+            return None
+        return None if device is None else Request(device, dtype, non_blocking)
+    if kwargs or len(args) > (verb == "cuda"):
+        return None
+    named = args[0] if args and args[0] is not None else verb
+    device = torch.device("cuda", named) if isinstance(named, int) else torch.device(named)
+    return Request(device) if device.type == verb else None
+
+
+def move_mapping(tensors: MutableMapping[Any, Any], device: Any, copy_many: CopyMany) -> None:
+    """Tensors that are one view of one memory stay so. Other values are left alone."""
+    found = {key: it for key, it in tensors.items() if isinstance(it, torch.Tensor)}
+    views = {key: _view_of(it) for key, it in found.items()}
+    originals = {views[key]: it for key, it in found.items()}
+    grads = {id(it): it.grad for it in found.values() if it.is_leaf and it.grad is not None}
+    sources = [*originals.values(), *grads.values()]
+    copies = copy_many(sources, adapter.open_device(device))
+    for it in sources:
+        if id(it) not in copies:
+            with torch.set_grad_enabled(not it.is_leaf):
+                copies[id(it)] = it.to(device)
+
+    made: dict[int, torch.Tensor] = {}
+    for key, tensor in found.items():
+        if id(tensor) not in made:
+            grad = copies[id(grads[id(tensor)])] if id(tensor) in grads else None
+            copy = copies[id(original := originals[views[key]])]
+            made[id(tensor)] = tensor if copy is original else _moved(tensor, copy, grad)
+        tensors[key] = made[id(tensor)]
+
+
+def _view_of(tensor: torch.Tensor) -> object:
+    if not is_bytes(tensor) or not tensor.numel() or not (tensor.is_cpu or tensor.is_cuda):
+        return id(tensor)
+    layout = (tensor.dtype, tensor.shape, tensor.stride())
+    return tensor.device, tensor.data_ptr(), layout
+
+
+def _moved(tensor: torch.Tensor, copy: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor:
+    if not tensor.is_leaf:
+        return copy
+    if not isinstance(tensor, torch.nn.Parameter):
+        tensor = copy.detach().requires_grad_() if tensor.requires_grad else copy
+    elif torch._has_compatible_shallow_copy_type(tensor, copy):
+        tensor.data = copy
+    else:
+        tensor = torch.nn.Parameter(copy, tensor.requires_grad)
+    if grad is not None:
+        tensor.grad = grad
+    return tensor

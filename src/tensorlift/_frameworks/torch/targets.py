@@ -1,0 +1,97 @@
+"""torch tensors and modules that are to be filled."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from tensorlift._frameworks import torch as adapter
+from tensorlift._frameworks.borrowed import TargetTensor, layout_of
+from tensorlift._frameworks.device import UnsupportedError
+from tensorlift._frameworks.torch.dtensor import is_sharded, local_part
+from tensorlift._frameworks.torch.saving import check_has_data, check_plain
+
+
+def describe_target(tensor: torch.Tensor) -> TargetTensor:
+    if is_sharded(tensor):
+        local, box = local_part(tensor)
+        if local.is_meta:
+            raise UnsupportedError("it is a DTensor on the meta device; call the model's to_empty")
+        found = describe_target(local)._replace(part_of=(tuple(tensor.shape), box))
+        return found if found.span else found._replace(identity=id(tensor))
+    check_plain(tensor) if tensor.is_meta else check_has_data(tensor)
+    device = adapter.device_of(tensor)
+    shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+    strides = [stride * tensor.itemsize for stride in tensor.stride()]
+    extent, dense, overlapping = layout_of(shape, strides, tensor.itemsize)
+    if overlapping and not tensor.is_meta:
+        raise UnsupportedError("several of its elements may share one place in memory")
+    signs = (tensor.is_conj(), tensor.is_neg())
+    contiguous = tensor.is_contiguous() and not any(signs)
+    start = tensor.data_ptr() if tensor.is_cpu or tensor.is_cuda else 0
+    span = range(start, start + extent if start else 0)
+    # Other devices have no addresses, but their storages still have an identity.
+    place = start if span else (tensor.untyped_storage()._cdata, tensor.storage_offset())
+    identity = (device.name, place, dtype, shape, contiguous or (*strides, *signs))
+    return TargetTensor(tensor, device, shape, dtype, identity, span, dense, contiguous)
+
+
+def state_of(module: torch.nn.Module) -> tuple[dict[str, Any], set[str], set[str]]:
+    """Its state, the names that are only copies of that, and those that a file need not have."""
+    state = module.state_dict(keep_vars=True)
+    own = [tensor for _, _, tensor in _members(module)]
+    known = set(map(id, own))
+    copies = {name for name, value in state.items() if id(value) not in known}
+    if copies:
+        storages = set(map(_storage_of, own)) - {None}
+        copies = {name for name in copies if _storage_of(state[name]) not in storages}
+    # torch lets files from before this counter existed load too.
+    optional = {
+        f"{path}.num_batches_tracked".removeprefix(".")
+        for path, part in module.named_modules(remove_duplicate=False)
+        if isinstance(part, torch.nn.modules.batchnorm._NormBase)
+    }
+    return state, copies, optional
+
+
+def mark_changed(tensors: Iterable[torch.Tensor]) -> None:
+    """Autograd does not see writes through a pointer."""
+    for tensor in tensors:
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+
+def in_place_of(placeholder: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """A tensor of the same kind as one on the meta device."""
+    if not isinstance(placeholder, torch.nn.Parameter):
+        return data.detach().requires_grad_(placeholder.requires_grad)
+    made = torch.Tensor._make_subclass(type(placeholder), data, placeholder.requires_grad)
+    made.__dict__.update(placeholder.__dict__)
+    return made
+
+
+def replace_members(module: torch.nn.Module, made: Mapping[int, torch.Tensor]) -> None:
+    """`made` holds the new tensors by the id of those that they replace."""
+    for part, name, tensor in list(_members(module)):
+        if id(tensor) in made:
+            # Not by setattr, which accelerate's init_empty_weights sends back to the meta device.
+            members: Any = part._parameters if name in part._parameters else part._buffers
+            members[name] = made[id(tensor)]
+
+
+def unsaved_meta_buffers(module: torch.nn.Module, state: Mapping[str, Any]) -> list[str]:
+    return [name for name, it in module.named_buffers() if it.is_meta and name not in state]
+
+
+def _members(module: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, torch.Tensor]]:
+    for part in module.modules():
+        for members in (part._parameters, part._buffers):
+            yield from ((part, name, it) for name, it in members.items() if it is not None)
+
+
+def _storage_of(value: Any) -> object:
+    try:
+        value = value._local_tensor if is_sharded(value) else value
+        return value.untyped_storage().data_ptr() or None
+    except (AttributeError, RuntimeError, ValueError):
+        return None

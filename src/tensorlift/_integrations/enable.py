@@ -1,0 +1,134 @@
+"""`enable` and `disable`, which attach tensorlift to other libraries as they are imported."""
+
+import contextlib
+import importlib
+import sys
+import threading
+import warnings
+from typing import Self
+
+from tensorlift._integrations.import_hook import ImportWatcher
+from tensorlift._integrations.patches import Patches, UnrecognisedError
+
+# From the module that holds a seam to the function that attaches to it, in the library's own file.
+_SEAMS = {
+    "safetensors": "attach",
+    "safetensors.torch": "attach_saving",
+    "accelerate.utils.modeling": "attach",
+    "transformers.modeling_utils": "attach",
+    "diffusers.models.modeling_utils": "attach",
+    "peft.peft_model": "attach",
+}
+
+_lock = threading.RLock()
+_warned: set[str] = set()
+
+
+class _Session:
+    def __init__(self) -> None:
+        self.patches = Patches()
+        self.watcher = ImportWatcher(_SEAMS, self.attach)
+        self.attached: set[str] = set()
+        self.refused: dict[str, str] = {}
+
+    def catch_up(self) -> None:
+        """A library imports its parts lazily, so its seam may not be there yet."""
+        for name in _SEAMS:
+            library = name.partition(".")[0]
+            if sys.modules.get(library) is None or library in self.refused:
+                continue
+            try:
+                if name != "safetensors.torch" or name in sys.modules:
+                    importlib.import_module(name)
+            except Exception as error:
+                self._refuse(library, f"{name} cannot be imported ({error})")
+            if name in sys.modules:
+                self.attach(name)
+
+    def attach(self, name: str) -> None:
+        library = name.partition(".")[0]
+        # Before the lock, which a thread that is in the middle of an import may be waiting for.
+        adapter = importlib.import_module(f"{__package__}.{library}")
+        with _lock:
+            if not self.patches.active or name in self.attached or library in self.refused:
+                return
+            try:
+                getattr(adapter, _SEAMS[name])(sys.modules[name], self.patches)
+            except UnrecognisedError as error:
+                self._refuse(library, str(error))
+            else:
+                self.attached.add(name)
+
+    def _refuse(self, library: str, cause: str) -> None:
+        self.refused[library] = cause
+        self.patches.leave_alone(library)
+        if library not in _warned:
+            _warned.add(library)
+            message = f"tensorlift leaves {library} alone, so it loads at its own speed: {cause}."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+_session: _Session | None = None
+
+
+class Enabled:
+    """What `enable` did. Leaving it as a context manager undoes that."""
+
+    def __init__(self, session: _Session, began: bool) -> None:
+        self._session, self._began = session, began
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._began and _session is self._session:
+            disable()
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        """The libraries that are attached now. Others attach when they are imported."""
+        if not self._session.patches.active:
+            return ()
+        self._session.catch_up()
+        attached = (name.partition(".")[0] for name in _SEAMS if name in self._session.attached)
+        return tuple(dict.fromkeys(attached))
+
+    def __repr__(self) -> str:
+        if not self._session.patches.active:
+            return "tensorlift is disabled"
+        attached = ", ".join(self.hosts) or "nothing yet"
+        refused = (
+            f"; not to {library}: {cause}" for library, cause in self._session.refused.items()
+        )
+        return f"tensorlift is attached to {attached}{''.join(refused)}"
+
+
+def enable() -> Enabled:
+    """Speeds up safetensors, transformers, diffusers, accelerate and peft, until `disable`.
+
+    Each is attached now if it has been imported, and otherwise when it is.
+    """
+    global _session
+    with _lock:
+        began = _session is None
+        session = _session = _session or _Session()
+        if began:
+            sys.meta_path.insert(0, session.watcher)
+    try:
+        session.catch_up()
+    except BaseException:
+        if began:
+            disable()
+        raise
+    return Enabled(session, began)
+
+
+def disable() -> None:
+    """Restores all that `enable` changed."""
+    global _session
+    with _lock:
+        session, _session = _session, None
+        if session:
+            with contextlib.suppress(ValueError):
+                sys.meta_path.remove(session.watcher)
+            session.patches.undo()

@@ -1,0 +1,65 @@
+"""safetensors: calls with a GPU, whoever makes them. All others stay its own."""
+
+import functools
+import importlib
+from types import ModuleType
+from typing import Any
+
+from tensorlift._integrations.handles import IntegratedOpen, catchable, pumped_gpu
+from tensorlift._integrations.patches import Patches, check_version, seam
+
+
+def attach(module: ModuleType, patches: Patches) -> None:
+    """`load_file` opens its file with `safe_open`, and so needs no patch of its own."""
+    check_version("safetensors", (0, 4, 3), (0, 10))
+    reference: Any = seam(module, "safe_open")
+
+    class Either(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            ours = patches.active and _is_for_a_gpu(*args, **kwargs)
+            return (IntegratedOpen if ours else reference)(*args, **kwargs)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(reference, name)
+
+        def __dir__(cls) -> list[str]:
+            return dir(reference)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, reference | IntegratedOpen)
+
+    members = {"__doc__": reference.__doc__, "__module__": "safetensors"}
+    patches.rebind(reference, Either("safe_open", (), members))
+
+
+def attach_saving(module: ModuleType, patches: Patches) -> None:
+    reference = seam(module, "save_file", "tensors", "filename", "metadata")
+
+    @functools.wraps(reference)
+    def save_file(tensors: Any, filename: Any, metadata: Any = None, **more: Any) -> None:
+        ours = patches.active and not more and _has_gpu_tensors(tensors)
+        save = (
+            catchable(importlib.import_module("tensorlift.torch").save_file) if ours else reference
+        )
+        save(tensors, filename, metadata, **more)
+
+    patches.rebind(reference, save_file)
+
+
+def _is_for_a_gpu(
+    filename: object = None, framework: object = None, device: object = "cpu", **more: object
+) -> bool:
+    is_torch = framework in ("pt", "torch", "pytorch")
+    named = "cuda:0" if device == "cuda" else device
+    return is_torch and device != "cpu" and more.keys() <= {"backend"} and bool(pumped_gpu(named))
+
+
+def _has_gpu_tensors(tensors: Any) -> bool:
+    from tensorlift._frameworks import torch as adapter
+    from tensorlift._frameworks.torch.moving import has_data
+
+    return (
+        isinstance(tensors, dict)
+        and all(map(has_data, tensors.values()))
+        and any(adapter.device_of(tensor).kind == "cuda" for tensor in tensors.values())
+    )

@@ -1,0 +1,52 @@
+"""transformers. Its `save_file`, and the GPU handles of 4.57, are served as safetensors'."""
+
+import functools
+import sys
+from types import ModuleType
+from typing import Any
+
+from tensorlift._integrations.handles import IntegratedOpen, IntegratedSlice, catchable
+from tensorlift._integrations.moves import attach_moves
+from tensorlift._integrations.patches import Patches, check_version, seam
+from tensorlift._move.intercept import ring_copies
+
+
+def attach(modeling: ModuleType, patches: Patches) -> None:
+    check_version("transformers", (4, 57), (6,))
+    seam(modeling, "safe_open")
+    seam(modeling, "safe_save_file")
+    model_class: Any = seam(modeling, "PreTrainedModel")
+    if sys.modules["transformers"].__version__.startswith("4."):
+        _attach_to_serial_loading(modeling, patches)
+    else:
+        _attach_to_threaded_loading(modeling, patches)
+    attach_moves(model_class, patches)
+
+
+def _attach_to_threaded_loading(modeling: ModuleType, patches: Patches) -> None:
+    """Version 5 opens every file on the CPU. This is where a slice first meets its device."""
+    core = sys.modules.get("transformers.core_model_loading")
+    original = seam(core, "spawn_materialize", "thread_pool", "tensor", "device", "dtype")
+
+    @functools.wraps(original)
+    def spawn_materialize(
+        thread_pool: Any,
+        tensor: Any,
+        device: Any = None,
+        dtype: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if isinstance(tensor, IntegratedSlice):
+            tensor = tensor.bound_for(device, dtype)
+        return original(thread_pool, tensor, device, dtype, *args, **kwargs)
+
+    patches.set(core, "spawn_materialize", spawn_materialize)
+    patches.set(modeling, "safe_open", IntegratedOpen)
+
+
+def _attach_to_serial_loading(modeling: ModuleType, patches: Patches) -> None:
+    """With several devices, 4.57 opens files on the CPU and moves each tensor itself."""
+    name = "_load_state_dict_into_meta_model"
+    original = seam(modeling, name, "model", "state_dict")
+    patches.set(modeling, name, catchable(ring_copies(deferred=False)(original)))

@@ -1,0 +1,138 @@
+"""`open`, `load`, `stream` and `load_into`. The last three open a `Checkpoint` and call it."""
+
+from collections.abc import Generator
+from typing import Any
+
+from tensorlift._frameworks import Tensor
+from tensorlift._load.checkpoint import READ_AHEAD_BYTES, Checkpoint
+from tensorlift._load.into.match import IncompatibleKeys, Rename
+from tensorlift._load.request import Select
+from tensorlift._pump import IO
+from tensorlift._pump.settings import checked_io
+from tensorlift._storage.resolve import Location, resolve
+
+
+def open(
+    location: Location, *, variant: str | None = None, store: Any = None, io: IO | None = None
+) -> Checkpoint:
+    """Opens a checkpoint and reads its headers, but no tensor data.
+
+    Args:
+        location: A safetensors file, a shard index, a model folder, a list of files, or a file's
+            content as `bytes`, `bytearray` or `memoryview`. A path may be a URL: s3://, gs://, az://,
+            https://, http:// or hf://org/repo[@revision][/path].
+        variant: Picks one of a folder's checkpoints, such as "fp16".
+        store: An obstore store, in which the location is then a key.
+        io: Tuning. The defaults are the fast settings.
+    """
+    io = checked_io(io)
+    return Checkpoint(resolve(location, variant, store), io)
+
+
+def load(
+    location: Location,
+    *,
+    device: object = None,
+    dtype: object = None,
+    select: Select = None,
+    framework: str = "torch",
+    verify: bool = False,
+    progress: bool = False,
+    variant: str | None = None,
+    store: Any = None,
+    io: IO | None = None,
+) -> dict[str, Tensor]:
+    """Loads a checkpoint. The tensors are complete on return, and each owns its memory.
+
+    Args:
+        location: As for `open`, and so are `variant`, `store` and `io`.
+        device: Whatever the framework takes for a device, or a map from prefixes of names to
+            devices. The default is the CPU.
+        dtype: Casts floating tensors of 16 bits and more. All others stay as they are.
+        select: The names to load, or a mapping of each to `...`, an index or a `Part`. The default
+            is all, in the order of the data.
+        framework: "torch", "numpy" or "jax".
+        verify: Checks each tensor against its stored checksum, and raises where there is none.
+        progress: Shows a progress bar on standard error.
+    """
+    with open(location, variant=variant, store=store, io=io) as checkpoint:
+        return checkpoint.load(
+            device=device,
+            dtype=dtype,
+            select=select,
+            framework=framework,
+            verify=verify,
+            progress=progress,
+        )
+
+
+def stream(
+    location: Location,
+    *,
+    read_ahead_bytes: int = READ_AHEAD_BYTES,
+    device: object = None,
+    dtype: object = None,
+    select: Select = None,
+    framework: str = "torch",
+    verify: bool = False,
+    progress: bool = False,
+    variant: str | None = None,
+    store: Any = None,
+    io: IO | None = None,
+) -> Generator[tuple[str, Tensor], None, None]:
+    """Yields each name with its complete tensor, while later ones are loading.
+
+    Closing or dropping the iterator stops the work. The other arguments are those of `load`.
+
+    Args:
+        read_ahead_bytes: The most memory for tensors that have not been yielded yet. A larger
+            tensor is loaded when it is asked for, and none is read ahead beside it.
+    """
+    with open(location, variant=variant, store=store, io=io) as checkpoint:
+        return checkpoint.stream(
+            read_ahead_bytes=read_ahead_bytes,
+            device=device,
+            dtype=dtype,
+            select=select,
+            framework=framework,
+            verify=verify,
+            progress=progress,
+        )
+
+
+def load_into(
+    target: Any,
+    location: Location,
+    *,
+    select: Select = None,
+    strict: bool = True,
+    rename: Rename = None,
+    device: object = None,
+    verify: bool = False,
+    progress: bool = False,
+    variant: str | None = None,
+    store: Any = None,
+    io: IO | None = None,
+) -> IncompatibleKeys:
+    """Fills tensors in place, after checking every name and shape. See `load` for the rest.
+
+    Returns the missing and the unexpected names, as `load_state_dict` does. If it fails midway,
+    the error's `unreliable` lists the tensors that hold neither their old nor their new values.
+
+    Args:
+        target: A torch module, or a mapping of name to torch tensor or NumPy array.
+        strict: Whether a missing or an unexpected name is an error.
+        rename: A mapping or a function from a name in the file to one in the target, or to None
+            for a tensor to leave out. `select` uses the file's names.
+        device: Where to create tensors that are on the meta device. A map uses the target's names.
+    """
+    with open(location, variant=variant, store=store, io=io) as checkpoint:
+        return checkpoint.load_into(
+            target,
+            select=select,
+            strict=strict,
+            rename=rename,
+            device=device,
+            verify=verify,
+            progress=progress,
+        )

@@ -1,0 +1,280 @@
+"""The plan of a load: what to read, in which steps, and with which settings.
+
+A plan is plain data. Making one allocates no tensor, and reads none of the files' data.
+"""
+
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import msgspec
+
+from tensorlift._format.dtypes import header_shape, item_bytes, item_shape
+from tensorlift._format.entries import Entry
+from tensorlift._format.header import Header
+from tensorlift._frameworks import Device, Tensor
+from tensorlift._plan.batches import Batcher, Piece, Sizes, aligned, fill_slabs
+from tensorlift._plan.regions import Region
+from tensorlift._pump import IO, Access, CopyTable, Pattern, pump_reaches
+from tensorlift._pump.settings import Settings, choose_access, choose_settings, pump_enabled
+from tensorlift._storage.tree import Shard
+
+Route: TypeAlias = Literal["gpu", "host", "framework"]
+CacheUse: TypeAlias = Literal["read", "filled", "bypassed"]
+
+# Host arrays that wait to be copied into a framework are memory beyond the tensors.
+_UNCOPIED_BYTES = 128 << 20
+# So many steps share the read-ahead, so that the pump has work while one is handed out.
+_STEPS_AHEAD = 8
+_GPU_SLAB_BYTES, _HOST_SLAB_BYTES = 32 << 20, 16 << 20
+
+
+class Into(NamedTuple):
+    """An existing tensor that a read fills."""
+
+    tensor: Tensor
+    address: int | None  # Only where it is contiguous, and of the dtype that the read results in.
+    wave: int = 0  # Tensors that may share bytes are filled in waves, one after the other.
+
+
+class Read(msgspec.Struct, eq=False, gc=False, kw_only=True):
+    """One tensor of a file, or a region of it, on its way to a device."""
+
+    shard: Shard
+    name: str
+    entry: Entry
+    region: Region | None = None
+    nbytes: int  # In the file.
+    result: Entry  # The tensor that it makes.
+    device: Device
+    straight: bool  # Whether the file's bytes land in the tensor, or pass through scratch.
+    into: Into | None = None
+
+    @property
+    def as_stored(self) -> bool:
+        """Whether the tensor is complete as soon as the bytes have landed."""
+        return self.straight and self.result.dtype == self.entry.dtype
+
+    @property
+    def new_bytes(self) -> int:
+        return 0 if self.into else self.result.nbytes
+
+    @property
+    def wave(self) -> int:
+        return self.into.wave if self.into else 0
+
+    def locate(self, position: int = 0) -> tuple[int, Pattern]:
+        """Where its bytes lie in the file, from `position` on."""
+        offset = self.shard.header.data_start + self.entry.data_offsets[0]
+        region = self.region
+        if region and region.levels:
+            return offset + region.start, (position, region.run, *region.levels)
+        return offset + (region.start if region else 0) + position, ()
+
+
+class Step(NamedTuple):
+    """Reads from one shard to one device, which will make one table of copies."""
+
+    reads: Sequence[Read]
+    access: Access
+    gpu: int | None  # None where the bytes land in host memory.
+    new_bytes: int
+    pieces: Sequence[Piece] = ()  # Through scratch: the part of each read that this step takes.
+
+    def new_table(self, stream: int) -> CopyTable:
+        return CopyTable("load", self.reads[0].shard.source.file, self.access, self.gpu, stream)
+
+
+class ReadSettings(NamedTuple):
+    """How a load reads its files."""
+
+    io: IO
+    job: Literal["native", "remote", "inline"]
+    pump: Settings
+    access: Mapping[Header, Access]
+    cache: CacheUse
+
+
+class LoadPlan(NamedTuple):
+    reads: Sequence[Read]
+    steps: Sequence[Step]  # The same reads, in the same order.
+    devices: Collection[Device]
+    nbytes: int  # In the files.
+    settings: ReadSettings
+    verify: bool
+    read_ahead: float  # The most bytes of tensors that are allocated and not yet handed out.
+    slab_bytes: int  # Of one scratch buffer. 0 where every read is straight.
+
+
+class Planner:
+    """Makes reads, and then a plan of them. It chooses each device's route once."""
+
+    def __init__(self, io: IO) -> None:
+        self.io = io
+        self._routes: dict[Device, Route] = {}
+
+    def route(self, device: Device) -> Route:
+        if device not in self._routes:
+            if device.kind == "cuda" and pump_reaches(device.ordinal, self.io):
+                self._routes[device] = "gpu"
+            else:
+                pumped = device.kind == "host" and pump_enabled(self.io)
+                self._routes[device] = "host" if pumped else "framework"
+        return self._routes[device]
+
+    def main_route(self, devices: Iterable[Device]) -> Route:
+        """The one route that a report names."""
+        routes = {"framework" if device.copies else self.route(device) for device in devices}
+        return "gpu" if "gpu" in routes else "framework" if "framework" in routes else "host"
+
+    def gpu_of(self, device: Device) -> int | None:
+        return device.ordinal if self.route(device) == "gpu" else None
+
+    def casts_in_place(self, device: Device, stored: str, wanted: str | None) -> bool:
+        """Whether a cast needs no scratch. On the host, scratch is the faster: it stays cached."""
+        same_width = {stored, wanted} == {"F16", "BF16"}
+        return same_width and device.casts_in_place and self.route(device) == "gpu"
+
+    def read(
+        self,
+        shard: Shard,
+        name: str,
+        device: Device,
+        region: Region | None = None,
+        *,
+        cast: str | None = None,
+        into: Into | None = None,
+    ) -> Read:
+        """`cast` is the code of another dtype than the file's."""
+        entry = shard.header.entries[name]
+        result = _result_of(entry, region, cast) if region or cast else entry
+        if region and region.nbytes == entry.nbytes and region.shape == entry.shape:
+            region = None
+        fits = not cast or self.casts_in_place(device, entry.dtype, cast)
+        fits = fits and (not into or into.address is not None)
+        device = device.serving(result, fits and self.route(device) == "gpu")
+        return Read(
+            shard=shard,
+            name=name,
+            entry=entry,
+            region=region,
+            nbytes=0 if device.kind == "meta" else (region or entry).nbytes,
+            result=result,
+            device=device,
+            straight=fits and self.route(device) != "framework",
+            into=into,
+        )
+
+    def settings(self, sizes: Mapping[Shard, int], devices: Collection[Device]) -> ReadSettings:
+        """`sizes` gives the bytes that may be read from each shard."""
+        # Remote bytes always come by threads, though without the pump only as far as the host.
+        remote = any(shard.source.remote for shard in sizes)
+        threaded = remote or pump_enabled(self.io)
+        accesses = [Access.READ] * len(sizes)
+        if threaded:
+            files = [(shard.source.file, size) for shard, size in sizes.items()]
+            on_host = any(device.shares_host_memory() for device in devices)
+            accesses = choose_access(files, self.io, tensors_in_host_memory=on_host)
+        cache = _cache_use(accesses)
+        gpu = any(self.route(device) == "gpu" for device in devices)
+        return ReadSettings(
+            io=self.io,
+            job="remote" if remote else "native" if threaded else "inline",
+            pump=choose_settings(self.io, sum(sizes.values()), gpu=gpu, from_disk=cache != "read"),
+            access={shard.header: it for shard, it in zip(sizes, accesses, strict=True)},
+            cache=cache,
+        )
+
+    def plan(
+        self,
+        reads: Sequence[Read],
+        *,
+        verify: bool = False,
+        read_ahead: float = math.inf,
+        settings: ReadSettings | None = None,
+    ) -> LoadPlan:
+        """A caller who makes many small plans passes `settings`, which cost system calls."""
+        groups = [list(group) for _, group in itertools.groupby(reads, _kind)]
+        devices = {group[0].device for group in groups}
+        sizes = _bytes_by_shard(groups)
+        settings = settings or self.settings(sizes, devices)
+        if any(device.copies for device in devices):
+            read_ahead = min(read_ahead, _UNCOPIED_BYTES)
+        slab_bytes = self._slab_bytes([it for it in groups if not it[0].straight], devices)
+        step_bytes = read_ahead / _STEPS_AHEAD
+        batcher = Batcher(step_bytes)
+        steps: list[Step] = []
+        for group in groups:
+            access, gpu = settings.access[group[0].shard.header], self.gpu_of(group[0].device)
+            if group[0].straight:
+                steps += _straight_steps(group, access, gpu, batcher)
+            else:
+                steps += _scratch_steps(group, access, gpu, step_bytes, slab_bytes)
+        return LoadPlan(
+            reads=reads,
+            steps=steps,
+            devices=devices,
+            nbytes=sum(sizes.values()),
+            settings=settings,
+            verify=verify,
+            read_ahead=read_ahead,
+            slab_bytes=slab_bytes,
+        )
+
+    def _slab_bytes(self, groups: Sequence[Sequence[Read]], devices: Iterable[Device]) -> int:
+        if not groups:
+            return 0
+        needed = sum(aligned(read.nbytes) for read in itertools.chain(*groups))
+        on_gpu = any(self.route(device) == "gpu" for device in devices)
+        return min(max(needed, aligned(1)), _GPU_SLAB_BYTES if on_gpu else _HOST_SLAB_BYTES)
+
+
+def _result_of(entry: Entry, region: Region | None, code: str | None) -> Entry:
+    """The tensor that a region of an entry makes when it is cast to `code`."""
+    shape = header_shape(entry.dtype, region.shape) if region else entry.shape
+    items = (region or entry).nbytes // item_bytes(entry.dtype)
+    code = code or entry.dtype
+    return Entry(code, shape, (0, items * item_bytes(code)))
+
+
+def _kind(read: Read) -> object:
+    """Neighbours of one kind can share a step."""
+    return read.shard.header, read.device, read.straight, read.wave
+
+
+def _bytes_by_shard(groups: Iterable[Sequence[Read]]) -> dict[Shard, int]:
+    sizes: dict[Shard, int] = {}
+    for group in groups:
+        sizes[group[0].shard] = sizes.get(group[0].shard, 0) + sum(read.nbytes for read in group)
+    return sizes
+
+
+def _cache_use(accesses: Sequence[Access]) -> CacheUse:
+    if Access.BYPASS_CACHE in accesses:
+        return "bypassed"
+    return "filled" if Access.FILL_CACHE in accesses else "read"
+
+
+def _straight_steps(
+    reads: Sequence[Read], access: Access, gpu: int | None, batcher: Batcher
+) -> Iterator[Step]:
+    for part in batcher.split([read.nbytes for read in reads]):
+        yield Step(reads[part], access, gpu, sum(read.new_bytes for read in reads[part]))
+
+
+def _scratch_steps(
+    reads: Sequence[Read], access: Access, gpu: int | None, most_bytes: float, slab_bytes: int
+) -> Iterator[Step]:
+    for pieces in fill_slabs(list(map(_sizes_of, reads)), most_bytes, slab_bytes):
+        new_bytes = sum(reads[it.tensor].new_bytes for it in pieces if not it.position)
+        yield Step([reads[it.tensor] for it in pieces], access, gpu, new_bytes, pieces)
+
+
+def _sizes_of(read: Read) -> Sizes:
+    code = read.entry.dtype
+    shape = read.region.shape if read.region else item_shape(code, read.entry.shape)
+    # Without a shape, allocating the tensor is what raises.
+    return Sizes(
+        shape if shape and read.nbytes else (), item_bytes(code), read.nbytes, read.new_bytes
+    )

@@ -1,0 +1,147 @@
+"""Reading the tensors of one file a few at a time, as `safe_open` does."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorlift._format.dtypes import item_bytes
+from tensorlift._frameworks import PLACING_ERRORS, Device, Tensor, cannot_place
+from tensorlift._load.finish import allocate, hand_out
+from tensorlift._load.plan import Into, Planner, Read, ReadSettings
+from tensorlift._load.prefetch import Prefetcher, stop_all
+from tensorlift._load.request import shape_on, warn_of_narrowing
+from tensorlift._load.run import LoadRun
+from tensorlift._plan.regions import Region, region_of
+from tensorlift._pump import IO, CopyTable, NativeJob
+from tensorlift._storage.local.source import LocalSource
+from tensorlift._storage.tree import Shard
+from tensorlift.errors import TransferError
+
+
+class TensorReader:
+    """Touches neither a framework nor the data before the first read. Threads may share it."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.header = shard.header
+        self.name = shard.source.name
+        self._shard = shard
+        self._planner = Planner(IO())
+        self._settings: dict[Device, ReadSettings] = {}
+        self._prefetcher: Prefetcher | None = Prefetcher(shard, self._planner)
+        self._mapping: Any = None
+        self._mapping_lock = threading.Lock()
+
+    def shape_of(self, name: str, device: Device) -> tuple[int, ...]:
+        return shape_on(device, self._shard, name)
+
+    def region_of(self, name: str, device: Device, index: Any) -> Region:
+        size = item_bytes(self.header.entries[name].dtype)
+        return region_of(self.shape_of(name, device), size, index)
+
+    def start(self, regions: Mapping[str, Region | None], device: Device, io: IO) -> LoadRun:
+        planner = Planner(io)
+        reads = [planner.read(self._shard, name, device, part) for name, part in regions.items()]
+        warn_of_narrowing(reads, [device])
+        return LoadRun(planner.plan(reads))
+
+    def read_all(self, device: Device) -> dict[str, Tensor]:
+        names = dict.fromkeys(self.header.entries)
+        return dict(zip(names, self.start(names, device, IO()).take_all(), strict=True))
+
+    def read(
+        self,
+        name: str,
+        device: Device,
+        region: Region | None = None,
+        cast: str | None = None,
+        *,
+        prefetch: bool = True,
+    ) -> Tensor:
+        """`prefetch` reads ahead for a caller who takes tensors in order."""
+        read = self._planner.read(self._shard, name, device, region, cast=cast)
+        warn_of_narrowing([read], [device])
+        settings = self._settings_for(device)
+        prefetcher = self._prefetcher if prefetch and self._planner.route(device) == "gpu" else None
+        if prefetcher and (tensor := prefetcher.take(read)) is not None:
+            return tensor
+        try:
+            return self._read_now(read, settings, prefetcher)
+        except TransferError:
+            if not stop_all():  # What was prefetched may be what fills the GPU.
+                raise
+        return self._read_now(read, settings, None)
+
+    def stop_prefetching(self) -> None:
+        prefetcher, self._prefetcher = self._prefetcher, None
+        if prefetcher:
+            prefetcher.stop()
+
+    def read_rows(self, name: str, device: Device, rows: Sequence[int]) -> Tensor:
+        """Some rows of a torch tensor, stacked."""
+        first = self.region_of(name, device, rows[0])
+        whole = first._replace(shape=(len(rows), *first.shape), nbytes=len(rows) * first.nbytes)
+        tensor, address, _ = allocate(self._planner.read(self._shard, name, device, whole))
+        reads = []
+        for place, row in enumerate(rows):
+            into = Into(tensor[place], address + place * first.nbytes)
+            region = first._replace(start=row * first.nbytes)
+            reads.append(self._planner.read(self._shard, name, device, region, into=into))
+        LoadRun(self._planner.plan(reads, settings=self._settings_for(device))).take_all()
+        return tensor
+
+    def views(self, names: Sequence[str], device: Device) -> dict[str, Tensor]:
+        """torch tensors on the CPU that are views of one private mapping of the file."""
+        from tensorlift._frameworks.torch import view_of_mapping
+
+        mapping, entries, data_start = self._mapped(), self.header.entries, self.header.data_start
+        views = {}
+        for name in names:
+            try:
+                views[name] = view_of_mapping(mapping, data_start, entries[name])
+            except PLACING_ERRORS as error:
+                raise cannot_place(self.name, name, device, error) from error
+        return views
+
+    def _settings_for(self, device: Device) -> ReadSettings:
+        if device not in self._settings:
+            sizes = {self._shard: self._shard.source.size}
+            self._settings[device] = self._planner.settings(sizes, [device])
+        return self._settings[device]
+
+    def _read_now(
+        self, read: Read, settings: ReadSettings, prefetcher: Prefetcher | None
+    ) -> Tensor:
+        """A lone straight copy needs no plan. The link idles between two of these calls."""
+        if not read.as_stored:
+            return LoadRun(self._planner.plan([read], settings=settings)).take_all()[0]
+        source, gpu = self._shard.source, self._planner.gpu_of(read.device)
+        access = settings.access[self.header]
+        table = CopyTable("load", source.file, access, gpu, read.device.stream())
+        offset, pattern = read.locate()
+        job, tensor = NativeJob(settings.pump), None
+        try:
+            tensor, address, capacity = allocate(read)
+            table.add(
+                offset, read.nbytes, address, capacity, pattern, owner=tensor, tensor_name=read.name
+            )
+            job.submit(table)
+            if prefetcher and gpu is not None:
+                prefetcher.start_after(read, settings)
+            job.wait()
+            source.check_unchanged()
+            return hand_out(read, tensor)
+        finally:
+            job.close()
+            # A traceback keeps its frames' variables, and with them the memory.
+            table.rows.clear()
+            del tensor
+
+    def _mapped(self) -> Any:
+        source = self._shard.source
+        assert isinstance(source, LocalSource)
+        # A view of a file that has shrunk would kill the process when it is touched.
+        source.check_unchanged()
+        with self._mapping_lock:
+            if self._mapping is None:
+                self._mapping = source.file.map_privately()
+            return self._mapping

@@ -1,0 +1,211 @@
+"""Running a `LoadPlan`: allocate a step's tensors, give its table to a job, hand them out."""
+
+import math
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Protocol
+
+from tensorlift._frameworks import Tensor
+from tensorlift._load.finish import Outputs, allocate
+from tensorlift._load.plan import LoadPlan, Read, ReadSettings, Step
+from tensorlift._load.reserve import Reserver
+from tensorlift._load.scratch import ScratchCopies
+from tensorlift._load.verify import Verifier
+from tensorlift._progress import Reporter
+from tensorlift._pump import CopyTable, InlineJob, Job, NativeJob
+from tensorlift._storage.remote.job import RemoteJob
+
+
+class Run(Protocol):
+    """A plan in progress. A distributed load has an implementation of its own."""
+
+    unreliable: set[Read]  # Existing tensors that hold neither their old values nor the new ones.
+
+    def take_all(self) -> list[Tensor]:
+        """One complete tensor for each of the plan's reads."""
+
+
+class Copies(Protocol):
+    """One way for the bytes of a step to reach its tensors."""
+
+    def begin(self, step: Step) -> CopyTable | None:
+        """Allocates, and returns the step's table. None where an earlier step must end first."""
+
+    def end(self, step: Step, table: CopyTable) -> list[tuple[Read, Tensor]]:
+        """Once the table has run, returns the tensors that now have all of their bytes."""
+
+
+class StraightCopies:
+    """The file's bytes land in the tensors themselves."""
+
+    def __init__(
+        self, allocate: Callable[[Read], tuple[Tensor, int, int]], outputs: Outputs
+    ) -> None:
+        self._allocate, self._outputs = allocate, outputs
+
+    def begin(self, step: Step) -> CopyTable:
+        table = step.new_table(step.reads[0].device.stream())
+        for read in step.reads:
+            tensor, address, capacity = self._allocate(read)
+            offset, pattern = read.locate()
+            table.add(
+                offset, read.nbytes, address, capacity, pattern, owner=tensor, tensor_name=read.name
+            )
+        self._outputs.unreliable.update(read for read in step.reads if read.into)
+        return table
+
+    def end(self, step: Step, table: CopyTable) -> list[tuple[Read, Tensor]]:
+        return [(read, row.owner) for read, row in zip(step.reads, table.rows, strict=True)]
+
+
+def open_job(settings: ReadSettings, checksums: bool) -> Job:
+    if settings.job == "remote":
+        return RemoteJob(settings.pump, checksums, settings.io)
+    return NativeJob(settings.pump, checksums) if settings.job == "native" else InlineJob(checksums)
+
+
+class LoadRun:
+    """Keeps a job supplied within the read-ahead, and hands out tensors in the order of the reads.
+
+    One thread at a time may use it. When a method raises, it is closed and nothing is copying.
+    """
+
+    def __init__(
+        self,
+        plan: LoadPlan,
+        report: Reporter = None,
+        *,
+        reserve: bool = False,
+        alone_above: float = math.inf,
+    ) -> None:
+        """A tensor larger than `alone_above` is read only when it is asked for, and by itself.
+
+        Reserved blocks may double a bounded read-ahead, so under one they need `reserve`.
+        """
+        self._plan, self._report, self._alone_above = plan, report, alone_above
+        self._verifier = None
+        if plan.verify:
+            self._verifier = Verifier(plan, partial(open_job, plan.settings, checksums=True))
+        self._outputs = Outputs(plan)
+        self.unreliable = self._outputs.unreliable
+
+        place = allocate
+        on_gpu = any(device.kind == "cuda" for device in plan.devices)
+        if on_gpu and (reserve or plan.read_ahead == math.inf):
+            place = Reserver(plan).allocate
+        self._straight = StraightCopies(place, self._outputs)
+        self._scratch = ScratchCopies(plan, place, self._outputs) if plan.slab_bytes else None
+
+        self._waiting = deque(plan.steps)
+        self._running: deque[tuple[Step, CopyTable]] = deque()
+        self._ready: deque[tuple[Read, Tensor]] = deque()
+        self._ended_steps = 0
+        self._ahead_bytes = 0  # Of the tensors that are running or ready.
+        self._job = open_job(plan.settings, plan.verify)
+
+    def start(self) -> None:
+        """Sets the job going on as much as the read-ahead allows."""
+        with self._closing_on_error():
+            self._begin_steps()
+            self._job.start()
+
+    def take(self) -> tuple[str, Tensor] | None:
+        """The next tensor with its name, or None after the last."""
+        with self._closing_on_error():
+            while not self._ready and self._advance():
+                pass
+            self._settle()
+            if not self._ready:
+                return None
+            read, tensor = self._ready.popleft()
+            self._ahead_bytes -= read.new_bytes
+            if read.new_bytes <= self._alone_above:
+                self._begin_steps()
+            self._job.start()
+            return read.name, tensor
+
+    def take_all(self) -> list[Tensor]:
+        tensors: list[Tensor] = []
+        try:
+            with self._closing_on_error():
+                while self._advance():
+                    self._ahead_bytes -= sum(read.new_bytes for read, _ in self._ready)
+                    tensors += (tensor for _, tensor in self._ready)
+                    self._ready.clear()
+                self._settle()
+        except BaseException:
+            tensors.clear()
+            raise
+        self.close()
+        return tensors
+
+    def close(self) -> None:
+        try:
+            self._job.close()
+            self._outputs.synchronize()
+        finally:
+            # A traceback keeps its frames' variables, and with them the device's memory.
+            self._waiting.clear()
+            self._running.clear()
+            self._ready.clear()
+            self._scratch = None
+
+    def _advance(self) -> bool:
+        """Completes one step. False where none is left."""
+        self._begin_steps(asked=True)
+        if not self._running:
+            return False
+        self._job.wait(self._ended_steps + 1, self._report)
+        self._end_step(*self._running.popleft())
+        return True
+
+    def _begin_steps(self, asked: bool = False) -> None:
+        """`asked` says that the caller is waiting for the next tensor."""
+        while self._waiting and self._may_begin(step := self._waiting[0], asked):
+            table = self._copies_for(step).begin(step)
+            if table is None:
+                return
+            self._ahead_bytes += step.new_bytes
+            self._running.append((self._waiting.popleft(), table))
+            self._job.submit(table)
+
+    def _may_begin(self, step: Step, asked: bool) -> bool:
+        if step.new_bytes > self._alone_above and not asked:
+            return False
+        if not self._running and step.reads[0].wave:
+            self._settle()  # The casts of the wave before may still be writing.
+        if self._running and self._running[-1][0].reads[0].wave != step.reads[0].wave:
+            return False
+        fits = not step.new_bytes or self._ahead_bytes + step.new_bytes <= self._plan.read_ahead
+        return fits or not (self._running or self._ready)
+
+    def _end_step(self, step: Step, table: CopyTable) -> None:
+        filled = self._copies_for(step).end(step, table)
+        if self._verifier:
+            damaged = self._verifier.check(step, table, self._job.checksums(self._ended_steps))
+            filled = [(read, tensor) for read, tensor in filled if read not in damaged]
+        self._ended_steps += 1
+        step.reads[0].shard.source.check_unchanged()
+        self._ready += ((read, self._outputs.finish(read, tensor)) for read, tensor in filled)
+
+    def _copies_for(self, step: Step) -> Copies:
+        return self._scratch if self._scratch and step.pieces else self._straight
+
+    def _settle(self) -> None:
+        self._outputs.synchronize()
+        if self._verifier:
+            self._verifier.raise_if_damaged()
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.close()
+            traceback.clear_frames(error.__traceback__)
+            if error.__context__:
+                traceback.clear_frames(error.__context__.__traceback__)
+            raise

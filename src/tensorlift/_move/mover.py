@@ -1,0 +1,95 @@
+"""Copying torch tensors between the host and GPUs, a group at a time."""
+
+import itertools
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from tensorlift._frameworks import Tensor
+from tensorlift._frameworks import torch as adapter
+from tensorlift._frameworks.torch.moving import Copies, is_bytes
+from tensorlift._move.run import Move, MoveRun
+from tensorlift._plan.batches import Batcher
+from tensorlift._pump import IO, pump_reaches
+
+
+class Mover:
+    """Groups share a job, so the link does not idle between them.
+
+    When a method raises, nothing is copying, and the groups that were not collected are empty.
+    """
+
+    def __init__(self, io: IO) -> None:
+        self._io = io
+        self._jobs: dict[bool, tuple[MoveRun, Batcher]] = {}  # By direction.
+        self._uncollected: dict[object, Copies] = {}
+
+    def start(
+        self, tensors: Sequence[Tensor], device: Any, later_bytes: int = 0
+    ) -> Callable[[], Copies]:
+        """Starts on the tensors that the pump can move. The result waits for their copies.
+
+        `later_bytes` is how much other groups may add, which the ring is sized for.
+        """
+        to_host = device.kind == "host"
+        by_gpu: dict[Any, list[Tensor]] = {}
+        for tensor in filter(is_bytes, tensors):
+            home = adapter.device_of(tensor)
+            gpu = home if to_host else device
+            if {home.kind, device.kind} == {"host", "cuda"} and pump_reaches(gpu.ordinal, self._io):
+                by_gpu.setdefault(gpu, []).append(tensor)
+        if not by_gpu:
+            return dict
+
+        copies = self._uncollected[ticket := object()] = {}
+        with self._closing_on_error():
+            if to_host not in self._jobs:
+                total = later_bytes + sum(it.nbytes for it in itertools.chain(*by_gpu.values()))
+                self._jobs[to_host] = MoveRun(self._io, total, to_host), Batcher(total)
+            job, batcher = self._jobs[to_host]
+            for gpu, group in by_gpu.items():
+                for part in batcher.split([tensor.nbytes for tensor in group]):
+                    copies.update((id(it), device.empty_with_layout(it)) for it in group[part])
+                    _queue(job, [(it, copies[id(it)]) for it in group[part]], gpu, to_host)
+        return partial(self._collect, ticket, job, job.submitted)
+
+    def close(self) -> None:
+        try:
+            while self._jobs:
+                self._jobs.popitem()[1][0].close()
+        finally:
+            while self._uncollected:
+                self._uncollected.popitem()[1].clear()
+
+    def _collect(self, ticket: object, job: MoveRun, tables: int) -> Copies:
+        if ticket not in self._uncollected:
+            return {}
+        with self._closing_on_error():
+            job.wait(job.pending_bytes, job.submitted - tables)
+        return self._uncollected.pop(ticket)
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.close()
+            # A traceback keeps its frames' variables, and with them the memory.
+            traceback.clear_frames(error.__traceback__)
+            raise
+
+
+def _queue(job: MoveRun, pairs: list[tuple[Tensor, Tensor]], gpu: Any, to_host: bool) -> None:
+    sides = [pair[::-1] if to_host else pair for pair in pairs if pair[0].nbytes]
+    moves = [
+        Move(_addresses(host), _addresses(on_gpu), (host.detach(), on_gpu.detach()))
+        for host, on_gpu in sides
+    ]
+    if moves:
+        job.submit(moves, gpu)
+
+
+def _addresses(tensor: Tensor) -> range:
+    return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)

@@ -1,0 +1,70 @@
+"""Running copies between host tensors and a GPU. To the pump, host memory is one more file."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from tensorlift._frameworks import Device
+from tensorlift._pump import IO, Access, CopyTable, File, NativeJob, Pattern
+from tensorlift._pump.settings import choose_settings, choose_write_settings
+
+
+class Move(NamedTuple):
+    host: range  # From the first byte on the host to the last.
+    on_gpu: range
+    owner: object  # Keeps the memory of both sides alive.
+    pattern: Pattern = ()  # Where the host's bytes have gaps.
+
+
+class MoveRun:
+    """A job in one direction. When a method raises, it is closed and nothing is copying."""
+
+    def __init__(self, io: IO, expected_bytes: int, to_host: bool = False) -> None:
+        if to_host:
+            settings = choose_write_settings(io, expected_bytes, files=None, gpu=True)
+        else:
+            settings = choose_settings(io, expected_bytes, gpu=True, from_disk=False)
+        self._access = Access.WRITE if to_host else Access.READ
+        self._finished = self.pending_bytes = 0
+        self.pending: deque[list[range]] = deque()  # Each table's addresses on the GPU.
+        self._job = NativeJob(settings)
+
+    @property
+    def submitted(self) -> int:
+        return self._finished + len(self.pending)
+
+    def submit(self, moves: Sequence[Move], gpu: Device) -> None:
+        base, end = min(it.host.start for it in moves), max(it.host.stop for it in moves)
+        file = File.at_address("<memory>", base, end - base)
+        table = CopyTable("move", file, self._access, gpu.ordinal, gpu.stream())
+        for host, on_gpu, owner, pattern in moves:
+            size = len(on_gpu)
+            table.add(host.start - base, size, on_gpu.start, size, pattern, owner=owner)
+        with self._closing_on_error():
+            self._job.submit(table)
+        self.pending.append([move.on_gpu for move in moves])
+        self.pending_bytes += table.nbytes
+
+    def wait(self, most_bytes: int = 0, most_tables: int = 0) -> None:
+        """Until no more than this is pending."""
+        before = self._finished
+        while self.pending_bytes > most_bytes or len(self.pending) > most_tables:
+            self.pending_bytes -= sum(map(len, self.pending.popleft()))
+            self._finished += 1
+        if self._finished > before:
+            with self._closing_on_error():
+                self._job.wait(self._finished)
+
+    def close(self) -> None:
+        self.pending.clear()
+        self.pending_bytes = 0
+        self._job.close()
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise

@@ -1,0 +1,27 @@
+"""Steering the page cache, which the benchmark and `doctor` do to measure a disk."""
+
+import os
+
+
+def flush(descriptor: int) -> None:
+    os.fdatasync(descriptor)
+
+
+def evict(path: str) -> None:
+    with open(path, "rb") as file:
+        flush(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def open_to_read(path: str, *, bypass: bool, small_pages: bool) -> int:
+    """Reads go past the cache with `bypass`, and fill it one page at a time with `small_pages`."""
+    descriptor = os.open(path, os.O_RDONLY | (os.O_DIRECT if bypass else 0))
+    if small_pages:
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+    return descriptor
+
+
+def open_to_write(path: str, size: int, *, bypass: bool) -> int:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | (os.O_DIRECT if bypass else 0))
+    os.posix_fallocate(descriptor, 0, size)
+    return descriptor

@@ -1,0 +1,235 @@
+"""The native pump's files and jobs. This is the one place where its failures become errors."""
+
+import atexit
+import contextlib
+import threading
+import time
+import warnings
+import weakref
+from array import array
+from collections.abc import Iterator
+from typing import Any, Self, cast
+
+from tensorlift._progress import Reporter
+from tensorlift._pump import _native
+from tensorlift._pump._native import Failure
+from tensorlift._pump.settings import IO, Settings, pump_enabled
+from tensorlift._pump.table import CopyTable, Pattern, Verb
+from tensorlift._text import printable, quoted
+from tensorlift.errors import TransferError, _system_error
+
+# Python runs signal handlers between waits, so this is how long Ctrl-C can take.
+_WAIT_MICROSECONDS = 50_000
+_EXIT_PATIENCE_SECONDS = 2
+_UNNAMED = {"load": "its tensors", "save": "it", "move": "tensors"}
+
+_callers: weakref.WeakKeyDictionary["NativeJob", threading.Thread] = weakref.WeakKeyDictionary()
+_problems_warned_of: set[str] = set()
+
+
+class File:
+    """A file's bytes, behind a descriptor or in memory. `name` stands for it in errors."""
+
+    def __init__(self, name: str, handle: _native.File) -> None:
+        self.name, self.handle = name, handle
+
+    @classmethod
+    def adopt(cls, name: str, descriptor: int, size: int) -> Self:
+        return cls(name, _native.File.adopt(descriptor, size))
+
+    @classmethod
+    def in_memory(cls, name: str, content: Any, begin: int = 0) -> Self:
+        """`content` is a buffer with the file's bytes from `begin` on."""
+        return cls(name, _native.File.in_memory(content, begin))
+
+    @classmethod
+    def at_address(cls, name: str, address: int, size: int) -> Self:
+        return cls(name, _native.File.at_address(address, size))
+
+    def fileno(self) -> int:
+        """-1 for a file in memory."""
+        return self.handle.fileno()
+
+    def cached_share(self) -> float | None:
+        return self.handle.cached_share()
+
+    def can_bypass_cache(self) -> bool:
+        return self.handle.can_bypass_cache()
+
+    def read_header(self, offset: int, target: bytearray) -> None:
+        with self._explaining("load", "its header"):
+            self.handle.read_into(offset, target, ())
+
+    def read_into(
+        self, offset: int, target: memoryview, pattern: Pattern, tensor_name: str | None
+    ) -> None:
+        with self._explaining("load", _part("load", tensor_name)):
+            self.handle.read_into(offset, target, pattern)
+
+    def map_privately(self) -> Any:
+        """The whole file as a copy-on-write NumPy array of bytes."""
+        with self._explaining("load", "its tensors"):
+            return self.handle.map_privately()
+
+    def reserve(self) -> None:
+        """Takes the file's space on the disk now, so that a full disk shows early."""
+        with self._explaining("save", "it"):
+            self.handle.reserve()
+
+    def close(self) -> None:
+        self.handle.close()
+
+    @contextlib.contextmanager
+    def _explaining(self, verb: Verb, part: str) -> Iterator[None]:
+        try:
+            yield
+        except Failure as failure:
+            raise _public_error(failure, verb, self.name, part) from None
+
+
+class NativeJob:
+    """A `Job` on the pump's worker threads."""
+
+    def __init__(self, settings: Settings, checksums: bool = False) -> None:
+        self._pending: dict[int, CopyTable] = {}
+        self._submitted = self._complete = 0
+        try:
+            self._native = _native.Job(*settings, checksums)
+        except Failure as failure:
+            raise self._error(failure) from None
+
+    def submit(self, table: CopyTable) -> None:
+        _callers[self] = threading.current_thread()
+        rows = table.rows
+        numbers = [
+            number
+            for row in rows
+            for number in (
+                row.offset,
+                row.nbytes,
+                row.address + row.start,
+                row.capacity - row.start,
+            )
+        ]
+        self._pending[self._submitted] = table
+        try:
+            self._native.add(
+                cast(File, table.file).handle,
+                array("Q", numbers),
+                table.access,
+                -1 if table.gpu is None else table.gpu,
+                table.stream,
+                [row.owner for row in rows],
+                {number: row.pattern for number, row in enumerate(rows) if row.pattern},
+            )
+        except Failure as failure:
+            raise self._error(failure) from None
+        self._submitted += 1
+
+    def start(self) -> None:
+        try:
+            self._native.start()
+        except Failure as failure:
+            raise self._error(failure) from None
+
+    def wait(self, count: int | None = None, report: Reporter = None) -> None:
+        count, done = self._submitted if count is None else count, False
+        try:
+            while not done:
+                done = self._native.wait(count, _WAIT_MICROSECONDS)
+                if report:
+                    report(self._native.finished_bytes())
+        except Failure as failure:
+            raise self._error(failure) from None
+        while self._complete < count:
+            del self._pending[self._complete]
+            self._complete += 1
+
+    def checksums(self, number: int) -> list[int]:
+        return self._native.checksums(number)
+
+    def close(self) -> None:
+        self._native.close()
+        self._pending.clear()
+
+    def _error(self, failure: Failure) -> BaseException:
+        *_, number, offset = failure.args
+        table = self._pending.get(number) or next(iter(self._pending.values()), None)
+        if table is None:
+            return _public_error(failure, "load", "<job>", "its tensors")
+        part = _part(table.verb, table.tensor_at(offset))
+        return _public_error(failure, table.verb, table.file.name, part)
+
+
+def _part(verb: Verb, tensor_name: str | None) -> str:
+    return _UNNAMED[verb] if tensor_name is None else f"tensor {quoted(tensor_name)}"
+
+
+def _public_error(failure: Failure, verb: Verb, file: str, part: str) -> BaseException:
+    kind, detail, errno, _, offset = failure.args
+    if kind == "exiting":
+        return SystemExit()  # Ends a daemon thread without a traceback.
+    if kind == "system":
+        return _system_error(errno, f"{verb.removesuffix('e')}ing {part} ({detail})", file)
+    if kind == "end_of_file":
+        cause = (
+            f"the file now ends before byte {offset + 1:,}. It was cut short after it was "
+            "opened, or is being overwritten."
+        )
+    elif kind == "driver":
+        cause = (
+            f"the CUDA call {detail}. CUDA reports faults late, so the cause may be earlier "
+            "work of this process."
+        )
+    else:
+        cause = f"{detail}."
+    return TransferError(f"{printable(file)}: cannot {verb} {part}: {cause}")
+
+
+@contextlib.contextmanager
+def pinning_ring(settings: Settings, gpu: int) -> Iterator[None]:
+    """Has a worker pin the ring meanwhile, for a job that is still being planned."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(Failure):  # That job meets the same fault, and reports it.
+            job = held.enter_context(contextlib.closing(_native.Job(*settings, False)))
+            job.prepare(gpu)
+        yield
+
+
+def gpu_problem(ordinal: int) -> str | None:
+    """Why the pump cannot reach this GPU, or None if it can."""
+    try:
+        _native.bind_gpu(ordinal)
+    except Failure as failure:
+        return str(failure.args[1])
+    return None
+
+
+def pump_reaches(gpu: int, io: IO) -> bool:
+    """Warns once where the driver is what stands in the way."""
+    if not pump_enabled(io):
+        return False
+    problem = gpu_problem(gpu)
+    if problem is not None and problem not in _problems_warned_of:
+        _problems_warned_of.add(problem)
+        message = f"tensorlift cannot use the CUDA driver ({problem}), so GPU copies are slower."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return problem is None
+
+
+def extend_checksum(before: int, part: int, part_bytes: int) -> int:
+    """The CRC32C of two ranges, one after the other, from that of each."""
+    return _native.crc32c_share(before, part_bytes) ^ part
+
+
+@atexit.register
+def _stop_for_exit() -> None:
+    """Ends all copies while their tensors and the driver exist. A waiting daemon thread exits."""
+    callers = [_callers.get(job) for reference in _callers.keyrefs() if (job := reference())]
+    _native.stop_for_exit()
+    # torch aborts the process if such a thread is still freeing tensors when Python finalises.
+    deadline = time.monotonic() + _EXIT_PATIENCE_SECONDS
+    for caller in callers:
+        if caller and caller.daemon:
+            with contextlib.suppress(RuntimeError, AssertionError):  # Not started by Python.
+                caller.join(max(0, deadline - time.monotonic()))

@@ -1,1 +1,0 @@
-"""Loading and saving across the ranks of torch.distributed."""

@@ -1,0 +1,1 @@
+"""Saving: plan the files, run the copies into a sink, commit."""

@@ -1,0 +1,138 @@
+"""`save`, and the plainer save behind safetensors' calls."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import closing
+from io import BytesIO
+from typing import Any, Literal, overload
+
+from tensorlift._format.header import IN_MEMORY
+from tensorlift._format.layout import Layout
+from tensorlift._frameworks import Outgoing, state_of
+from tensorlift._progress import progress_bar
+from tensorlift._pump import IO, File
+from tensorlift._pump.settings import checked_io
+from tensorlift._save.background import save_in_background
+from tensorlift._save.copier import Copier
+from tensorlift._save.plan import (
+    DEFAULT_SHARD_BYTES,
+    SavePlan,
+    borrow_tensor,
+    check_names,
+    copy_metadata,
+    find_ties,
+    lay_out,
+)
+from tensorlift._save.run import run_save
+from tensorlift._storage.destination import SaveLocation, find_destination
+from tensorlift._storage.local.sink import LocalDestination
+
+
+@overload
+def save(
+    tensors: Any,
+    location: SaveLocation,
+    *,
+    metadata: Mapping[str, str] | None = ...,
+    max_shard_bytes: int = ...,
+    stem: str = ...,
+    variant: str | None = ...,
+    checksums: bool = ...,
+    durable: bool = ...,
+    wait: Literal[False],
+    progress: bool = ...,
+    store: Any = ...,
+    io: IO | None = ...,
+) -> Future[None]: ...
+@overload
+def save(
+    tensors: Any,
+    location: SaveLocation,
+    *,
+    metadata: Mapping[str, str] | None = ...,
+    max_shard_bytes: int = ...,
+    stem: str = ...,
+    variant: str | None = ...,
+    checksums: bool = ...,
+    durable: bool = ...,
+    wait: bool = ...,
+    progress: bool = ...,
+    store: Any = ...,
+    io: IO | None = ...,
+) -> Future[None] | None: ...
+def save(
+    tensors: Any,
+    location: SaveLocation,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_bytes: int = DEFAULT_SHARD_BYTES,
+    stem: str = "model",
+    variant: str | None = None,
+    checksums: bool = False,
+    durable: bool = True,
+    wait: bool = True,
+    progress: bool = False,
+    store: Any = None,
+    io: IO | None = None,
+) -> Future[None] | None:
+    """Saves tensors. A path then holds the whole new checkpoint, or after a failure a whole one.
+
+    Args:
+        tensors: A mapping of name to torch tensor, NumPy array or JAX array, or a torch module.
+        location: A name that ends in ".safetensors" is one file, and any other name is a folder.
+            It may be the URL of a bucket. A writable file object gets one file's bytes.
+        metadata: Strings to keep in each file's header.
+        max_shard_bytes: The most tensor data in one of a folder's files.
+        stem: What a folder's file names start with.
+        variant: Goes into a folder's file names, such as "fp16".
+        checksums: Keeps a CRC32C of each tensor, for `load(verify=True)`.
+        durable: Syncs the data to the disk before it is published.
+        wait: With False, copies the checkpoint to host memory and returns a future.
+        progress: Shows a progress bar on standard error.
+        store: An obstore store, in which the location is then a key.
+        io: Tuning. The defaults are the fast settings.
+    """
+    destination = find_destination(location, stem, variant, store)
+    values, twins = state_of(tensors)
+    check_names(values, destination.name)
+    metadata = copy_metadata(metadata, destination.name)
+    stored = {name: borrow_tensor(name, value, destination.name) for name, value in values.items()}
+    if ties := find_ties(stored, twins, metadata or {}):
+        metadata = {**(metadata or {}), **ties}
+        stored = {name: tensor for name, tensor in stored.items() if name not in ties}
+    layouts = lay_out(
+        {name: tensor.spec for name, tensor in stored.items()},
+        metadata,
+        destination,
+        for_torch=any(tensor.framework == "torch" for tensor in stored.values()),
+        max_shard_bytes=max_shard_bytes,
+        checksums=checksums,
+    )
+
+    plan = SavePlan(destination, layouts, checked_io(io), checksums, durable)
+    with progress_bar(progress, "Saving", plan.nbytes) as report:
+        if not wait:
+            return save_in_background(plan, stored, report)
+        run_save(plan, stored, report)
+    return None
+
+
+def save_plainly(
+    tensors: Mapping[str, Outgoing], path: str | None, metadata: Mapping[str, str] | None
+) -> bytes:
+    """One file as safetensors saves it: any name, no ties, no sync. Without a path, its bytes."""
+    location = IN_MEMORY if path is None else path
+    check_names(tensors, location)
+    specs = {name: tensor.spec for name, tensor in tensors.items()}
+    layout = Layout(specs, copy_metadata(metadata, location), checksums=False)
+    if path is not None:
+        destination = LocalDestination(path, None)
+        run_save(SavePlan(destination, [layout], IO(), checksums=False, durable=False), tensors)
+        return b""
+    # A BytesIO gives its content as bytes without a copy.
+    content = BytesIO()
+    content.seek(layout.size - 1)
+    content.write(b"\0")
+    with closing(File.in_memory(location, content.getbuffer())) as file:
+        Copier(IO()).fill([file], [layout], tensors)
+    return content.getvalue()

@@ -1,0 +1,47 @@
+"""Running a `SavePlan`: open the sink, copy the tensors into it, commit."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import chain
+
+from tensorlift._frameworks import Outgoing
+from tensorlift._progress import Reporter
+from tensorlift._pump import File
+from tensorlift._save.copier import Copier
+from tensorlift._save.plan import SavePlan
+
+
+def run_save(
+    plan: SavePlan,
+    tensors: Mapping[str, Outgoing],
+    report: Reporter = None,
+    before_commit: Callable[[], None] | None = None,
+) -> None:
+    with closing(plan.open_sink()) as sink:
+        sink.write(TensorContent(plan, tensors, report))
+        if before_commit:
+            before_commit()
+        sink.commit()
+
+
+class TensorContent:
+    """The `Content` of a save, taken from its tensors as a sink asks for it."""
+
+    def __init__(self, plan: SavePlan, tensors: Mapping[str, Outgoing], report: Reporter) -> None:
+        self._plan, self._tensors = plan, tensors
+        self._writing = Copier(
+            plan.io, checksums=plan.checksums, durable=plan.durable, report=report
+        )
+        self._streaming = Copier(plan.io, report=report)
+
+    def write_into(self, files: Sequence[File]) -> None:
+        self._writing.fill(files, self._plan.layouts, self._tensors)
+
+    def parts(self, number: int) -> Iterator[bytes]:
+        layout, name = self._plan.layouts[number], self._plan.destination.name
+        # They stand before the data, and neither a bucket nor every file object can seek back.
+        summing = Copier(self._plan.io, checksums=True)
+        for _ in summing.windows(name, layout, self._tensors) if self._plan.checksums else ():
+            pass
+        data = self._streaming.windows(name, layout, self._tensors)
+        return chain([layout.header(summing.checksums)], data)

@@ -1,0 +1,199 @@
+"""`Writer`, which saves a checkpoint one tensor at a time."""
+
+import math
+import operator
+import os
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+from tensorlift._format.dtypes import DTYPES
+from tensorlift._format.entries import MAX_RANK
+from tensorlift._format.layout import Spec
+from tensorlift._frameworks import UnsupportedError, declare
+from tensorlift._progress import progress_bar
+from tensorlift._pump import IO, File
+from tensorlift._pump.settings import checked_io
+from tensorlift._save.copier import PART_BYTES, Copier
+from tensorlift._save.plan import (
+    DEFAULT_SHARD_BYTES,
+    borrow_tensor,
+    check_names,
+    copy_metadata,
+    lay_out,
+    refusal,
+)
+from tensorlift._storage.destination import FileObject, SaveLocation, find_destination
+from tensorlift._text import listed, printable, quoted
+from tensorlift.errors import MismatchError, SafetensorError
+
+_MOST_ELEMENTS = 1 << 56  # Keeps every size in bits, and every offset, within 64 bits.
+
+
+class Writer:
+    """Writes a checkpoint one tensor at a time, in any order, so it can be larger than memory.
+
+    Leaving the `with` block publishes it, if every tensor has been written. Otherwise, and after
+    an exception, the location stays as it was.
+
+    Args:
+        location: As for `save`, and so are the keywords.
+        tensors: Each name's dtype and shape. A dtype is torch's, NumPy's, or a code like "BF16".
+    """
+
+    def __init__(
+        self,
+        location: SaveLocation,
+        tensors: Mapping[str, tuple[Any, Sequence[int]]],
+        *,
+        metadata: Mapping[str, str] | None = None,
+        max_shard_bytes: int = DEFAULT_SHARD_BYTES,
+        stem: str = "model",
+        variant: str | None = None,
+        checksums: bool = False,
+        durable: bool = True,
+        progress: bool = False,
+        store: Any = None,
+        io: IO | None = None,
+    ) -> None:
+        destination = find_destination(location, stem, variant, store)
+        self._name = destination.name
+        unseekable = (
+            isinstance(destination, FileObject) and not getattr(location, "seekable", bool)()
+        )
+        if checksums and unseekable:
+            raise ValueError(
+                f"{printable(self._name)}: checksums stand before the data, so a Writer cannot "
+                "keep them in a file object that cannot seek. Use save, or write to a path."
+            )
+        if not isinstance(tensors, Mapping):
+            raise TypeError("a Writer takes a mapping of each name to its (dtype, shape)")
+        check_names(tensors, self._name)
+        declared = {name: _declared(name, pair, self._name) for name, pair in tensors.items()}
+        self._unwritten = {name: spec for name, (spec, _) in declared.items()}
+        self._layouts = lay_out(
+            self._unwritten,
+            copy_metadata(metadata, self._name),
+            destination,
+            for_torch=any(framework != "numpy" for _, framework in declared.values()),
+            max_shard_bytes=max_shard_bytes,
+            checksums=checksums,
+        )
+        self._shard_of = {n: shard for shard, it in enumerate(self._layouts) for n in it.entries}
+        self._new_copier = partial(Copier, checked_io(io), checksums=checksums, durable=durable)
+        self._checksums: dict[str, int] = {}
+        self._written_bytes = 0
+        self._published = False
+        self._lock = threading.Lock()
+
+        with ExitStack() as held:
+            self._sink = held.enter_context(closing(destination.open(self._layouts, durable)))
+            self._sink.keep_between_calls()
+            # Tensors come in any order. A sink that cannot take that gets nothing until the last.
+            self._files = self._sink.files or [
+                held.enter_context(closing(_temporary_file(self._name, layout.size)))
+                for layout in self._layouts
+            ]
+            total = sum(spec.nbytes for spec in self._unwritten.values())
+            self._report = held.enter_context(progress_bar(progress, "Saving", total))
+            self._held: ExitStack | None = held.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._end(publish=kind is None)
+
+    def write(self, name: str, tensor: Any) -> None:
+        """Writes one declared tensor. The caller may change or drop it on return."""
+        with self._lock:
+            outgoing = borrow_tensor(name, tensor, self._name)
+            self._check(name, outgoing.spec)
+            shard = self._shard_of[name]
+            copier = self._new_copier()
+            copier.put_tensor(self._files[shard], self._layouts[shard], name, outgoing)
+            copier.run()
+            self._checksums |= copier.checksums
+            self._written_bytes += self._unwritten.pop(name).nbytes
+            if self._report:
+                self._report(self._written_bytes)
+
+    def close(self) -> None:
+        """Publishes the checkpoint, or raises `MismatchError` if a tensor was never written."""
+        self._end(publish=True)
+
+    def _check(self, name: str, found: Spec) -> None:
+        location = printable(self._name)
+        if self._held is None:
+            raise SafetensorError(f"File is closed: {location}")
+        declared = self._unwritten.get(name)
+        if declared is None:
+            state = "is written already" if name in self._shard_of else "was not declared"
+            raise MismatchError(f"{location}: tensor {quoted(name)} {state}.")
+        if found != declared:
+            raise MismatchError(
+                f"{location}: tensor {quoted(name)} was declared {declared.dtype} of shape "
+                f"{list(declared.shape)}, and is {found.dtype} of shape {list(found.shape)}."
+            )
+
+    def _end(self, publish: bool) -> None:
+        with self._lock:
+            held, self._held = self._held, None
+            if held:
+                with held:
+                    if publish:
+                        self._publish()
+                        self._published = True
+            elif publish and not self._published:
+                raise SafetensorError(f"{printable(self._name)}: nothing was saved.")
+
+    def _publish(self) -> None:
+        if self._unwritten:
+            raise MismatchError(
+                f"{printable(self._name)}: nothing was saved, since "
+                f"{listed(self._unwritten)} had not been written."
+            )
+        headers = [layout.header(self._checksums) for layout in self._layouts]
+        self._new_copier().seal(self._files, headers)
+        if not self._sink.files:
+            self._sink.write(_Gathered(self._files))
+        self._sink.commit()
+
+
+class _Gathered(NamedTuple):
+    """The `Content` of a save as complete temporary files."""
+
+    files: Sequence[File]
+
+    def parts(self, number: int) -> Iterator[bytes]:
+        return iter(partial(os.read, self.files[number].fileno(), PART_BYTES), b"")
+
+    def write_into(self, files: Sequence[File]) -> None:
+        raise AssertionError("a sink that has files gets its tensors without a detour")
+
+
+def _temporary_file(name: str, size: int) -> File:
+    with tempfile.TemporaryFile() as file:
+        return File.adopt(name, os.dup(file.fileno()), size)
+
+
+def _declared(name: str, pair: tuple[Any, Sequence[int]], location: str) -> tuple[Spec, str | None]:
+    try:
+        if not isinstance(pair, Sequence) or len(pair) != 2 or pair[0] is None:
+            raise TypeError("it must be declared as (dtype, shape)")
+        shape = tuple(map(operator.index, pair[1]))
+        if (
+            len(shape) > MAX_RANK
+            or min(shape, default=0) < 0
+            or math.prod(filter(None, shape)) > _MOST_ELEMENTS
+        ):
+            raise UnsupportedError("its shape is negative or too large")
+        spec, framework = declare(pair[0], shape)
+        if DTYPES[spec.dtype].name is None or (spec.dtype == "F4" and (spec.shape or (1,))[-1] % 2):
+            raise UnsupportedError(f"no framework holds {spec.dtype} values of this shape")
+    except (UnsupportedError, TypeError) as error:
+        raise refusal(location, name, error) from None
+    return spec, framework

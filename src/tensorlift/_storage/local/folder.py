@@ -1,0 +1,123 @@
+"""The file operations that a save is made of, within one folder."""
+
+import contextlib
+import errno
+import itertools
+import os
+import shutil
+import stat
+
+from tensorlift._os.files import set_mode, sync_file, sync_folder
+from tensorlift._storage.local.source import LocalTree
+from tensorlift.errors import FormatError
+
+_NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EXDEV)
+
+
+class Folder:
+    def __init__(self, path: str, durable: bool) -> None:
+        # Absolute, since a background save outlasts a change of the working folder.
+        self._path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+        self.durable = durable
+        self._made: list[str] = []
+
+    def path(self, name: str) -> str:
+        return os.path.join(self._path, name)
+
+    def names(self, most: int | None = None) -> list[str]:
+        with os.scandir(self._path) as entries:
+            return [entry.name for entry in itertools.islice(entries, most)]
+
+    def make(self) -> None:
+        path = self._path.rstrip("/")
+        while path and not os.path.lexists(path):
+            self._made.append(path)
+            path = os.path.dirname(path)
+        try:
+            os.makedirs(self._path, exist_ok=True)
+        except FileExistsError:
+            cause = "Not a directory (only a name that ends in .safetensors is saved as one file)"
+            raise NotADirectoryError(errno.ENOTDIR, cause) from None
+        for made in self._made:
+            self._sync_folder(os.path.dirname(made))
+
+    def unmake_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            for made in self._made:
+                os.rmdir(made)
+
+    def status(self, name: str) -> os.stat_result | None:
+        try:
+            return os.lstat(self.path(name))
+        except FileNotFoundError:
+            return None
+
+    def mode_to_keep(self, name: str) -> int | None:
+        """Raises for anything that a save must not replace."""
+        status = self.status(name)
+        if status is None or stat.S_ISLNK(status.st_mode):
+            return None
+        if stat.S_ISDIR(status.st_mode):
+            raise IsADirectoryError(errno.EISDIR, f"{name!r} is a folder")
+        if not stat.S_ISREG(status.st_mode):
+            cause = f"{name!r} is a special file (to write into one, pass it as an open file)"
+            raise FileExistsError(errno.EEXIST, cause)
+        return status.st_mode & 0o777
+
+    def create(self, name: str, mode: int | None) -> int:
+        """A new file's descriptor. With no mode the kernel applies the umask."""
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        descriptor = os.open(self.path(name), flags, 0o666 if mode is None else mode)
+        if mode is not None:
+            set_mode(descriptor, mode)
+        return descriptor
+
+    def settle(self, descriptor: int) -> None:
+        """Raises any write error that is still to come."""
+        if self.durable:
+            sync_file(descriptor)
+        os.close(os.dup(descriptor))  # Network filesystems report them on close.
+
+    def write(self, name: str, content: bytes, mode: int | None) -> None:
+        with open(self.create(name, mode), "wb") as file:
+            file.write(content)
+            file.flush()
+            self.settle(file.fileno())
+
+    def duplicate(self, name: str, copy: str) -> None:
+        try:
+            os.link(self.path(name), self.path(copy))
+        except OSError as error:
+            if error.errno not in _NO_HARD_LINKS:
+                raise
+            with (
+                open(self.path(name), "rb") as source,
+                open(self.create(copy, self.mode_to_keep(name)), "wb") as target,
+            ):
+                shutil.copyfileobj(source, target, 4 << 20)
+                target.flush()
+                self.settle(target.fileno())
+
+    def rename(self, name: str, to: str) -> None:
+        os.replace(self.path(name), self.path(to))
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path(name))
+
+    def sync(self) -> None:
+        """Makes the changes of names so far reach the disk before any later one."""
+        self._sync_folder(self._path)
+
+    def files_of_index(self, name: str) -> set[str] | None:
+        """Empty where there is no such index, and None where it is damaged."""
+        try:
+            return set(map(os.path.normpath, LocalTree().files_of_index(self.path(name))))
+        except (FileNotFoundError, IsADirectoryError):
+            return set()
+        except FormatError:
+            return None
+
+    def _sync_folder(self, path: str) -> None:
+        if self.durable:
+            sync_folder(path)

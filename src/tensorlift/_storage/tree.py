@@ -1,0 +1,91 @@
+"""What local and remote storage share: a `Tree` of names, whose files open as a `Source`."""
+
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from typing import NamedTuple, TypeVar
+
+from tensorlift._format.header import Header
+from tensorlift._format.index import MAX_INDEX_BYTES, Index
+from tensorlift._pump.table import FileLike
+from tensorlift._text import printable
+from tensorlift.errors import FormatError
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+class Source(ABC):
+    """One open file. Every read gives the version that was opened, or raises."""
+
+    name: str  # For messages, and so without a secret.
+    size: int
+    file: FileLike  # What a table of copies takes.
+    remote: bool
+
+    @abstractmethod
+    def read(self, offset: int, length: int) -> bytearray:
+        """For headers and indexes. Tensors go through a job."""
+
+    @abstractmethod
+    def check_unchanged(self) -> None:
+        """Raises where the bytes that were read so far may be of two versions."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Shard(NamedTuple):
+    source: Source
+    header: Header
+
+
+class Tree(ABC):
+    """A place that holds files under keys with slashes: a filesystem, a bucket or a server."""
+
+    @abstractmethod
+    def name(self, key: str) -> str:
+        """For messages, and so without a secret."""
+
+    @abstractmethod
+    def open(self, key: str) -> Source: ...
+
+    @abstractmethod
+    def is_file(self, key: str) -> bool:
+        """Whether the key surely names no folder. The file need not exist."""
+
+    @abstractmethod
+    def names(self, folder: str) -> list[str] | None:
+        """What a folder holds. None where there is no such folder, or it cannot be listed."""
+
+    @abstractmethod
+    def exists(self, key: str) -> bool: ...
+
+    @abstractmethod
+    def still_holds(self, key: str, source: Source) -> bool:
+        """Whether the key still names the file that was opened."""
+
+    def each(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+        """Runs a function that opens files, side by side where each would wait for a network."""
+        return list(map(function, items))
+
+    def inside(self, folder: str, name: str) -> str:
+        return posixpath.join(folder, name)
+
+    def beside(self, key: str, name: str) -> str:
+        # By the key as given: in the Hub's cache an index is a symlink to a blob.
+        return self.inside(posixpath.dirname(key), name)
+
+    def files_of_index(self, key: str) -> list[str]:
+        with closing(self.open(key)) as source:
+            return read_index(source).files
+
+
+def read_index(source: Source) -> Index:
+    if source.size > MAX_INDEX_BYTES:
+        raise FormatError(
+            f"Invalid shard index: {printable(source.name)}: it has {source.size:,} bytes, and "
+            f"the limit is {MAX_INDEX_BYTES:,}."
+        )
+    return Index(source.name, source.read(0, source.size))

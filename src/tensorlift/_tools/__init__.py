@@ -1,1 +1,0 @@
-"""The work behind the command line's verbs. Only pickles and GPUs need torch."""

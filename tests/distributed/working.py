@@ -1,0 +1,142 @@
+"""Loads and saves across ranks, and who reads what."""
+
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from setting import DEVICE, FOLDER, LOCATION, RANK, TENSORS, WORLD, everything, swapped
+from support.files import assert_same, read_as_transformers
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import tensorlift
+from tensorlift import Part, distributed
+
+
+def columns():
+    loaded = distributed.load(LOCATION, device=DEVICE, select={"embedding": Part(1, RANK, WORLD)})
+    assert_same(loaded, {"embedding": TENSORS["embedding"].chunk(WORLD, 1)[RANK]})
+
+
+def rows_need_no_exchange():
+    swapped.clear()
+    loaded = distributed.load(LOCATION, device=DEVICE, select={"head": Part(0, RANK, WORLD)})
+    assert_same(loaded, {"head": TENSORS["head"].chunk(WORLD)[RANK]})
+    assert not swapped
+
+
+def cached_file_needs_no_exchange():
+    swapped.clear()
+    assert_same(distributed.load(FOLDER / "local", device=DEVICE), TENSORS)
+    assert not swapped
+
+
+def any_overlap():
+    chance = random.Random(RANK)
+
+    def cut(size):
+        if size and chance.random() < 0.2:
+            return chance.randrange(size)
+        return slice(*sorted(chance.choices(range(size + 1), k=2)), chance.choice([1, 1, 2, 3]))
+
+    for _ in range(8):
+        names = chance.sample(["embedding", "head", "step", "nothing", "mask", "layer.4"], 4)
+        select = {
+            name: tuple(map(cut, TENSORS[name].shape[: chance.randrange(3)])) for name in names
+        }
+        loaded = distributed.load(LOCATION, device=DEVICE, select=select)
+        assert_same(loaded, {name: TENSORS[name][index] for name, index in select.items()})
+
+
+def subgroup():
+    group = dist.new_group([0, WORLD - 1])
+    if RANK in (0, WORLD - 1):
+        assert_same(distributed.load(LOCATION, group=group), TENSORS)
+
+
+def network(seed):
+    torch.manual_seed(seed)
+    sizes = {"a": (8, 1200), "b": (1200, 301), "c": (301, 2), "tied": (301, 2)}
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(*size) for name, size in sizes.items()})
+    model.tied.weight = model.c.weight
+    model.register_buffer("count", torch.tensor(seed, dtype=torch.int16))
+    return model.to(DEVICE)
+
+
+def sharded_networks():
+    line = init_device_mesh(DEVICE, (WORLD,))
+    plan = {"a": ColwiseParallel(), "b": RowwiseParallel()}
+    model = network(1)
+    for part in (model.a, model.b, [model.c, model.tied]):
+        fully_shard(part, mesh=line)
+    yield model
+    yield parallelize_module(network(1), line, plan)
+    if WORLD == 4:
+        grid = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("data", "tensor"))
+        model = parallelize_module(network(1), grid["tensor"], plan)
+        for part in (model.a, model.b):
+            fully_shard(part, mesh=grid["data"])
+        yield model
+
+
+def whole_state(model):
+    state = model.state_dict().items()
+    return {name: it.full_tensor() if isinstance(it, DTensor) else it for name, it in state}
+
+
+def dtensors():
+    expected = network(0).state_dict()
+    options = {"max_shard_bytes": 40_000, "checksums": True}
+    if RANK == 0:
+        tensorlift.save(network(0), FOLDER / "plain", **options)
+    dist.barrier()
+    elsewhere = f"{LOCATION}-saved"
+    for model in sharded_networks():
+        assert tensorlift.load_into(model, FOLDER / "plain") == ([], [])
+        assert_same(whole_state(model), expected)
+        for location in (FOLDER / "sharded", elsewhere, f"{elsewhere}.safetensors"):
+            distributed.save(model, location, **options)
+            with torch.no_grad():
+                for parameter in model.parameters():
+                    parameter.zero_()
+            assert distributed.load_into(model, location) == ([], [])
+            assert_same(whole_state(model), expected)
+            tensorlift.load(location, verify=True)
+        for file in (FOLDER / "plain").iterdir():
+            assert (FOLDER / "sharded" / file.name).read_bytes() == file.read_bytes()
+        dist.barrier()
+
+
+def names_on_some_ranks_only():
+    own = {f"stage.{RANK}": TENSORS["head"].to(DEVICE)[RANK:], "nothing": torch.ones(0)}
+    distributed.save(own, FOLDER / "stages", max_shard_bytes=1 << 20)
+    expected = {f"stage.{rank}": TENSORS["head"][rank:] for rank in range(WORLD)}
+    assert_same(read_as_transformers(FOLDER / "stages"), expected | {"nothing": torch.ones(0)})
+
+
+def files_with_equal_headers_are_not_mixed():
+    own = {name: torch.full((1 << 18,), RANK) for name in "abcd"}
+    tensorlift.save(own, path := FOLDER / f"step-{RANK}.safetensors")
+    assert_same(distributed.load(path, io=tensorlift.IO(cache="bypass")), own)
+    swapped.clear()
+    assert_same(distributed.load(FOLDER / "local", io=tensorlift.IO(cache="bypass")), TENSORS)
+    assert swapped
+
+
+def tie_on_a_later_rank_drops_nothing():
+    ones = torch.ones(3)
+    distributed.save({"a": ones, "b": ones if RANK else 2 * ones}, FOLDER / "ties")
+    assert_same(tensorlift.load(FOLDER / "ties"), {"a": ones, "b": 2 * ones})
+
+
+def save_to_different_places_changes_nothing():
+    from obstore.store import from_url
+
+    with pytest.raises(Exception, match="differ in their location"):
+        distributed.save(TENSORS, LOCATION + "x" * RANK, max_shard_bytes=1 << 20)
+    store = from_url(LOCATION + "x" * RANK, client_options={"allow_http": True})
+    with pytest.raises(tensorlift.TransferError, match="same bucket"):
+        distributed.save(TENSORS, "", store=store, max_shard_bytes=1 << 20)
+    everything()

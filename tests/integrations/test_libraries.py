@@ -1,0 +1,84 @@
+"""The real host libraries, with and without `enable`. The scenarios are in tests/integrations."""
+
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+pytestmark = [pytest.mark.gpu] if torch.cuda.is_available() else []
+
+RUNNER = """
+    import importlib, pathlib
+    module = importlib.import_module(f"integrations.with_{sys.argv[1]}")
+    for scenario in sys.argv[3:]:
+        (folder := pathlib.Path(sys.argv[2], scenario)).mkdir()
+        getattr(module, scenario)(folder)
+"""
+EVERY_VERSION = ["sharded_experts", "disk_offload", "moving_later", "saving", "damaged_shard"]
+
+
+def beside_ours(name):
+    """`make hosts` installs the versions that cannot share an environment with the others."""
+    folder = Path(os.environ.get("OTHER_HOSTS", Path(sys.prefix, "hosts")), name)
+    if not folder.exists():
+        pytest.skip("needs `make hosts`")
+    return folder
+
+
+@pytest.fixture
+def run_scenarios(run_python, tmp_path):
+    def run(host, scenarios, first_on_path=None):
+        quiet = {"USE_TF": "0", "USE_FLAX": "0", "TQDM_DISABLE": "1"}
+        arguments = (RUNNER, host, tmp_path, *scenarios)
+        run_python(
+            *arguments, cuda=True, first_on_path=first_on_path, environment=quiet, timeout=280
+        )
+
+    return run
+
+
+def test_newest_transformers_and_peft(run_scenarios):
+    run_scenarios(
+        "transformers",
+        [*EVERY_VERSION, "lora_adapter", "tensor_parallel_slices", "to_behaves_as_before"],
+    )
+
+
+def test_oldest_transformers(run_scenarios):
+    run_scenarios("transformers", EVERY_VERSION, beside_ours("transformers-4"))
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("oldest", [False, True])
+def test_hub_models(run_scenarios, oldest):
+    scenarios = ["hub_model"] + ["misaligned_hub_model"] * (not os.environ.get("HF_HUB_OFFLINE"))
+    run_scenarios("transformers", scenarios, beside_ours("transformers-4") if oldest else None)
+
+
+def test_diffusers_and_accelerate(run_scenarios):
+    scenarios = ["model_with_a_device_map", "pipeline_moved_and_saved", "accelerate_state_dict"]
+    run_scenarios("diffusers", scenarios)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="uses vLLM's CPU platform")
+def test_vllm_ranks_move_only_their_own_parts(run_python, tmp_path, fake_driver):
+    def run_rank(rank):
+        (folder := tmp_path / str(rank)).mkdir()
+        environment = {
+            "RANK": str(rank),
+            "MEETING": str(tmp_path / "meeting"),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_CACHE_ROOT": str(folder / "cache"),
+            "HF_HUB_OFFLINE": "1",
+        }
+        options = {"first_on_path": vllm, "environment": environment, "timeout": 280}
+        run_python(RUNNER, "vllm", folder, "llama", cuda=True, **options)
+
+    vllm = beside_ours("vllm")
+    with ThreadPoolExecutor(2) as ranks:
+        list(ranks.map(run_rank, range(2)))

@@ -1,0 +1,57 @@
+import accelerate
+import diffusers
+import safetensors.torch
+import torch
+from support.files import assert_same
+from support.libraries import GPU, Meter, both_ways, weight_bytes
+
+import tensorlift
+
+
+def small_unet():
+    torch.manual_seed(0)
+    return diffusers.UNet2DModel(
+        block_out_channels=(32, 64),
+        down_block_types=("DownBlock2D", "AttnDownBlock2D"),
+        up_block_types=("AttnUpBlock2D", "UpBlock2D"),
+    )
+
+
+def denoise(unet):
+    return unet(torch.ones(1, 3, 8, 8, device=GPU, dtype=unet.dtype), 3).sample
+
+
+def model_with_a_device_map(folder):
+    small_unet().save_pretrained(folder, max_shard_size="2MB")
+    for dtype in (torch.float32, torch.bfloat16):
+        options = {"device_map": {"": GPU}, "torch_dtype": dtype}
+        model, meter = both_ways(
+            lambda options=options: diffusers.UNet2DModel.from_pretrained(folder, **options),
+            denoise,
+        )
+        assert meter.bytes == weight_bytes(model)
+
+
+def pipeline_moved_and_saved(folder):
+    diffusers.DDPMPipeline(small_unet(), diffusers.DDPMScheduler()).save_pretrained(folder / "a")
+    load = diffusers.DiffusionPipeline.from_pretrained
+    model, meter = both_ways(lambda: load(folder / "a").to(GPU).unet, denoise)
+    assert meter.bytes == weight_bytes(model)
+    with tensorlift.enable():
+        pipeline = load(folder / "a").to(GPU)
+        with Meter() as meter:
+            pipeline.save_pretrained(folder / "b")
+    assert meter.bytes == weight_bytes(model)
+    a, b = (folder / it / "unet" / "diffusion_pytorch_model.safetensors" for it in "ab")
+    assert a.read_bytes() == b.read_bytes()
+
+
+def accelerate_state_dict(folder):
+    state = {name: torch.randn(300, 300) for name in ("a.weight", "b.weight")}
+    safetensors.torch.save_file(state, path := folder / "w.safetensors", {"format": "pt"})
+    for devices, on_gpu in (({"": "cuda:0"}, 2), ({"a": "cuda:0", "b": "cpu"}, 1)):
+        with tensorlift.enable() as enabled, Meter() as meter:
+            assert "accelerate" in enabled.hosts
+            loaded = accelerate.utils.load_state_dict(str(path), devices)
+        assert meter.bytes == on_gpu * state["a.weight"].nbytes
+        assert_same(loaded, state)

@@ -1,0 +1,163 @@
+import pickle
+from functools import partial
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from support.files import assert_same
+from support.libraries import GPU, Meter, both_ways, gpu_for_device_maps, weight_bytes
+
+import tensorlift
+
+TOKENS = torch.tensor([[5, 60, 700, 1]])
+
+
+def last_layer(model):
+    return model(input_ids=TOKENS.to(GPU))[0]
+
+
+def save_experts(folder):
+    torch.manual_seed(0)
+    config = transformers.MixtralConfig(
+        vocab_size=2048,
+        hidden_size=256,
+        intermediate_size=1024,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_local_experts=4,
+    )
+    model = transformers.MixtralForCausalLM(config)
+    model.save_pretrained(folder, max_shard_size="8MB")
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    return model
+
+
+def load(folder, **options):
+    return partial(transformers.AutoModelForCausalLM.from_pretrained, folder, **options)
+
+
+def with_map(load, devices=lambda gpu: gpu):
+    with gpu_for_device_maps() as gpu:
+        return both_ways(partial(load, device_map=devices(gpu)), last_layer)
+
+
+def hub_model(folder, name="sentence-transformers/all-MiniLM-L6-v2"):
+    for dtype in (torch.float32, torch.bfloat16):
+        model, meter = with_map(partial(transformers.AutoModel.from_pretrained, name, dtype=dtype))
+        assert meter.bytes >= 0.9 * weight_bytes(model)
+
+
+def misaligned_hub_model(folder):
+    hub_model(folder, "distilbert/distilgpt2")
+
+
+def sharded_experts(folder):
+    save_experts(folder)
+    model, meter = with_map(load(folder))
+    assert meter.bytes == pytest.approx(weight_bytes(model), abs=1024)
+
+
+def disk_offload(folder):
+    save_experts(folder)
+    kept = ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head")
+    model, meter = with_map(
+        load(folder, offload_folder=folder / "offload"),
+        lambda gpu: dict.fromkeys(kept, gpu) | {"model.layers.1": "disk"},
+    )
+    assert model.model.layers[1].self_attn.q_proj.weight.is_meta
+    assert meter.bytes > 0.9 * weight_bytes(model)
+
+
+def moving_later(folder):
+    save_experts(folder)
+    with tensorlift.enable(), Meter() as meter:
+        model = load(folder)()
+    assert meter.bytes == 0
+    assert model.lm_head.weight.is_cpu
+    model, meter = both_ways(lambda: load(folder)().to(GPU), last_layer)
+    assert meter.bytes >= weight_bytes(model)
+    model, meter = both_ways(lambda: load(folder)().to(GPU, torch.bfloat16), last_layer)
+    assert meter.bytes > 0.9 * 2 * weight_bytes(model)
+
+
+def saving(folder):
+    model = tensorlift.move(save_experts(folder / "plain"), GPU)
+    model.save_pretrained(folder / "plain", max_shard_size="8MB")
+    with tensorlift.enable(), Meter() as meter:
+        model.save_pretrained(folder / "fast", max_shard_size="8MB")
+    assert meter.bytes >= weight_bytes(model, lambda name: "experts" not in name)
+    for file in (folder / "plain").iterdir():
+        assert (folder / "fast" / file.name).read_bytes() == file.read_bytes(), file
+
+
+def lora_adapter(folder):
+    import peft
+
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    peft.get_peft_model(save_experts(folder), config).save_pretrained(folder / "lora")
+    stored = safetensors.torch.load_file(folder / "lora" / "adapter_model.safetensors")
+    base = load(folder)
+    # safetensors itself cannot load onto the fake GPU.
+    plain = peft.PeftModel.from_pretrained(base(), folder / "lora", torch_device="cpu").to(GPU)
+    with tensorlift.enable() as enabled:
+        assert "peft" in enabled.hosts
+        with Meter() as meter:
+            fast = peft.PeftModel.from_pretrained(base(), folder / "lora", torch_device="cuda")
+        assert meter.bytes == sum(tensor.nbytes for tensor in stored.values())
+        with Meter() as meter:
+            fast.to(GPU)
+        assert meter.bytes >= weight_bytes(fast)
+    assert_same({"output": last_layer(fast)}, {"output": last_layer(plain)})
+
+
+def damaged_shard(folder):
+    save_experts(folder)
+    shard = sorted(folder.glob("*.safetensors"))[-1]
+    shard.write_bytes(shard.read_bytes()[:-5])
+    with pytest.raises(safetensors.SafetensorError) as caught, tensorlift.enable():
+        load(folder, device_map=None if GPU != "cuda:0" else GPU)()
+    if transformers.__version__ >= "5":
+        assert f"{shard}: " in str(caught.value)
+        assert isinstance(pickle.loads(pickle.dumps(caught.value)), safetensors.SafetensorError)
+
+
+def tensor_parallel_slices(folder):
+    """What a rank's sharding does with a slice, through the seam that it takes."""
+
+    class Columns:
+        def shard_tensor(self, source, tensor_idx=None, device=None, dtype=None):
+            return source[:, 64:128].to(device=device, dtype=dtype)
+
+    weight = torch.randn(512, 256)
+    safetensors.torch.save_file({"w": weight}, folder / "w")
+    with tensorlift.enable(), Meter() as meter:
+        part = transformers.modeling_utils.safe_open(folder / "w", "pt").get_slice("w")
+        spawn = transformers.core_model_loading.spawn_materialize
+        found = spawn(None, part, GPU, torch.half, sharding_op=Columns())()
+    assert meter.bytes == weight.nbytes // 4
+    assert_same({"w": found}, {"w": weight[:, 64:128].half()})
+
+
+def to_behaves_as_before(folder):
+    model = save_experts(folder)
+    for part in (model.lm_head, model.model.norm):
+        part.register_buffer("shared", model.lm_head._buffers.get("shared", torch.zeros(8)))
+
+    def compiles():
+        """Older torch cannot trace `Module.to`, with or without us."""
+        torch.compiler.reset()
+        step = torch.compile(
+            lambda x: model.to(x.device).lm_head(x), backend="eager", fullgraph=True
+        )
+        try:
+            return step(torch.ones(256)).shape
+        except torch._dynamo.exc.Unsupported as error:
+            return str(error).partition("\n")[0]
+
+    without = compiles()
+    with tensorlift.enable():
+        assert compiles() == without
+        model.to(GPU)
+    assert model.lm_head.shared.data_ptr() != model.model.norm.shared.data_ptr()

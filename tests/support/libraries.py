@@ -1,0 +1,64 @@
+"""What the scenarios in tests/integrations share. Each runs in a process of its own."""
+
+import contextlib
+
+import torch
+
+import tensorlift
+from support.fake_gpu import ALIAS, ALIASES
+from support.files import assert_same
+from tensorlift._pump import NativeJob
+
+GPU = "cuda:0" if torch.cuda.is_available() else ALIAS
+
+
+@contextlib.contextmanager
+def gpu_for_device_maps():
+    """accelerate and safetensors take no alias, so for them the fake GPU is named "cpu"."""
+    ALIASES.add("cpu")
+    yield "cpu" if GPU == ALIAS else GPU
+    ALIASES.remove("cpu")
+
+
+class Meter:
+    """Counts the bytes that the pump is given for a GPU, in either direction."""
+
+    def __enter__(self):
+        self.sizes, self._submit = [], NativeJob.submit
+
+        def submit(job, table):
+            self._submit(job, table)
+            self.sizes += [row.nbytes for row in table.rows if table.gpu is not None]
+
+        NativeJob.submit = submit
+        return self
+
+    def __exit__(self, *exception):
+        NativeJob.submit = self._submit
+
+    @property
+    def bytes(self):
+        return sum(self.sizes)
+
+
+def weight_bytes(model, on=lambda name: True):
+    return sum(p.nbytes for name, p in model.named_parameters() if on(name) and not p.is_meta)
+
+
+def both_ways(load, run):
+    """Checks that `enable` changes neither weights nor outputs. Returns the model and its meter."""
+    results = []
+    for context in (contextlib.nullcontext, tensorlift.enable):
+        with context(), Meter() as meter:
+            model = load()
+        assert context is tensorlift.enable or meter.bytes == 0
+        state = {name: t for name, t in model.state_dict().items() if not t.is_meta}
+        places = {name: tensor.device.type for name, tensor in model.state_dict().items()}
+        # CPU kernels round differently on a misaligned mapping, which the fake GPU does not have.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()
+        with torch.no_grad():
+            results.append((state | {"output": run(model.eval())}, places))
+    assert_same(results[1][0], results[0][0])
+    assert results[1][1] == results[0][1]
+    return model, meter
