@@ -80,6 +80,22 @@ struct JobHandle {
     Job job;
 };
 
+struct RouteHandle {
+    RouteHandle(std::uint64_t cap_bytes, bool always)
+        : route(std::make_shared<DirectRoute>(cap_bytes, always)) {}
+    RouteHandle(const RouteHandle&) = delete;
+    ~RouteHandle() { close(); }
+
+    void close() {
+        if (&pump == &Pump::instance()) return pump.end_route(*route);
+        // In a forked child the windows are not there, and the driver must not be called.
+        new std::shared_ptr<DirectRoute>(route);
+    }
+
+    Pump& pump = Pump::instance();
+    std::shared_ptr<DirectRoute> route;
+};
+
 using PatternNumbers = std::map<std::size_t, std::vector<std::uint64_t>>;
 
 Patterns patterns_of(const PatternNumbers& numbers) { return {numbers.begin(), numbers.end()}; }
@@ -162,6 +178,12 @@ void bind_file(nb::module_& module) {
         .def("read_into", read_into)
         .def("map_privately", map_privately)
         .def("cached_share", [](const FileHandle& self) { return cached_share(*self.get()); })
+        .def("fill_cache",
+             [](const FileHandle& self, std::uint64_t offset, std::uint64_t bytes) {
+                 std::uint64_t filled = 0;
+                 without_gil([&, file = self.get()] { filled = fill_cache(*file, offset, bytes); });
+                 return filled;
+             })
         .def("can_bypass_cache",
              [](const FileHandle& self) { return self.get()->bypass_alignment() != 0; })
         .def("close", [](FileHandle& self) { self = {}; });
@@ -192,11 +214,31 @@ bool wait_for(JobHandle& self, std::size_t batches, long microseconds) {
     return done;
 }
 
+void bind_direct_route(nb::module_& module) {
+    nb::class_<RouteHandle>(module, "DirectRoute")
+        .def(nb::init<std::uint64_t, bool>())
+        .def("copied_bytes",
+             [](RouteHandle& self) { return Pump::instance().copied_bytes(*self.route); })
+        .def("close", [](RouteHandle& self) { without_gil([&] { self.close(); }); });
+    module.def("pin_and_unpin",
+               [](const FileHandle& file, std::uint64_t offset, std::uint64_t bytes, int gpu) {
+                   without_gil([&, shared = file.get()] {
+                       Window(*shared, offset, bytes).pin(Gpu::get(gpu));
+                   });
+               });
+    module.def("take_peak_pinned_bytes", Window::take_peak_bytes);
+}
+
 void bind_job(nb::module_& module) {
     nb::class_<JobHandle>(module, "Job")
-        .def("__init__",
-             [](JobHandle* self, std::size_t threads, std::size_t chunk_bytes, std::size_t slots,
-                bool checksums) { new (self) JobHandle({threads, chunk_bytes, slots, checksums}); })
+        .def(
+            "__init__",
+            [](JobHandle* self, std::size_t threads, std::size_t chunk_bytes, std::size_t slots,
+               const std::vector<int>& cpus, bool checksums, const RouteHandle* direct) {
+                new (self) JobHandle({threads, chunk_bytes, slots, checksums,
+                                      direct ? direct->route : nullptr, cpus});
+            },
+            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
         .def("add", add)
         .def("prepare",
              [](JobHandle& self, int gpu) { without_gil([&] { self.job.prepare(gpu); }); })
@@ -222,6 +264,7 @@ NB_MODULE(_native, module) {
     nb::set_leak_warnings(false);
     bind_failure(module);
     bind_file(module);
+    bind_direct_route(module);
     bind_job(module);
     module.def("address_of", [](nb::handle memory) {
         return reinterpret_cast<std::uintptr_t>(Borrowed(memory, PyBUF_SIMPLE).data());

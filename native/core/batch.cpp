@@ -15,6 +15,12 @@ constexpr std::uint64_t most_chunk_cost = 2;
 
 }  // namespace
 
+std::uint64_t Chunk::extent() const {
+    std::uint64_t total = bytes;
+    for (const Piece& piece : pieces) total += piece.gap;
+    return total;
+}
+
 Batch::Batch(std::shared_ptr<File> file, const std::vector<Copy>& table, Patterns patterns,
              Access access, Gpu* gpu)
     : file_(std::move(file)), patterns_(std::move(patterns)), access_(access), gpu_(gpu) {
@@ -40,6 +46,7 @@ Batch::Batch(std::shared_ptr<File> file, const std::vector<Copy>& table, Pattern
         std::uint64_t alignment = file_->bypass_alignment();
         if (alignment == 0 || least_chunk_bytes % alignment) access_ = Access::read;
     }
+    pinnable_ = gpu_ && access_ == Access::read && file_->descriptor() >= 0;
     if (gpu_) join_neighbours();
     for (const Row& row : rows_) {
         if (!gpu_ && !writes()) prefer_huge_pages(row.address, row.bytes);
@@ -116,6 +123,40 @@ Chunk Batch::cut(std::uint64_t limit) {
     }
     uncut_bytes_ -= chunk.bytes;
     return chunk;
+}
+
+bool Batch::starts_with_cached_run(std::uint64_t bytes) const {
+    if (!pinnable_ || checksummed()) return false;
+    std::uint64_t begin = rows_[next_row_].offset + taken_from_row_, end = rows_[next_row_].offset;
+    for (auto row = rows_.begin() + next_row_; row != rows_.end(); ++row) {
+        if (row->pattern || row->taken_back || row->offset != end) break;
+        if ((end += row->bytes) - begin >= bytes) return true;
+    }
+    return false;
+}
+
+void Batch::take_back_small_copies(Chunk& chunk, std::uint64_t least_bytes) {
+    std::vector<Piece> pieces = std::exchange(chunk.pieces, {});
+    std::uint64_t offset = chunk.offset, gap = 0;
+    for (auto first = pieces.begin(), end = first; first != pieces.end(); first = end) {
+        std::uint64_t bytes = first->bytes;
+        while (++end != pieces.end() && end->joins_previous) bytes += end->bytes;
+        offset += first->gap;
+        gap += first->gap;
+        if (bytes >= least_bytes) {
+            first->gap = std::exchange(gap, 0);
+            chunk.pieces.insert(chunk.pieces.end(), first, end);
+            offset += bytes;
+            continue;
+        }
+        for (auto piece = first; piece != end; offset += piece++->bytes) {
+            Copy copy{offset, piece->bytes, piece->address, piece->bytes};
+            rows_.push_back({copy, piece->row, nullptr, piece->joins_previous, true});
+        }
+        gap += bytes;
+        chunk.bytes -= bytes;
+        uncut_bytes_ += bytes;
+    }
 }
 
 void Batch::finish(const Chunk& chunk) {

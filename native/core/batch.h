@@ -27,6 +27,7 @@ struct Piece {
     std::size_t row;            // In the table.
     std::uint64_t bytes_after;  // In that row.
     std::uint32_t checksum_share = 0;
+    std::uint64_t gap = 0;  // Bytes of the file before it that were taken back.
 };
 
 class Batch;
@@ -34,6 +35,8 @@ class Batch;
 // One stretch of the file, which is one read or write, and the pieces of memory that it covers in
 // order. With a pattern, it is some of the runs of one row, whose grid starts at `offset`.
 struct Chunk {
+    std::uint64_t extent() const;  // Its bytes, and the gaps between them.
+
     Batch* batch;
     std::uint64_t offset;
     std::uint64_t bytes;
@@ -62,6 +65,12 @@ public:
 
     // The next chunk. With the margins that O_DIRECT reads, it is at most `limit` bytes.
     Chunk cut(std::uint64_t limit);
+    // Whether the next so many bytes lie end to end in the page cache, and the CPU need not see
+    // them.
+    bool starts_with_cached_run(std::uint64_t bytes) const;
+    // Takes the smaller copies out of a chunk of such a run. They are cut again later, for the
+    // ring.
+    void take_back_small_copies(Chunk& chunk, std::uint64_t least_bytes);
     void finish(const Chunk& chunk);
 
     // Gives each row's CRC32C a place, which starts at 0 and is right once the batch is finished.
@@ -77,6 +86,7 @@ private:
         std::size_t number;
         const Pattern* pattern;
         bool joins_previous = false;
+        bool taken_back = false;
     };
 
     void join_neighbours();
@@ -85,6 +95,7 @@ private:
     Patterns patterns_;
     Access access_;
     Gpu* gpu_;
+    bool pinnable_ = false;
     std::vector<Row> rows_;
     std::uint32_t* checksums_ = nullptr;
     std::uint64_t cost_ = 0;

@@ -1,6 +1,8 @@
 // The process's worker threads, and the jobs that they take turns on.
 #pragma once
 
+#include <algorithm>
+#include <cerrno>
 #include <chrono>
 #include <condition_variable>
 #include <cstddef>
@@ -9,11 +11,13 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <new>
 #include <optional>
 #include <thread>
 #include <vector>
 
 #include "core/batch.h"
+#include "core/direct.h"
 #include "core/pace.h"
 #include "core/ring.h"
 #include "core/transfer.h"
@@ -26,23 +30,31 @@ struct Settings {
     std::size_t chunk_bytes;
     std::size_t slots;  // How far this job may grow the ring.
     bool checksums = false;
+    std::shared_ptr<DirectRoute> direct{};  // Null keeps the job to the ring.
+    std::vector<int> cpus{};  // For the workers that it starts. Empty means the caller's.
+};
+
+// A chunk on its way to a GPU, from a slot of the ring or from a window of the page cache.
+struct Flight {
+    PinnedBuffer& buffer() const { return slot ? static_cast<PinnedBuffer&>(*slot) : *window; }
+
+    Chunk chunk;
+    std::unique_ptr<Slot> slot;
+    std::unique_ptr<Window> window{};
 };
 
 // What the pump knows of one job. All of it is under the pump's lock.
 struct Work {
-    struct Flight {
-        Chunk chunk;
-        std::unique_ptr<Slot> slot;
-    };
-
-    explicit Work(Settings chosen) : settings(chosen) {}
+    explicit Work(Settings chosen) : settings(std::move(chosen)) {}
 
     bool drained() const { return workers == 0 && flights.empty(); }
+    bool goes_direct() const;
 
     Settings settings;
     Pace pace;
     std::deque<std::unique_ptr<Batch>> unfinished;
     std::deque<Batch*> uncut;
+    std::deque<Flight> unsent;   // Read while the driver was busy.
     std::deque<Flight> flights;  // Copies that the GPU has been given, oldest first.
     std::size_t workers = 0;     // Inside any step of this job.
     std::size_t awaiting = 0;    // Those of them that wait for the GPU.
@@ -73,6 +85,10 @@ public:
     // Abandons what has not started, and returns when nothing of the job runs.
     void leave(Work& work);
 
+    // Unpins a route's windows. A job that is still using it goes on through the ring.
+    void end_route(DirectRoute& route);
+    std::uint64_t copied_bytes(const DirectRoute& route);
+
     // Frees the threads and the ring: now, or when the last running job leaves.
     void release();
     // Stops every job. From then on only the calling thread, which runs the exit handlers, may
@@ -81,26 +97,49 @@ public:
 
 private:
     using Lock = std::unique_lock<std::mutex>;
-    enum class Step { none, move_on_host, use_slot, grow_ring, await_gpu, watch_gate };
+    enum class Step {
+        none,
+        move_on_host,
+        use_slot,
+        send_unsent,
+        send_window,
+        unpin_windows,
+        grow_ring,
+        await_gpu,
+        watch_gate
+    };
 
     void stop(Work& work, std::optional<Failure> failure = std::nullopt);
-    void start_workers(std::size_t count);
+    void start_workers(std::size_t count, const std::vector<int>& cpus);
     void stop_workers(Lock& lock);
     void release_if_due(Lock& lock);
 
-    void run_worker(std::uint64_t generation);
+    void run_worker(std::uint64_t generation, const std::vector<int>& cpus);
+
+    // In steps.cpp.
     Step next_step(const Work& work) const;
     Work* next_work() const;
     void take_step(Work& work, Lock& lock, Scratch& scratch);
     void grow_ring(Work& work, Lock& lock);
     void watch_gate(Work& work, Lock& lock);
     void move(Work& work, std::unique_ptr<Slot> slot, Lock& lock, Scratch& scratch);
-    void await(Work& work, Work::Flight flight, Lock& lock);
-    bool send(Work& work, Work::Flight flight, Lock& lock);
-    Chunk cut(Work& work);
+    void await(Work& work, Flight flight, Lock& lock);
+    bool send(Work& work, Flight flight, Lock& lock);
+    void land(Work& work, Flight flight, bool complete);
+    void put_away(Work& work, Flight flight);
+    std::uint64_t chunk_limit(const Work& work) const;
+    Chunk cut(Work& work, std::uint64_t limit);
     void finish(Work& work, const Chunk& chunk);
     template <class Action>
     bool unlocked(Work& work, std::size_t batch, std::uint64_t offset, Lock& lock, Action action);
+
+    // In direct.cpp.
+    Step next_direct_step(const Work& work) const;
+    void send_window(Work& work, Lock& lock);
+    std::unique_ptr<Window> pin_window(Work& work, const Chunk& chunk, Lock& lock);
+    void leave_to_ring(Work& work, Chunk& chunk, std::uint64_t least_bytes);
+    void unpin_windows(Work& work, Lock& lock);
+    void collect_landed(Work& work, Lock& lock);
 
     std::mutex mutex_;
     std::condition_variable work_ready_;
@@ -108,8 +147,43 @@ private:
     std::vector<std::thread> workers_;
     std::uint64_t generation_ = 0;  // Workers of an earlier one exit.
     Ring ring_;
+    std::uint64_t queued_bytes_ = 0;  // Of all flights.
+    bool pinning_ = false;  // One worker at a time: the driver would make a second one wait.
+    // Pinning holds the driver's lock. Workers then read on, and leave their calls for later.
+    bool driver_is_busy_ = false;
     bool release_due_ = false;
     std::optional<std::thread::id> exiting_thread_;
 };
+
+template <class Item>
+Item pop_front(std::deque<Item>& items) {
+    Item item = std::move(items.front());
+    items.pop_front();
+    return item;
+}
+
+// Runs the slow part of a step. A failure stops the job; returns whether there was none.
+template <class Action>
+bool Pump::unlocked(Work& work, std::size_t batch, std::uint64_t offset, Lock& lock,
+                    Action action) {
+    bool more_to_do = next_work() != nullptr;
+    lock.unlock();
+    if (more_to_do) work_ready_.notify_one();
+
+    std::optional<Failure> failure;
+    try {
+        action();
+    } catch (Failure& thrown) {
+        failure = std::move(thrown);
+    } catch (const std::bad_alloc&) {
+        failure = system_failure("malloc", ENOMEM);
+    }
+    lock.lock();
+    if (!failure) return true;
+    failure->batch = batch;
+    failure->offset = std::max(failure->offset, offset);
+    stop(work, std::move(*failure));
+    return false;
+}
 
 }  // namespace tensorlift

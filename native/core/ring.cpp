@@ -43,10 +43,13 @@ Slab::Slab(std::size_t bytes, Gpu& gpu, std::size_t threads) : buffer_(bytes), p
 }
 
 Slab::~Slab() {
-    if (!pinned_) return;
+    if (pinned_) unpin(data(), pinned_by_);
+}
+
+void unpin(std::byte* memory, Gpu& gpu) {
     try {
-        Gpu::Scope scope(pinned_by_);
-        cuda::driver().cuMemHostUnregister(data());
+        Gpu::Scope scope(gpu);
+        cuda::driver().cuMemHostUnregister(memory);
     } catch (const Failure&) {
         // The context is lost, and its registrations with it.
     }
@@ -61,7 +64,7 @@ Slots make_slots(std::size_t count, std::size_t slot_bytes, Gpu& gpu, std::size_
     }
     Slots slots;
     for (std::size_t index = 0; index < count; ++index) {
-        slots.push_back(std::make_unique<Slot>(Slot{slab, slab->data() + index * slot_bytes}));
+        slots.push_back(std::make_unique<Slot>(Slot{{slab->data() + index * slot_bytes}, slab}));
     }
     return slots;
 }

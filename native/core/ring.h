@@ -27,12 +27,18 @@ private:
     bool pinned_;
 };
 
-struct Slot {
-    std::shared_ptr<Slab> slab;
-    std::byte* data;
+// Host memory that a GPU copies from or to.
+struct PinnedBuffer {
+    std::byte* data = nullptr;
     std::map<const Gpu*, Event> copied{};  // Marks the last copy. An event belongs to one GPU.
     cuda::Stream stream = nullptr;         // Where that copy runs.
 };
+
+struct Slot : PinnedBuffer {
+    std::shared_ptr<Slab> slab;
+};
+
+void unpin(std::byte* memory, Gpu& gpu);
 
 using Slots = std::vector<std::unique_ptr<Slot>>;
 

@@ -101,6 +101,7 @@ void write_out(Chunk& chunk, std::byte* buffer) {
 
 void queue_copies(const Chunk& chunk, std::byte* host, cuda::Stream stream) {
     for (auto piece = chunk.pieces.begin(); piece != chunk.pieces.end();) {
+        host += piece->gap;
         std::uint64_t address = piece->address;
         std::uint64_t bytes = piece->bytes;
         while (++piece != chunk.pieces.end() && piece->joins_previous) bytes += piece->bytes;
@@ -110,6 +111,17 @@ void queue_copies(const Chunk& chunk, std::byte* host, cuda::Stream stream) {
             TENSORLIFT_CUDA(cuMemcpyHtoDAsync_v2, address, host, bytes, stream);
         }
         host += bytes;
+    }
+}
+
+template <class Action>
+auto draining_on_failure(Gpu& gpu, const PinnedBuffer& buffer, Action action) {
+    Gpu::Scope scope(gpu);
+    try {
+        return action();
+    } catch (const Failure&) {
+        cuda::driver().cuStreamSynchronize(buffer.stream);
+        throw;
     }
 }
 
@@ -136,30 +148,26 @@ void write_from_gpu(Chunk& chunk, Slot& slot) {
     write_out(chunk, slot.data);
 }
 
-void start_copies(const Chunk& chunk, Slot& slot) {
+void start_copies(const Chunk& chunk, PinnedBuffer& buffer) {
     Gpu& gpu = *chunk.batch->gpu();
-    Gpu::Scope scope(gpu);
-    Event& copied = slot.copied[&gpu];
-    slot.stream = gpu.next_stream();
-    try {
+    buffer.stream = gpu.next_stream();
+    draining_on_failure(gpu, buffer, [&] {
+        Event& copied = buffer.copied[&gpu];
         std::uint64_t margin = chunk.pattern ? 0 : chunk.batch->margin(chunk.offset);
-        queue_copies(chunk, slot.data + margin, slot.stream);
-        copied.record(slot.stream);
-    } catch (const Failure&) {
-        cuda::driver().cuStreamSynchronize(slot.stream);
-        throw;
-    }
+        queue_copies(chunk, buffer.data + margin, buffer.stream);
+        copied.record(buffer.stream);
+    });
 }
 
-void await_copies(const Chunk& chunk, Slot& slot) {
+void await_copies(const Chunk& chunk, PinnedBuffer& buffer) {
     Gpu& gpu = *chunk.batch->gpu();
-    Gpu::Scope scope(gpu);
-    try {
-        slot.copied.at(&gpu).wait(chunk.bytes <= small_job_bytes);
-    } catch (const Failure&) {
-        cuda::driver().cuStreamSynchronize(slot.stream);
-        throw;
-    }
+    draining_on_failure(gpu, buffer,
+                        [&] { buffer.copied.at(&gpu).wait(chunk.bytes <= small_job_bytes); });
+}
+
+bool copies_have_landed(const Chunk& chunk, PinnedBuffer& buffer) {
+    Gpu& gpu = *chunk.batch->gpu();
+    return draining_on_failure(gpu, buffer, [&] { return buffer.copied.at(&gpu).reached(); });
 }
 
 }  // namespace tensorlift

@@ -12,8 +12,9 @@ void move_on_host(Chunk& chunk, Scratch& scratch);
 void read_to_slot(Chunk& chunk, Slot& slot, Scratch& scratch);
 
 // If one of these throws, none of the chunk's copies is still running.
-void start_copies(const Chunk& chunk, Slot& slot);
-void await_copies(const Chunk& chunk, Slot& slot);
+void start_copies(const Chunk& chunk, PinnedBuffer& buffer);
+void await_copies(const Chunk& chunk, PinnedBuffer& buffer);
+bool copies_have_landed(const Chunk& chunk, PinnedBuffer& buffer);
 void write_from_gpu(Chunk& chunk, Slot& slot);
 
 }  // namespace tensorlift

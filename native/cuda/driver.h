@@ -16,6 +16,7 @@ constexpr Result not_ready = 600;
 constexpr unsigned stream_non_blocking = 1;
 constexpr unsigned event_disable_timing = 2;
 constexpr unsigned host_register_portable = 1;
+constexpr unsigned host_register_read_only = 8;
 constexpr int capture_mode_relaxed = 2;
 
 // Exported names, not cuda.h's macros: a name with its suffix has one signature for good.

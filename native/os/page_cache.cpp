@@ -10,6 +10,7 @@
 #include <chrono>
 #include <random>
 
+#include "failure.h"
 #include "os/pages.h"
 
 #ifndef MADV_POPULATE_READ
@@ -69,14 +70,31 @@ std::optional<double> cached_share(const File& file) {
     return cached / static_cast<double>(samples);
 }
 
-void fill_cache(const File& file, std::uint64_t offset, std::uint64_t bytes) {
+// The mapping reaches out to huge pages, which the kernel then maps in one step each.
+CachedPages::CachedPages(const File& file, std::uint64_t offset, std::uint64_t bytes)
+    : mapping_(round_up(offset % huge_page_bytes + bytes, huge_page_bytes), PROT_READ, MAP_SHARED,
+               file.descriptor(), round_down(offset, huge_page_bytes)) {
+    if (!mapping_ || !mapping_.advise(MADV_DONTFORK)) throw system_failure("mmap", errno);
+    begin_ = mapping_.data() + round_down(offset % huge_page_bytes, page_bytes());
+    size_ = round_up(offset % page_bytes() + bytes, page_bytes());
+    // Here, since the driver would do it under its lock. An old kernel leaves it to the driver.
+    if (madvise(begin_, size_, MADV_POPULATE_READ) != 0 && errno != EINVAL) {
+        throw system_failure("madvise", errno);
+    }
+}
+
+void CachedPages::leave_resident_set() const { mapping_.advise(MADV_DONTNEED); }
+
+std::uint64_t fill_cache(const File& file, std::uint64_t offset, std::uint64_t bytes) {
     // The mapping is never touched: where a touch would raise SIGBUS, populating just fails, and
     // the read that follows reports why. One page at a time keeps the resident size small.
-    for (std::uint64_t page = round_down(offset, huge_page_bytes); page < offset + bytes;
-         page += huge_page_bytes) {
+    std::uint64_t page = round_down(offset, huge_page_bytes);
+    for (; page < offset + bytes; page += huge_page_bytes) {
         Mapping window(page_bytes(), PROT_READ, MAP_SHARED, file.descriptor(), page);
-        if (!window.advise(MADV_HUGEPAGE) || !window.advise(MADV_POPULATE_READ)) return;
+        if (!window.advise(MADV_HUGEPAGE) || !window.advise(MADV_POPULATE_READ)) break;
     }
+    std::uint64_t whole = std::min(page, round_down(file.size(), huge_page_bytes));
+    return std::clamp(whole, offset, offset + bytes) - offset;
 }
 
 }  // namespace tensorlift

@@ -12,7 +12,27 @@ namespace tensorlift {
 std::optional<double> cached_share(const File& file);
 
 // Caches a range in huge pages, from which every later read is about twice as fast.
-void fill_cache(const File& file, std::uint64_t offset, std::uint64_t bytes);
+// Returns how many of the first bytes lie in whole huge pages that it has cached.
+std::uint64_t fill_cache(const File& file, std::uint64_t offset, std::uint64_t bytes);
+
+// A read-only mapping of whole pages of a file, for a driver to pin. The CPU must never touch it:
+// that would raise SIGBUS if the file had shrunk.
+class CachedPages {
+public:
+    // Throws where the file cannot be mapped, or no longer has these pages.
+    CachedPages(const File& file, std::uint64_t offset, std::uint64_t bytes);
+
+    std::byte* begin() const { return begin_; }
+    std::size_t size() const { return size_; }
+
+    // Pinned pages stay cached without it, and are no memory of this process.
+    void leave_resident_set() const;
+
+private:
+    Mapping mapping_;
+    std::byte* begin_;
+    std::size_t size_;
+};
 
 // Filling reads whole huge pages, which a small read should not wait for.
 constexpr std::uint64_t least_fill_bytes = 256 << 10;

@@ -3,6 +3,8 @@
 
 #include <signal.h>
 
+#include <vector>
+
 namespace tensorlift {
 
 // Threads that start meanwhile inherit this, so signals go to threads that can act on them.
@@ -16,8 +18,8 @@ private:
     sigset_t previous_;
 };
 
-// Names the calling thread, and makes its short naps precise.
-void become_worker();
+// Names the calling thread, makes its short naps precise, and lets it run on these CPUs if any.
+void become_worker(const std::vector<int>& cpus);
 
 void after_fork_in_child(void (*action)());
 

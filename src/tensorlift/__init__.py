@@ -12,6 +12,7 @@ from tensorlift._load.api import load, load_into, stream
 from tensorlift._load.api import open as open  # noqa: A004
 from tensorlift._load.checkpoint import Checkpoint, Report, TensorInfo
 from tensorlift._load.prefetch import stop_all as _stop_prefetching
+from tensorlift._load.warm import warm
 from tensorlift._move.api import move
 from tensorlift._plan.regions import Part
 from tensorlift._pump import IO
@@ -58,6 +59,7 @@ __all__ = [
     "serialize",
     "serialize_file",
     "stream",
+    "warm",
 ]
 
 

@@ -4,7 +4,8 @@ import pytest
 import safetensors.torch
 import torch
 from support.fake_gpu import ALIAS
-from support.files import assert_same
+from support.files import assert_same, random_tensor
+from support.libraries import Meter
 from torch import nn
 
 import tensorlift
@@ -236,3 +237,20 @@ def test_what_is_not_plain_memory_moves_as_torch_moves_it():
     assert model.strided.is_cuda
     assert model.sparse.is_cuda
     torch.testing.assert_close(model.lstm(inputs.cuda())[0].cpu(), expected, atol=1e-3, rtol=0)
+
+
+def test_pinned_tensors_skip_the_ring(cuda, monkeypatch):
+    tensors = {"pinned": random_tensor((300, 1000)).t(), "plain": random_tensor((70_000,), seed=1)}
+    state = {name: tensor.clone() for name, tensor in tensors.items()}
+    if torch.cuda.is_available():
+        state["pinned"] = state["pinned"].t().pin_memory().t()
+    else:
+        pinned = state["pinned"].data_ptr()
+        monkeypatch.setattr(torch.Tensor, "is_pinned", lambda it: it.data_ptr() == pinned)
+    original = state["pinned"]
+    with Meter() as meter:
+        tensorlift.move(state, cuda)
+    assert meter.bytes == tensors["plain"].nbytes
+    assert state["pinned"].data_ptr() != original.data_ptr()
+    assert state["pinned"].stride() == original.stride()
+    assert_same(state, tensors)

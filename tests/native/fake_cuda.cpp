@@ -3,6 +3,8 @@
 #include "fake_cuda.h"
 
 #include <sys/mman.h>
+#include <sys/uio.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -25,14 +27,19 @@ using Address = std::uintptr_t;
 using Ranges = std::map<Address, std::size_t>;
 
 constexpr int invalid_value = 1, invalid_device = 101, invalid_context = 201, not_ready = 600;
+constexpr int already_registered = 712;
+constexpr unsigned portable_flag = 1, read_only_flag = 8;
+constexpr int populate_read = 22, populate_write = 23;  // For madvise.
 constexpr std::size_t segment_bytes = 2 << 20, arena_bytes = std::size_t{64} << 30;
 constexpr std::size_t large_copy_bytes = 2 << 20;
+constexpr std::size_t inline_copy_bytes = 64 << 10;  // The real driver reads these itself.
 
 struct Stream {
     int device;
     std::deque<std::function<void()>> queue{};
     long queued = 0, finished = 0;
     bool capturing = false;
+    bool abandoned = false;  // By an earlier test.
 };
 
 struct Event {
@@ -55,7 +62,8 @@ struct State {
     std::mutex mutex;
     std::condition_variable changed;
     Device devices[2];
-    Ranges blocks, pinned;
+    Ranges blocks, pinned, windows;  // Windows are pinned too.
+    std::vector<Stream*> streams;
     std::multiset<Address> in_use;  // Both ends of every pending copy.
     std::map<std::string, long> counts;
     std::map<std::string, Fault> faults;
@@ -109,6 +117,7 @@ void check_idle(Address address, std::size_t bytes, const char* rule) {
 
 Stream* start_stream(int device) {
     auto* stream = new Stream{device};
+    state.streams.push_back(stream);
     std::thread([stream] {
         Lock lock(state.mutex);
         while (true) {
@@ -137,6 +146,13 @@ void enqueue(Stream* stream, std::function<void()> operation) {
     state.changed.notify_all();
 }
 
+// A real copy reads the pinned pages, and so survives a file that shrinks. Its bytes are then
+// stale.
+void copy_from_file(void* target, void* source, std::size_t bytes) {
+    iovec to{target, bytes}, from{source, bytes};
+    process_vm_readv(getpid(), &to, 1, &from, 1, 0);
+}
+
 int copy(Address device, Address host, std::size_t bytes, Stream* stream, bool to_device,
          Lock& lock) {
     if (!stream) return violate("a copy on the legacy stream");
@@ -151,19 +167,29 @@ int copy(Address device, Address host, std::size_t bytes, Stream* stream, bool t
     state.counts["large_copies"] += bytes > large_copy_bytes;
     auto* target = reinterpret_cast<void*>(to_device ? device : host);
     auto* source = reinterpret_cast<void*>(to_device ? host : device);
+    bool from_window = holds(state.windows, host, 1);
+    if (from_window && (!to_device || !holds(state.windows, host, bytes))) {
+        return violate("a copy into a window, or past its end");
+    }
+    if (from_window && bytes <= inline_copy_bytes) violate("the CPU touches a window");
+    if (from_window) state.counts["window_copied_bytes"] += static_cast<long>(bytes);
+    auto move = [=] {
+        from_window ? copy_from_file(target, source, bytes)
+                    : void(std::memcpy(target, source, bytes));
+    };
     if (state.inline_copies > 0) {
         --state.inline_copies;
         std::chrono::microseconds delay(state.copy_delay);
         lock.unlock();
         std::this_thread::sleep_for(delay);
-        std::memcpy(target, source, bytes);
+        move();
         return 0;
     }
     ++state.counts["pending_copies"];
     auto uses = std::pair(state.in_use.insert(device), state.in_use.insert(host));
     enqueue(stream, [=, delay = state.copy_delay] {
         std::this_thread::sleep_for(std::chrono::microseconds(delay));
-        std::memcpy(target, source, bytes);
+        move();
         Lock done(state.mutex);
         state.in_use.erase(uses.first);
         state.in_use.erase(uses.second);
@@ -284,12 +310,27 @@ int cuEventDestroy_v2(Event* event) {
     return 0;
 }
 
-int cuMemHostRegister_v2(void* address, std::size_t bytes, unsigned flags) {
-    ENTER(true);
-    if (!(flags & 1)) violate("memory pinned for one context only");
-    if (holds(state.pinned, reinterpret_cast<Address>(address), 1)) return violate("pinned twice");
-    state.pinned[reinterpret_cast<Address>(address)] = bytes;
-    state.counts["pinned_bytes"] += static_cast<long>(bytes);
+int cuMemHostRegister_v2(void* memory, std::size_t bytes, unsigned flags) {
+    bool read_only = flags & read_only_flag;
+    Lock lock(state.mutex);
+    if (int code = enter(read_only ? "cuMemHostRegister_v2 read-only" : __func__, true))
+        return code;
+    auto address = reinterpret_cast<Address>(memory);
+    if (!read_only && !(flags & portable_flag)) violate("a ring pinned for one context only");
+    auto next = state.pinned.lower_bound(address);
+    if (holds(state.pinned, address, 1) ||
+        (next != state.pinned.end() && next->first < address + bytes)) {
+        return violate("pinned twice", already_registered);
+    }
+    // The real driver takes a file's pages only as read-only, and only those that exist.
+    int populate = read_only ? populate_read : populate_write;
+    if (madvise(memory, bytes, populate) != 0) return invalid_value;
+    state.pinned[address] = bytes;
+    if (read_only) state.windows[address] = bytes;
+    long& total = state.counts[read_only ? "window_bytes" : "pinned_bytes"];
+    total += static_cast<long>(bytes);
+    if (read_only)
+        state.counts["peak_window_bytes"] = std::max(state.counts["peak_window_bytes"], total);
     return 0;
 }
 
@@ -298,8 +339,14 @@ int cuMemHostUnregister(void* address) {
     auto range = state.pinned.find(reinterpret_cast<Address>(address));
     if (range == state.pinned.end()) return violate("unpinning memory that is not pinned");
     check_idle(range->first, range->second, "unpinning under a pending copy");
-    state.counts["pinned_bytes"] -= static_cast<long>(range->second);
+    bool window = state.windows.erase(range->first);
+    state.counts[window ? "window_bytes" : "pinned_bytes"] -= static_cast<long>(range->second);
     state.pinned.erase(range);
+    // As measured on the real driver, it waits for all work that has been queued.
+    for (Stream* stream : window ? state.streams : std::vector<Stream*>()) {
+        long position = stream->queued;
+        state.changed.wait(lock, [&] { return stream->abandoned || stream->finished >= position; });
+    }
     return 0;
 }
 
@@ -363,7 +410,10 @@ void fake_free(void* address) {
     if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_DONTNEED);
 }
 
-void* fake_new_stream(int device) { return start_stream(device); }
+void* fake_new_stream(int device) {
+    Lock lock(state.mutex);
+    return start_stream(device);
+}
 
 void fake_fill_later(void* stream, void* address, std::size_t bytes, int milliseconds) {
     Lock lock(state.mutex);
@@ -395,13 +445,14 @@ void fake_set_inline_copies(int count) {
 
 void fake_reset() {
     Lock lock(state.mutex);
+    for (Stream* stream : state.streams) stream->abandoned = stream->finished < stream->queued;
     state.faults.clear();
     state.violation.clear();
     state.copy_delay = 50;
     state.inline_copies = 0;
     for (auto& [name, count] : state.counts) {
         if (name.rfind("cu", 0) == 0 || name == "copied_bytes" || name == "unpinned_bytes" ||
-            name == "large_copies")
+            name == "large_copies" || name == "peak_window_bytes" || name == "window_copied_bytes")
             count = 0;
     }
 }

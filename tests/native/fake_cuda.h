@@ -13,7 +13,8 @@ void* fake_new_stream(int device);
 void fake_fill_later(void* stream, void* address, std::size_t bytes, int milliseconds);
 void fake_set_capturing(void* stream, int capturing);
 
-// After `skip` more calls of the symbol, the next `times` calls give `code`.
+// After `skip` more calls of the symbol, the next `times` calls give `code`. Pinning a file's
+// pages counts as the symbol "cuMemHostRegister_v2 read-only".
 void fake_fail(const char* symbol, int skip, int times, int code);
 void fake_set_copy_delay(int microseconds);
 // So many more copies run inside their call. To the pump, that is a slow reader and an idle link.
@@ -21,7 +22,8 @@ void fake_set_inline_copies(int count);
 void fake_reset();
 
 // A symbol's calls, or one of: copied_bytes, unpinned_bytes, pinned_bytes, live_bytes,
-// live_events, pending_copies, large_copies (of over 2 MiB).
+// live_events, pending_copies, large_copies (of over 2 MiB), and for pinned pages of files
+// window_bytes, peak_window_bytes and window_copied_bytes.
 long fake_count(const char* name);
 // The first rule of the real driver that was broken, or null.
 const char* fake_violation();

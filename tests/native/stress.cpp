@@ -22,7 +22,7 @@ namespace {
 
 constexpr std::size_t file_bytes = (3 << 20) + 123;
 std::vector<std::byte> content(file_bytes);
-std::atomic<int> completed{0}, failed{0}, cancelled{0}, refused{0};
+std::atomic<int> completed{0}, failed{0}, cancelled{0}, refused{0}, direct{0};
 
 void require(bool holds, const char* claim) {
     if (holds) return;
@@ -67,8 +67,18 @@ void load_once(Random& random, const char* path, void* stream) {
     std::deque<Tensor> tensors;
     // With many threads and slots to spare, workers await their own copies out of order.
     bool roomy = random() % 3 == 0;
+    // Ending before or after the job, with a cap that makes rounds.
+    struct Route {
+        ~Route() { end(); }
+        void end() const {
+            if (direct) Pump::instance().end_route(*direct);
+        }
+        std::shared_ptr<DirectRoute> direct;
+    } route;
+    if (random() % 2)
+        route.direct = std::make_shared<DirectRoute>((256 << 10) << random() % 7, true);
     Job job({roomy ? 9 + random() % 8 : 1 + random() % 12, least_chunk_bytes * (1 + random() % 8),
-             roomy ? 24 : 1 + random() % 6});
+             roomy ? 24 : 1 + random() % 6, false, route.direct});
     std::size_t batches = 1 + random() % 4;
     try {
         if (random() % 4 == 0) job.prepare(0);
@@ -81,6 +91,7 @@ void load_once(Random& random, const char* path, void* stream) {
                     busy ? static_cast<cuda::Stream>(stream) : nullptr);
         }
         file.reset();
+        if (random() % 10 == 0) route.end();
         if (random() % 5 == 0) {
             job.wait(batches, std::chrono::microseconds(random() % 500));
             ++cancelled;
@@ -97,6 +108,7 @@ void load_once(Random& random, const char* path, void* stream) {
                 "bytes match");
     }
     ++completed;
+    direct += route.direct && Pump::instance().copied_bytes(*route.direct) > 0;
 }
 
 // Loads part of a random grid of runs, and compares it with a plain walk over that grid.
@@ -173,10 +185,11 @@ void round_trip_once(Random& random, const std::string& path) {
 }
 
 void run_caller(unsigned seed, const char* path, int rounds) {
-    const char* fallible[] = {
-        "cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuEventRecord",
-        "cuStreamIsCapturing",  "cuEventCreate",        "cuEventQuery",
-        "cuMemHostRegister_v2", "cuStreamQuery",        "cuMemGetAddressRange_v2"};
+    const char* fallible[] = {"cuMemcpyHtoDAsync_v2",    "cuMemcpyDtoHAsync_v2",
+                              "cuEventRecord",           "cuStreamIsCapturing",
+                              "cuEventCreate",           "cuEventQuery",
+                              "cuMemHostRegister_v2",    "cuStreamQuery",
+                              "cuMemGetAddressRange_v2", "cuMemHostRegister_v2 read-only"};
     Random random(seed);
     void* stream = fake_new_stream(0);
     for (int round = 0; round < rounds; ++round) {
@@ -250,9 +263,11 @@ int main(int, char** arguments) {
     for (std::thread& caller : callers) caller.join();
     Pump::instance().release();
 
+    require(direct > 10, "jobs take the direct route");
     const char* violation = fake_violation();
     require(!violation, violation ? violation : "");
-    for (const char* left : {"pinned_bytes", "live_events", "live_bytes", "pending_copies"}) {
+    for (const char* left :
+         {"pinned_bytes", "window_bytes", "live_events", "live_bytes", "pending_copies"}) {
         require(fake_count(left) == 0, left);
     }
     std::printf("{\"completed\": %d, \"failed\": %d, \"cancelled\": %d}\n", completed.load(),

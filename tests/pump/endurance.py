@@ -24,7 +24,7 @@ from support.files import assert_same, model_like, open_descriptors, read_as_tra
 import tensorlift
 from tensorlift import IO, Part
 from tensorlift._frameworks import torch as adapter
-from tensorlift._pump import NativeJob
+from tensorlift._pump import NativeJob, take_peak_pinned_bytes
 
 THREADS, ROUNDS = 8, 5
 FOLDER, OPERATIONS = Path(sys.argv[1]), int(sys.argv[2])
@@ -150,12 +150,14 @@ def save_to_a_full_disk(chance, tuning):
 
 KINDS = [load, load, load_parts_and_cast, load_into, leave_a_stream, leave_a_loop, move]
 KINDS += [load_a_file_that_is_cut, save, save, save, save_to_a_full_disk]
+TUNINGS = [None, None, IO(threads=2, chunk_bytes=256 << 10), IO(cache="bypass")]
+TUNINGS += [IO(direct=True), IO(direct=True, threads=2)]
 
 
 def operate(seed):
     chance = random.Random(seed)
     kind = chance.choice(KINDS)
-    tuning = chance.choice([None, None, IO(threads=2, chunk_bytes=256 << 10), IO(cache="bypass")])
+    tuning = chance.choice(TUNINGS)
     own.fault = chance.choice([None, None, None, KeyboardInterrupt, torch.OutOfMemoryError])
     own.countdown, own.struck = chance.randrange(3), False
     if FAKE and chance.random() < 0.1:
@@ -193,6 +195,8 @@ def resources():
         "host_mib": int(status.partition("RssAnon:")[2].split()[0]) >> 10,
         "gpu_bytes": FAKE.count("live_bytes") if FAKE else torch.cuda.memory_allocated(),
         "pinned_bytes": FAKE.count("pinned_bytes") if FAKE else 0,
+        "peak_window_bytes": take_peak_pinned_bytes(),
+        "window_bytes": take_peak_pinned_bytes(),
     }
 
 

@@ -29,6 +29,8 @@ def test_many_threads_with_cancellations_and_faults(tmp_path, cuda, request):
     assert last["threads"] <= early["threads"] + 1  # A background save's may be ending.
     assert last["descriptors"] == early["descriptors"]
     assert (last["gpu_bytes"], last["pinned_bytes"]) == (0, 0)
+    assert any(sample["peak_window_bytes"] for sample in seen["samples"])
+    assert not any(sample["window_bytes"] for sample in seen["samples"])
 
 
 def test_forked_data_loader_workers_load_on_the_cpu(model_file, cuda, run_python):

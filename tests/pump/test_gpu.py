@@ -81,17 +81,6 @@ def test_gpu_memory_is_that_of_plain_allocation(tmp_path, sizes):
     assert ours[1] <= plain[1] + (64 << 20)
 
 
-def test_many_tensors_share_a_call_to_the_driver(tmp_path):
-    tensors = {f"t{n:03}": random_tensor((3 << 20,), torch.uint8, n) for n in range(84)}
-    path = write_file(tmp_path / "model.safetensors", tensors)
-    start_afresh()
-    calls = torch.cuda.memory_stats()["num_device_alloc"]
-    loaded = tensorlift.load(path, device="cuda")
-    assert torch.cuda.memory_stats()["num_device_alloc"] - calls == 1
-    assert len({tensor.untyped_storage().data_ptr() for tensor in loaded.values()}) == 84
-    assert_same(loaded, tensors)
-
-
 def test_full_gpu_names_the_file_and_frees_everything(model_file, tensors):
     start_afresh()
     allocated = torch.cuda.memory_allocated()
@@ -178,3 +167,18 @@ def test_stream_never_overwrites_what_the_consumer_has_queued_work_on(tmp_path):
         torch.cuda._sleep(LONG_KERNEL_CYCLES // 50)
         copies[name] = tensor.clone()
     assert_same(copies, tensors)
+
+
+def test_freed_tensors_give_their_memory_back(tmp_path):
+    sizes = [32 << 20, 8 << 20, 8 << 20, 3 << 20, 3 << 20, 8192] * 12
+    tensors = {f"t{n:02}": torch.empty(size, dtype=torch.uint8) for n, size in enumerate(sizes)}
+    path = write_file(tmp_path / "model.safetensors", tensors)
+
+    def held_by_a_few(make):
+        start_afresh()
+        kept = list(make().values())[::24]
+        start_afresh()
+        return torch.cuda.memory_reserved() - sum(it.nbytes for it in kept)
+
+    plain = held_by_a_few(lambda: {name: it.cuda() for name, it in tensors.items()})
+    assert held_by_a_few(lambda: tensorlift.load(path, device="cuda")) <= plain + (64 << 20)

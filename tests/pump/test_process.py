@@ -2,6 +2,8 @@
 
 import importlib.metadata
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -127,3 +129,23 @@ def test_threads_follow_the_cpus_that_the_process_may_use(model_file, tmp_path, 
     """
     threads = int(run_python(script, model_file, tmp_path, limit).stdout)
     assert threads == (2 if limit == "none" else 1)
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+@pytest.mark.parametrize("count", [1, 2])
+def test_workers_get_the_cpus_of_the_process_under_openmp_binding(model_file, count):
+    script = """if True:
+        import os, pathlib, sys
+        os.sched_setaffinity(0, given := set(sorted(os.sched_getaffinity(0))[: int(sys.argv[2])]))
+        import torch, tensorlift
+        assert len(os.sched_getaffinity(0)) == 1
+        tensorlift.load(pathlib.Path(sys.argv[1]).read_bytes())
+        tasks = pathlib.Path("/proc/self/task").iterdir()
+        workers = [int(it.name) for it in tasks if (it / "comm").read_text() == "tensorlift\\n"]
+        assert workers and all(os.sched_getaffinity(it) == given for it in workers)
+        assert len(os.sched_getaffinity(0)) == 1
+    """
+    environment = os.environ | {"OMP_PROC_BIND": "true"}
+    subprocess.run(
+        [sys.executable, "-c", script, model_file, str(count)], env=environment, check=True
+    )

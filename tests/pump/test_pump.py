@@ -254,21 +254,3 @@ def test_ring_is_pinned_while_the_load_is_planned(tmp_path, fake_gpu, fault, sel
     assert_same(target, tensors)
     assert fake_gpu.count("unpinned_bytes") == 0
     tensorlift.release()
-
-
-def test_blocks_are_reserved_for_tensors_that_fill_them_exactly(tmp_path, fake_gpu):
-    sizes = [3 << 20, 4096] * 101
-    tensors = {f"t{n:03}": torch.zeros(size, dtype=torch.uint8) for n, size in enumerate(sizes)}
-    path = write_file(tmp_path / "w", tensors)
-    assert len(dict(tensorlift.stream(path, device="cuda"))) == len(tensors)
-    assert fake_gpu.reserved == []
-    assert_same(tensorlift.load(path, device="cuda"), tensors)
-    assert fake_gpu.reserved == [84 * 3 << 20, 16 * 3 << 20]
-
-
-def test_blocks_are_reserved_for_casts_once_the_scratch_is_whole(tmp_path, fake_gpu):
-    tensors = {f"t{n:02}": torch.full((8 << 20,), float(n)) for n in range(10)}
-    tensorlift.save(tensors, path := tmp_path / "w.safetensors", durable=False)
-    loaded = tensorlift.load(path, device="cuda", dtype=torch.half)
-    assert_same(loaded, {name: tensor.half() for name, tensor in tensors.items()})
-    assert fake_gpu.reserved == [4 * 16 << 20]

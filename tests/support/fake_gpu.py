@@ -54,7 +54,6 @@ class FakeGpu:
         self.driver.fake_reset()
         self.stream = 0
         self.capacity = math.inf
-        self.reserved = []
         self.on_allocate = lambda address, size: None
 
     def count(self, name):
@@ -115,12 +114,6 @@ class FakeGpu:
 
             def free_bytes(self):
                 return gpu.capacity - gpu.count("live_bytes")
-
-            def gains_by_reserving(self):
-                return True
-
-            def reserve(self, nbytes):
-                gpu.reserved.append(nbytes)
 
             def stream(self):
                 return gpu.stream

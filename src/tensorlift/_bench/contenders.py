@@ -25,6 +25,7 @@ class Task:
     nbytes: int
     output: str = ""  # An empty folder to write in.
     count: int = 1  # Of the tensors.
+    cpus: int | None = None  # For the timed run. None leaves it all that there are.
     load_seconds: float = 0  # What the last plain load of this job took.
     environment: Mapping[str, str] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)  # From a contender's `prepare`.
@@ -91,8 +92,9 @@ def _read_disk(task: Task, threads: int, direct: bool) -> None:
     disk.read_files(task.files, threads, direct=direct)
 
 
-def _load(task: Task, verify: bool = False) -> Tensors:
-    return tensorlift.load(task.location, device=task.device, verify=verify)
+def _load(task: Task, verify: bool = False, direct: bool | None = None) -> Tensors:
+    io = tensorlift.IO(direct=direct)
+    return tensorlift.load(task.location, device=task.device, verify=verify, io=io)
 
 
 LINK = Contender("link", "pinned copy", _link_seconds, checked=False)
@@ -103,6 +105,7 @@ DISK = [
 ]
 LOAD = Contender("tensorlift.load", "", _load)
 VERIFY = Contender("tensorlift.load", "verify", partial(_load, verify=True))
+RING = Contender("tensorlift.load", "direct=False", partial(_load, direct=False))
 LOAD_AGAIN = Contender("tensorlift.load in the next process", "", _load)
 LOAD_FILE = Contender("tensorlift load_file", "", partial(by_load_file, tensorlift.torch))
 GET_TENSOR = Contender("tensorlift get_tensor", "", _by_get_tensor)

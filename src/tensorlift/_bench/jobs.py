@@ -94,7 +94,7 @@ def _plain_load(name: str, gpu: bool) -> Job:
     else:
         device, target, probes = "cuda:0", "to the GPU", [ours.LINK]
         calls, others = (
-            [ours.ALLOCATION, ours.LOAD, ours.VERIFY, ours.LOAD_FILE, ours.GET_TENSOR],
+            [ours.ALLOCATION, ours.LOAD, ours.RING, ours.VERIFY, ours.LOAD_FILE, ours.GET_TENSOR],
             peers.TO_GPU,
         )
 

@@ -26,6 +26,7 @@ _BYTE_FIGURES = (
     "extra_host_bytes",
     "extra_gpu_bytes",
     "host_bytes",
+    "pinned_cache_bytes",
     "gpu_bytes",
     "gpu_allocated_bytes",
     "gpu_reserved_bytes",
@@ -37,18 +38,21 @@ class Row:
     contender: Contender
     warm_up: float | None = None
     timings: list[float] = field(default_factory=list)
+    cpu_timings: list[float] = field(default_factory=list)  # The warm-up's comes first.
     peaks: dict[str, int] = field(default_factory=dict)
     error: str | None = None
     wrong_bytes: bool = False
 
     def summary(self) -> dict[str, Any]:
         timings = self.timings or ([] if self.warm_up is None else [self.warm_up])
+        cpu_timings = self.cpu_timings[1:] or self.cpu_timings
         checked = self.contender.checked and (self.wrong_bytes or bool(timings))
         return {
             "name": self.contender.name,
             "loader": self.contender.loader,
             "median_seconds": statistics.median(timings) if timings and not self.error else None,
             "seconds": self.timings,
+            "cpu_seconds": statistics.median(cpu_timings) if cpu_timings else None,
             "warm_up_seconds": self.warm_up,
             **{name: self.peaks.get(name) for name in _BYTE_FIGURES},
             "bytes_correct": not self.wrong_bytes if checked else None,
@@ -134,6 +138,8 @@ class Rounds:
             row.warm_up = figures["seconds"]
         else:
             row.timings.append(figures["seconds"])
+        if "cpu_seconds" in figures:
+            row.cpu_timings.append(figures["cpu_seconds"])
         for name in figures.keys() & _BYTE_FIGURES:
             row.peaks[name] = max(row.peaks.get(name, 0), figures[name])
 

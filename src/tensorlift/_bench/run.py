@@ -37,6 +37,7 @@ def run_benchmark(
     jobs: Sequence[str],
     loaders: Sequence[str],
     repeats: int,
+    cpus: int | None,
     scratch: Path,
     prefetch_from: Path | None,
     announce: Callable[[str], None],
@@ -44,6 +45,8 @@ def run_benchmark(
     minio: Path | None = None,
 ) -> dict[str, Any]:
     """`download` copies the checkpoint at a URL into a folder."""
+    if cpus and cpus > usable_cpus():
+        raise ValueError(f"--cpus is {cpus}, and this process may use only {usable_cpus()}")
     gpu = torch.cuda.is_available()
     import_from = str(prefetch_from.resolve()) if prefetch_from else None
     versions = installed_versions(import_from)
@@ -88,7 +91,7 @@ def run_benchmark(
                 writes = "save" in job.name or job.cache == "s3"
                 output = held.enter_context(_scratch_folder(scratch)) if writes else ""
                 task, relay = (
-                    Task(location, files, job.device, kept, output, len(digests)),
+                    Task(location, files, job.device, kept, output, len(digests), cpus),
                     None,
                 )
                 if job.cache == "s3":
@@ -102,7 +105,7 @@ def run_benchmark(
             results.append(facts | {"rows": rows})
 
     return {
-        "machine": _machine(gpu),
+        "machine": _machine(gpu, cpus),
         "versions": {"tensorlift": tensorlift.__version__, "torch": torch.__version__, **versions},
         "checkpoint": {
             "name": name,
@@ -180,11 +183,11 @@ def _at_once(nbytes: int, gpu: bool) -> int:
     return max(1, min(2 * usable_cpus(), spare // _PROCESS_BYTES))
 
 
-def _machine(gpu: bool) -> dict[str, Any]:
+def _machine(gpu: bool, cpus: int | None) -> dict[str, Any]:
     return {
         "gpu": torch.cuda.get_device_name(0) if gpu else None,
         "cpu": cpu_model(),
-        "cpus": usable_cpus(),
+        "cpus": cpus or usable_cpus(),
         "memory_bytes": total_memory(),
         "kernel": platform.release(),
     }

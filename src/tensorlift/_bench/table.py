@@ -28,7 +28,8 @@ def render(results: dict[str, Any]) -> Iterator[RenderableType]:
         yield from (_text(f"{r['name']} failed: {r['error']}") for r in job["rows"] if r["error"])
     yield _text(
         "\nSeconds are medians, and 'once' marks a setting that ran in the warm-up only. "
-        "+Host and +GPU are peak MiB beyond the tensors."
+        "+Host and +GPU are peak MiB beyond the tensors, "
+        "and Pinned is peak MiB of the page cache."
     )
 
 
@@ -45,7 +46,8 @@ def _table(job: dict[str, Any]) -> Table:
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("Loader", overflow="fold")
-    columns = ["Seconds", "Spread", "GB/s", *([f"Of {limit}"] if floor else []), "+Host"]
+    columns = ["Seconds", "Spread", "GB/s", *([f"Of {limit}"] if floor else []), "CPU s", "+Host"]
+    columns += ["Pinned"] * any(row["pinned_cache_bytes"] for row in rows)
     columns += ["Fetched"] * any(row["fetched_bytes"] for row in rows)
     columns += ["+GPU", "Bytes"] if on_gpu else ["Bytes"]
     for column in columns:
@@ -57,6 +59,8 @@ def _table(job: dict[str, Any]) -> Table:
             "Spread": f"{min(timings):.3f}-{max(timings):.3f}" if timings else "once",
             "GB/s": f"{nbytes / seconds / 1e9:.1f}" if seconds else "",
             f"Of {limit}": f"{floor / seconds:.0%}" if floor else "",
+            "CPU s": "" if row["cpu_seconds"] is None else f"{row['cpu_seconds']:.2f}",
+            "Pinned": _mebibytes(row["pinned_cache_bytes"] or None),
             "+Host": _mebibytes(row["extra_host_bytes"]),
             "+GPU": _mebibytes(row["extra_gpu_bytes"]),
             "Fetched": f"{(row['fetched_bytes'] or 0) / max(1, nbytes):.3f}x",

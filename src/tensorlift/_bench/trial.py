@@ -22,6 +22,8 @@ from tensorlift._bench.contenders import Contender, Task
 from tensorlift._bench.digest import digests_of_tensors
 from tensorlift._bench.jobs import make_job
 from tensorlift._os import memory
+from tensorlift._os.machine import restrict_to_cpus
+from tensorlift._pump import take_peak_pinned_bytes
 
 
 def main() -> None:
@@ -55,13 +57,19 @@ def measure(contender: Contender, task: Task, watch_gpu: bool) -> dict[str, Any]
         contender.prepare(task)
     if on_gpu:
         torch.cuda.synchronize()
+    if task.cpus:
+        restrict_to_cpus(task.cpus)
+        torch.set_num_threads(task.cpus)
     figures: dict[str, Any] = {}
+    take_peak_pinned_bytes()
     with _host_peak(figures), _gpu_peak(figures, on_gpu, watch_gpu):
-        started = time.perf_counter()
+        started, cpu_started = time.perf_counter(), time.process_time()
         result = contender.run(task)
         if on_gpu:
             torch.cuda.synchronize()
         figures["seconds"] = time.perf_counter() - started
+        figures["cpu_seconds"] = time.process_time() - cpu_started
+    figures["pinned_cache_bytes"] = take_peak_pinned_bytes()
     if contender.collect:
         result = contender.collect(task, result)
     if not isinstance(result, dict):

@@ -68,6 +68,9 @@ def bench(
         typer.Option(help="Only loaders whose name starts like this; repeatable."),
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed rounds after the warm-up.")] = 3,
+    cpus: Annotated[
+        int | None, typer.Option(min=1, help="Give each timed run only this many CPUs.")
+    ] = None,
     scratch: Annotated[
         Path,
         typer.Option(exists=True, file_okay=False, help="Where to write checkpoints."),
@@ -110,6 +113,7 @@ def bench(
             jobs=job or [],
             loaders=loader or [],
             repeats=repeats,
+            cpus=cpus,
             scratch=scratch,
             prefetch_from=prefetch_from,
             minio=minio,

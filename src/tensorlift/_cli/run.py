@@ -1,6 +1,7 @@
 """`tensorlift run`, which starts a program with `enable()` already called."""
 
 import errno
+import json
 import os
 import shutil
 import sys
@@ -21,11 +22,21 @@ def run(
     ],
     arguments: Annotated[list[str] | None, typer.Argument(help="The program's own.")] = None,
     module: Annotated[bool, typer.Option("-m", help="The program is a module's name.")] = False,
+    warm: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATH", help="Read a checkpoint into the page cache meanwhile; repeatable."
+        ),
+    ] = None,
 ) -> None:
     """Run a program and its Python workers with tensorlift.enable()."""
     start = ["-m", program] if module else [] if program in _PYTHONS else ["--", _script(program)]
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    if warm:
+        for path in warm:
+            os.stat(os.path.expanduser(path))  # A mistyped path shows now.
+        environment["TENSORLIFT_WARM"] = json.dumps(warm)
     os.execve(sys.executable, [sys.executable, *start, *(arguments or ())], environment)
 
 

@@ -127,7 +127,7 @@ def prefetch(
     }
     # safetensors' default stands for ours.
     io = IO(threads=None if threads == DEFAULT_THREADS else min(max(threads, 1), 256))
-    return PrefetchLoader(names, reader.start(regions, target, io))
+    return PrefetchLoader(names, LoadRun(reader.plan(regions, target, io)))
 
 
 def _check_rows(handle: Handle, name: Any, rows: Any) -> None:

@@ -22,7 +22,7 @@ from tensorlift._plan.boxes import Box
 from tensorlift._plan.regions import region_of
 from tensorlift._plan.sharing import Piece, Sharing, Wanted
 from tensorlift._progress import Reporter
-from tensorlift._pump import IO, prefer_huge_pages
+from tensorlift._pump import IO, DirectRoute, prefer_huge_pages
 from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.remote.source import RemoteSource
 from tensorlift._storage.resolve import Shards
@@ -40,11 +40,13 @@ class SharedCheckpoint(Checkpoint):
         super().__init__(shards, io)
         self._ranks = ranks
 
-    def _run(self, planner: Planner, plan: LoadPlan, reporter: Reporter) -> Run:
+    def _run(
+        self, planner: Planner, plan: LoadPlan, reporter: Reporter, direct: DirectRoute | None
+    ) -> Run:
         reporter = self._ranks.watching(reporter)
         if self._worth_sharing(plan):
             return Exchange(self._ranks, self._shards, planner, plan.reads, reporter)
-        return LoadRun(plan, reporter)
+        return super()._run(planner, plan, reporter, direct)
 
     def _worth_sharing(self, plan: LoadPlan) -> bool:
         """Every rank comes to the same answer."""

@@ -55,11 +55,9 @@ class Device(ABC):
         """0 where that is not known."""
         return 0
 
-    def gains_by_reserving(self) -> bool:
-        return False
-
-    def reserve(self, nbytes: int) -> None:  # noqa: B027
-        """Puts a block into the allocator's cache, from which the next tensors are cut."""
+    def may_be_busy(self) -> bool:
+        """Whether the framework may run kernels here that the calling thread has not waited for."""
+        return True
 
     def write(self, tensor: Tensor, window: Window, content: Any, code: str) -> None:
         """Copies values of a header's dtype into part of a tensor, casting them where it differs.

@@ -10,7 +10,7 @@ from tensorlift._compat.safe_open import safe_open
 from tensorlift._compat.slices import PySafeSlice
 from tensorlift._format.dtypes import CASTABLE, CODES
 from tensorlift._frameworks import Device, Tensor, device_for, name_of_dtype
-from tensorlift._pump import IO, pump_reaches
+from tensorlift._pump import IO, DirectRoute, pump_reaches
 from tensorlift.errors import SafetensorError
 
 _Arguments = ParamSpec("_Arguments")
@@ -65,11 +65,18 @@ def pumped_gpu(device: object) -> Device | None:
 
 class IntegratedSlice(PySafeSlice):
     _target: tuple[object, object] | None = None
+    _direct: DirectRoute | None = None
 
-    def bound_for(self, device: object, dtype: object) -> "IntegratedSlice":
+    @property
+    def nbytes(self) -> int:
+        return self._handle.entries[self._name].nbytes
+
+    def bound_for(
+        self, device: object, dtype: object, direct: DirectRoute | None
+    ) -> "IntegratedSlice":
         """The same slice, for a caller who will send its result there anyway."""
         bound = IntegratedSlice(self._handle, self._name)
-        bound._target = (device, dtype)
+        bound._target, bound._direct = (device, dtype), direct
         return bound
 
     @catchable
@@ -84,9 +91,9 @@ class IntegratedSlice(PySafeSlice):
             return super().__getitem__(index)
         cast = CODES.get(name_of_dtype(self._target[1])) if self._target[1] else None
         if cast == stored or not {cast, stored} <= CASTABLE:
-            return reader.read(name, gpu, region, prefetch=False)
+            return reader.read(name, gpu, region, prefetch=False, direct=self._direct)
         with _one_cast:
-            return reader.read(name, gpu, region, cast, prefetch=False)
+            return reader.read(name, gpu, region, cast, prefetch=False, direct=self._direct)
 
 
 class IntegratedOpen(safe_open):

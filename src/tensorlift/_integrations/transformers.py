@@ -2,13 +2,22 @@
 
 import functools
 import sys
+from collections.abc import Callable
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
+from tensorlift._frameworks import open_device
 from tensorlift._integrations.handles import IntegratedOpen, IntegratedSlice, catchable
 from tensorlift._integrations.moves import attach_moves
 from tensorlift._integrations.patches import Patches, check_version, seam
+from tensorlift._load.direct import direct_route
 from tensorlift._move.intercept import ring_copies
+from tensorlift._pump import IO, DirectRoute
+
+_LOAD = "convert_and_load_state_dict_in_model"
+
+_direct: ContextVar[DirectRoute | None] = ContextVar("direct", default=None)
 
 
 def attach(modeling: ModuleType, patches: Patches) -> None:
@@ -38,11 +47,31 @@ def _attach_to_threaded_loading(modeling: ModuleType, patches: Patches) -> None:
         **kwargs: Any,
     ) -> Any:
         if isinstance(tensor, IntegratedSlice):
-            tensor = tensor.bound_for(device, dtype)
+            tensor = tensor.bound_for(device, dtype, _direct.get())
         return original(thread_pool, tensor, device, dtype, *args, **kwargs)
 
     patches.set(core, "spawn_materialize", spawn_materialize)
+    if load := getattr(modeling, _LOAD, None):
+        patches.set(modeling, _LOAD, _sharing_direct_route(load))
     patches.set(modeling, "safe_open", IntegratedOpen)
+
+
+def _sharing_direct_route(load: Callable[..., Any]) -> Callable[..., Any]:
+    """The choice is made before transformers starts its threads, which only copy for this load."""
+
+    @functools.wraps(load)
+    def loading(*args: Any, **kwargs: Any) -> Any:
+        values = (*args, *kwargs.values())
+        slices = (it for given in values if type(given) is dict for it in given.values())
+        nbytes = sum(it.nbytes for it in slices if isinstance(it, IntegratedSlice))
+        with direct_route(IO(), [open_device("torch", "cpu")], nbytes) as direct:
+            token = _direct.set(direct)
+            try:
+                return load(*args, **kwargs)
+            finally:
+                _direct.reset(token)
+
+    return loading
 
 
 def _attach_to_serial_loading(modeling: ModuleType, patches: Patches) -> None:

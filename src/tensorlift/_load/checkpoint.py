@@ -14,9 +14,9 @@ from tensorlift._load.into.match import IncompatibleKeys, Matching, Rename
 from tensorlift._load.into.target import Target
 from tensorlift._load.plan import CacheUse, LoadPlan, Planner, Route
 from tensorlift._load.request import Request, Select
-from tensorlift._load.run import LoadRun, Run
+from tensorlift._load.run import LoadRun, Run, direct_route_for
 from tensorlift._progress import Reporter, progress_bar
-from tensorlift._pump import IO
+from tensorlift._pump import IO, DirectRoute
 from tensorlift._pump.native import pinning_ring
 from tensorlift._pump.settings import choose_settings
 from tensorlift._storage.resolve import Shards
@@ -49,18 +49,20 @@ class Report:
     """How a call went.
 
     Attributes:
-        route: "gpu" is the pump through its pinned ring, "host" the pump straight into host
-            memory, and "framework" a host read followed by the framework's own copy.
+        route: "gpu" is the pump into GPU memory, "host" the pump into host memory, and
+            "framework" a host read followed by the framework's own copy.
         bytes_read: The tensor data that was read.
         seconds: How long the call took.
         cache: "filled" or "bypassed" where a file came from disk into or past the page cache,
             and "read" where plain reads served.
+        direct_bytes: How many of `bytes_read` the GPU copied straight from the page cache.
     """
 
     route: Route
     bytes_read: int
     seconds: float
     cache: CacheUse
+    direct_bytes: int = 0
 
 
 class Checkpoint(Mapping[str, TensorInfo]):
@@ -138,9 +140,9 @@ class Checkpoint(Mapping[str, TensorInfo]):
             with _pinning_early(planner, request):
                 names = request.names_in_data_order()
                 plan = planner.plan(request.reads(planner, names, dtype), verify=verify)
-                with _showing(progress, plan) as reporter:
-                    tensors = self._run(planner, plan, reporter).take_all()
-        self._report = _report_of(planner, request, plan, started)
+                with _showing(progress, plan) as reporter, direct_route_for(plan) as direct:
+                    tensors = self._run(planner, plan, reporter, direct).take_all()
+        self._report = _report_of(planner, request, plan, started, direct)
         loaded = dict(zip(names, tensors, strict=True))
         return loaded if select is None else {name: loaded[name] for name in request.indices}
 
@@ -199,9 +201,9 @@ class Checkpoint(Mapping[str, TensorInfo]):
                 matching.check(strict)
                 reads = reads_into(matching.pairs, request, planner)
                 plan = planner.plan(list(reads), verify=verify)
-                with _showing(progress, plan) as reporter:
-                    fill(filled, reads, self._run(planner, plan, reporter))
-        self._report = _report_of(planner, request, plan, started)
+                with _showing(progress, plan) as reporter, direct_route_for(plan) as direct:
+                    fill(filled, reads, self._run(planner, plan, reporter, direct))
+        self._report = _report_of(planner, request, plan, started, direct)
         return matching.keys
 
     def close(self) -> None:
@@ -211,9 +213,11 @@ class Checkpoint(Mapping[str, TensorInfo]):
             if not self._calls:
                 self._shards.close()
 
-    def _run(self, planner: Planner, plan: LoadPlan, reporter: Reporter) -> Run:
+    def _run(
+        self, planner: Planner, plan: LoadPlan, reporter: Reporter, direct: DirectRoute | None
+    ) -> Run:
         """A distributed load overrides this, to share the reading among its ranks."""
-        return LoadRun(plan, reporter)
+        return LoadRun(plan, reporter, direct=direct)
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -246,6 +250,13 @@ def _showing(progress: bool, plan: LoadPlan) -> AbstractContextManager[Reporter]
     return progress_bar(progress, "Loading", plan.nbytes) if progress else nullcontext()
 
 
-def _report_of(planner: Planner, request: Request, plan: LoadPlan, started: float) -> Report:
+def _report_of(
+    planner: Planner,
+    request: Request,
+    plan: LoadPlan,
+    started: float,
+    direct: DirectRoute | None = None,
+) -> Report:
     route = planner.main_route(plan.devices or request.devices.used)
-    return Report(route, plan.nbytes, time.perf_counter() - started, plan.settings.cache)
+    seconds, direct_bytes = time.perf_counter() - started, direct.copied_bytes() if direct else 0
+    return Report(route, plan.nbytes, seconds, plan.settings.cache, direct_bytes)

@@ -129,15 +129,14 @@ class Prefetcher:
         """Starts on the rest of a loop that has become predictable, while its tensors are small."""
         if self._run or self._misses >= _MOST_MISSES or self._order.streak < _LEAST_STREAK:
             return
-        roomy = self._has_room(last.device)
-        most_bytes, reads = _LARGE_BYTES if roomy else _SMALL_BYTES, []
+        most_bytes, reads = _LARGE_BYTES if self._has_room(last.device) else _SMALL_BYTES, []
         for name, region in self._order.predict() if last.nbytes <= most_bytes else ():
             read = self._planner.read(self._shard, name, last.device, region)
             if read.nbytes > most_bytes or read.device is not last.device:
                 break
             reads.append(read)
         if len(reads) >= _LEAST_TENSORS:
-            self._start(reads, settings, roomy)
+            self._start(reads, settings)
 
     def stop(self) -> bool:
         """Returns whether it was running."""
@@ -150,7 +149,7 @@ class Prefetcher:
     def _order(self) -> AccessOrder:
         return AccessOrder(self._shard.header.entries)
 
-    def _start(self, reads: list[Read], settings: ReadSettings, roomy: bool) -> None:
+    def _start(self, reads: list[Read], settings: ReadSettings) -> None:
         stop_all()  # One at a time bounds the memory, however many handles are open.
         with self._lock:
             if self._run is not None:
@@ -159,7 +158,7 @@ class Prefetcher:
             large = any(read.nbytes > _SMALL_BYTES for read in reads)
             ahead = 2 * _LARGE_BYTES if large else 4 * _SMALL_BYTES
             plan = self._planner.plan(reads, read_ahead=ahead, settings=settings)
-            self._run = LoadRun(plan, reserve=roomy)
+            self._run = LoadRun(plan)
             _started.add(self)
             try:
                 self._run.start()

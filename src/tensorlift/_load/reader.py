@@ -7,12 +7,12 @@ from typing import Any
 from tensorlift._format.dtypes import item_bytes
 from tensorlift._frameworks import PLACING_ERRORS, Device, Tensor, cannot_place
 from tensorlift._load.finish import allocate, hand_out
-from tensorlift._load.plan import Into, Planner, Read, ReadSettings
+from tensorlift._load.plan import Into, LoadPlan, Planner, Read, ReadSettings
 from tensorlift._load.prefetch import Prefetcher, stop_all
 from tensorlift._load.request import shape_on, warn_of_narrowing
-from tensorlift._load.run import LoadRun
+from tensorlift._load.run import LoadRun, direct_route_for
 from tensorlift._plan.regions import Region, region_of
-from tensorlift._pump import IO, CopyTable, NativeJob
+from tensorlift._pump import IO, CopyTable, DirectRoute, NativeJob
 from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.tree import Shard
 from tensorlift.errors import TransferError
@@ -38,15 +38,17 @@ class TensorReader:
         size = item_bytes(self.header.entries[name].dtype)
         return region_of(self.shape_of(name, device), size, index)
 
-    def start(self, regions: Mapping[str, Region | None], device: Device, io: IO) -> LoadRun:
+    def plan(self, regions: Mapping[str, Region | None], device: Device, io: IO) -> LoadPlan:
         planner = Planner(io)
         reads = [planner.read(self._shard, name, device, part) for name, part in regions.items()]
         warn_of_narrowing(reads, [device])
-        return LoadRun(planner.plan(reads))
+        return planner.plan(reads)
 
     def read_all(self, device: Device) -> dict[str, Tensor]:
-        names = dict.fromkeys(self.header.entries)
-        return dict(zip(names, self.start(names, device, IO()).take_all(), strict=True))
+        plan = self.plan(dict.fromkeys(self.header.entries), device, IO())
+        with direct_route_for(plan) as direct:
+            tensors = LoadRun(plan, direct=direct).take_all()
+        return dict(zip(self.header.entries, tensors, strict=True))
 
     def read(
         self,
@@ -56,8 +58,12 @@ class TensorReader:
         cast: str | None = None,
         *,
         prefetch: bool = True,
+        direct: DirectRoute | None = None,
     ) -> Tensor:
-        """`prefetch` reads ahead for a caller who takes tensors in order."""
+        """`prefetch` reads ahead for a caller who takes tensors in order.
+
+        `direct` is the route of a larger call, which unpins the pages of all its reads at its end.
+        """
         read = self._planner.read(self._shard, name, device, region, cast=cast)
         warn_of_narrowing([read], [device])
         settings = self._settings_for(device)
@@ -65,11 +71,11 @@ class TensorReader:
         if prefetcher and (tensor := prefetcher.take(read)) is not None:
             return tensor
         try:
-            return self._read_now(read, settings, prefetcher)
+            return self._read_now(read, settings, prefetcher, direct)
         except TransferError:
             if not stop_all():  # What was prefetched may be what fills the GPU.
                 raise
-        return self._read_now(read, settings, None)
+        return self._read_now(read, settings, None, direct)
 
     def stop_prefetching(self) -> None:
         prefetcher, self._prefetcher = self._prefetcher, None
@@ -109,16 +115,22 @@ class TensorReader:
         return self._settings[device]
 
     def _read_now(
-        self, read: Read, settings: ReadSettings, prefetcher: Prefetcher | None
+        self,
+        read: Read,
+        settings: ReadSettings,
+        prefetcher: Prefetcher | None,
+        direct: DirectRoute | None,
     ) -> Tensor:
         """A lone straight copy needs no plan. The link idles between two of these calls."""
         if not read.as_stored:
-            return LoadRun(self._planner.plan([read], settings=settings)).take_all()[0]
+            return LoadRun(self._planner.plan([read], settings=settings), direct=direct).take_all()[
+                0
+            ]
         source, gpu = self._shard.source, self._planner.gpu_of(read.device)
         access = settings.access[self.header]
         table = CopyTable("load", source.file, access, gpu, read.device.stream())
         offset, pattern = read.locate()
-        job, tensor = NativeJob(settings.pump), None
+        job, tensor = NativeJob(settings.pump, direct=direct), None
         try:
             tensor, address, capacity = allocate(read)
             table.add(

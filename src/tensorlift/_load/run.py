@@ -3,19 +3,19 @@
 import math
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Protocol
 
 from tensorlift._frameworks import Tensor
+from tensorlift._load.direct import direct_route
 from tensorlift._load.finish import Outputs, allocate
 from tensorlift._load.plan import LoadPlan, Read, ReadSettings, Step
-from tensorlift._load.reserve import Reserver
 from tensorlift._load.scratch import ScratchCopies
 from tensorlift._load.verify import Verifier
 from tensorlift._progress import Reporter
-from tensorlift._pump import CopyTable, InlineJob, Job, NativeJob
+from tensorlift._pump import CopyTable, DirectRoute, InlineJob, Job, NativeJob
 from tensorlift._storage.remote.job import RemoteJob
 
 
@@ -41,15 +41,13 @@ class Copies(Protocol):
 class StraightCopies:
     """The file's bytes land in the tensors themselves."""
 
-    def __init__(
-        self, allocate: Callable[[Read], tuple[Tensor, int, int]], outputs: Outputs
-    ) -> None:
-        self._allocate, self._outputs = allocate, outputs
+    def __init__(self, outputs: Outputs) -> None:
+        self._outputs = outputs
 
     def begin(self, step: Step) -> CopyTable:
         table = step.new_table(step.reads[0].device.stream())
         for read in step.reads:
-            tensor, address, capacity = self._allocate(read)
+            tensor, address, capacity = allocate(read)
             offset, pattern = read.locate()
             table.add(
                 offset, read.nbytes, address, capacity, pattern, owner=tensor, tensor_name=read.name
@@ -61,10 +59,21 @@ class StraightCopies:
         return [(read, row.owner) for read, row in zip(step.reads, table.rows, strict=True)]
 
 
-def open_job(settings: ReadSettings, checksums: bool) -> Job:
+def open_job(settings: ReadSettings, checksums: bool, direct: DirectRoute | None = None) -> Job:
     if settings.job == "remote":
         return RemoteJob(settings.pump, checksums, settings.io)
-    return NativeJob(settings.pump, checksums) if settings.job == "native" else InlineJob(checksums)
+    if settings.job == "inline":
+        return InlineJob(checksums)
+    return NativeJob(settings.pump, checksums, direct)
+
+
+def direct_route_for(plan: LoadPlan) -> AbstractContextManager[DirectRoute | None]:
+    """For a plan that runs to its end in one call, since the pages stay pinned until then."""
+    gpus = {step.reads[0].device for step in plan.steps if step.gpu is not None}
+    # Checksums need the CPU to read each byte anyway.
+    if not gpus or plan.verify or plan.settings.job != "native":
+        return nullcontext()
+    return direct_route(plan.settings.io, gpus, plan.nbytes)
 
 
 class LoadRun:
@@ -78,13 +87,10 @@ class LoadRun:
         plan: LoadPlan,
         report: Reporter = None,
         *,
-        reserve: bool = False,
+        direct: DirectRoute | None = None,
         alone_above: float = math.inf,
     ) -> None:
-        """A tensor larger than `alone_above` is read only when it is asked for, and by itself.
-
-        Reserved blocks may double a bounded read-ahead, so under one they need `reserve`.
-        """
+        """A tensor larger than `alone_above` is read only when it is asked for, and by itself."""
         self._plan, self._report, self._alone_above = plan, report, alone_above
         self._verifier = None
         if plan.verify:
@@ -92,19 +98,15 @@ class LoadRun:
         self._outputs = Outputs(plan)
         self.unreliable = self._outputs.unreliable
 
-        place = allocate
-        on_gpu = any(device.kind == "cuda" for device in plan.devices)
-        if on_gpu and (reserve or plan.read_ahead == math.inf):
-            place = Reserver(plan).allocate
-        self._straight = StraightCopies(place, self._outputs)
-        self._scratch = ScratchCopies(plan, place, self._outputs) if plan.slab_bytes else None
+        self._straight = StraightCopies(self._outputs)
+        self._scratch = ScratchCopies(plan, self._outputs) if plan.slab_bytes else None
 
         self._waiting = deque(plan.steps)
         self._running: deque[tuple[Step, CopyTable]] = deque()
         self._ready: deque[tuple[Read, Tensor]] = deque()
         self._ended_steps = 0
         self._ahead_bytes = 0  # Of the tensors that are running or ready.
-        self._job = open_job(plan.settings, plan.verify)
+        self._job = open_job(plan.settings, plan.verify, direct)
 
     def start(self) -> None:
         """Sets the job going on as much as the read-ahead allows."""

@@ -5,17 +5,16 @@ and the framework then copies from it.
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tensorlift._format.entries import Entry
 from tensorlift._frameworks import PLACING_ERRORS, Device, Tensor, open_device
-from tensorlift._load.finish import Outputs, placing_error
+from tensorlift._load.finish import Outputs, allocate, placing_error
 from tensorlift._load.plan import LoadPlan, Read, Step
 from tensorlift._pump import CopyTable
 
 # On a GPU, the slabs that wait for the link must outlast the ring and one round of Python.
-GPU_SLABS = 7
+_GPU_SLABS = 7
 _HOST_SLABS = 2
 _REMOTE_HOST_SLABS = 6  # A network needs more requests in flight.
 
@@ -29,10 +28,8 @@ class _Slab(NamedTuple):
 class ScratchCopies:
     """Has a few slabs on each GPU that the pump reaches, and on the host for all other devices."""
 
-    def __init__(
-        self, plan: LoadPlan, allocate: Callable[[Read], tuple[Tensor, int, int]], outputs: Outputs
-    ) -> None:
-        self._allocate, self._outputs = allocate, outputs
+    def __init__(self, plan: LoadPlan, outputs: Outputs) -> None:
+        self._outputs = outputs
         self._slab_bytes = plan.slab_bytes
         self._host_slabs = _REMOTE_HOST_SLABS if plan.settings.job == "remote" else _HOST_SLABS
         self._made: Counter[Device] = Counter()
@@ -47,7 +44,7 @@ class ScratchCopies:
         table = step.new_table(slab.device.stream())
         for read, piece in zip(step.reads, step.pieces, strict=True):
             if not piece.position:
-                self._tensors[read] = self._allocate(read)[0]
+                self._tensors[read] = allocate(read)[0]
             offset, pattern = read.locate(piece.position)
             table.add(
                 offset,
@@ -78,7 +75,7 @@ class ScratchCopies:
         device = step.reads[0].device if on_gpu else open_device("numpy", None)
         if self._free[device]:
             return self._free[device].popleft()
-        if self._made[device] == (GPU_SLABS if on_gpu else self._host_slabs):
+        if self._made[device] == (_GPU_SLABS if on_gpu else self._host_slabs):
             return None
         size = self._slab_bytes
         try:

@@ -25,6 +25,7 @@ class Mover:
         self._io = io
         self._jobs: dict[bool, tuple[MoveRun, Batcher]] = {}  # By direction.
         self._uncollected: dict[object, Copies] = {}
+        self._busy: set[Any] = set()  # GPUs that are copying from pinned tensors.
 
     def start(
         self, tensors: Sequence[Tensor], device: Any, later_bytes: int = 0
@@ -45,8 +46,10 @@ class Mover:
 
         copies = self._uncollected[ticket := object()] = {}
         with self._closing_on_error():
+            if not to_host:
+                by_gpu[device] = self._start_pinned(by_gpu[device], device, copies)
+            total = later_bytes + sum(it.nbytes for it in itertools.chain(*by_gpu.values()))
             if to_host not in self._jobs:
-                total = later_bytes + sum(it.nbytes for it in itertools.chain(*by_gpu.values()))
                 self._jobs[to_host] = MoveRun(self._io, total, to_host), Batcher(total)
             job, batcher = self._jobs[to_host]
             for gpu, group in by_gpu.items():
@@ -59,15 +62,33 @@ class Mover:
         try:
             while self._jobs:
                 self._jobs.popitem()[1][0].close()
+            self._synchronize()
         finally:
             while self._uncollected:
                 self._uncollected.popitem()[1].clear()
+
+    def _start_pinned(self, tensors: list[Tensor], gpu: Any, copies: Copies) -> list[Tensor]:
+        """The GPU reads pinned tensors by itself, with no ring. Returns the others."""
+        others = []
+        for tensor in tensors:
+            if gpu.is_pinned(tensor):
+                self._busy.add(gpu)
+                copy = copies[id(tensor)] = gpu.empty_with_layout(tensor)
+                copy.copy_(tensor.detach(), non_blocking=True)
+            else:
+                others.append(tensor)
+        return others
+
+    def _synchronize(self) -> None:
+        while self._busy:
+            self._busy.pop().synchronize()
 
     def _collect(self, ticket: object, job: MoveRun, tables: int) -> Copies:
         if ticket not in self._uncollected:
             return {}
         with self._closing_on_error():
             job.wait(job.pending_bytes, job.submitted - tables)
+            self._synchronize()
         return self._uncollected.pop(ticket)
 
     @contextmanager

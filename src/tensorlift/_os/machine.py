@@ -1,20 +1,58 @@
 """What machine this is, and how many of its CPUs and bytes this process may really use."""
 
+import contextlib
+import ctypes
 import functools
 import math
 import os
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _MEMINFO = Path("/proc/meminfo")
+_BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
 
 def usable_cpus() -> int:
-    return min(len(os.sched_getaffinity(0)), _cpu_quota())
+    return min(len(cpus_beyond_binding() or os.sched_getaffinity(0)), _cpu_quota())
+
+
+def cpus_beyond_binding() -> Sequence[int]:
+    """The CPUs of the process, where OpenMP has tied this thread to some of them. Else empty.
+
+    With `OMP_PROC_BIND` set, importing torch does that, and every new thread inherits it.
+    """
+    if not any(name in os.environ for name in _BINDING_VARIABLES):
+        return ()
+    own = os.sched_getaffinity(0)
+    places = _openmp_places(frozenset(own))
+    return sorted(set().union(*places)) if own in places else ()
+
+
+@functools.cache
+def _openmp_places(binding: frozenset[int]) -> list[set[int]]:
+    """How OpenMP divided the CPUs. Kept by `binding`, which changes when a runtime is loaded."""
+    places = []
+    for path in set(
+        re.findall(r"/.*/libgomp[^/\s]*$", _text(Path("/proc/self/maps")), re.MULTILINE)
+    ):
+        runtime = ctypes.CDLL(path)
+        for place in range(runtime.omp_get_num_places()):
+            cpus = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
+            runtime.omp_get_place_proc_ids(place, cpus)
+            places.append(set(cpus))
+    return places
+
+
+def restrict_to_cpus(count: int) -> None:
+    """Ties every thread of this process to the first so many of its CPUs."""
+    cpus = sorted(cpus_beyond_binding() or os.sched_getaffinity(0))[:count]
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cpus)
 
 
 def available_memory() -> int:

@@ -1,6 +1,14 @@
 """The pump runs tables of copies. It knows addresses and files, and no tensors and no format."""
 
-from tensorlift._pump._native import address_of, crc32c, crc32c_share, prefer_huge_pages, release
+from tensorlift._pump._native import (
+    DirectRoute,
+    address_of,
+    crc32c,
+    crc32c_share,
+    prefer_huge_pages,
+    release,
+    take_peak_pinned_bytes,
+)
 from tensorlift._pump.job import InlineJob, Job
 from tensorlift._pump.native import File, NativeJob, extend_checksum, pump_reaches
 from tensorlift._pump.settings import IO
@@ -11,6 +19,7 @@ __all__ = [
     "Access",
     "Copy",
     "CopyTable",
+    "DirectRoute",
     "File",
     "InlineJob",
     "Job",
@@ -23,4 +32,5 @@ __all__ = [
     "prefer_huge_pages",
     "pump_reaches",
     "release",
+    "take_peak_pinned_bytes",
 ]

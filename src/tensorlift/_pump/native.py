@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import os
 import threading
 import time
 import warnings
@@ -12,8 +13,8 @@ from typing import Any, Self, cast
 
 from tensorlift._progress import Reporter
 from tensorlift._pump import _native
-from tensorlift._pump._native import Failure
-from tensorlift._pump.settings import IO, Settings, pump_enabled
+from tensorlift._pump._native import DirectRoute, Failure
+from tensorlift._pump.settings import IO, Settings, beside_direct_route, pump_enabled
 from tensorlift._pump.table import CopyTable, Pattern, Verb
 from tensorlift._text import printable, quoted
 from tensorlift.errors import TransferError, _system_error
@@ -56,6 +57,10 @@ class File:
     def can_bypass_cache(self) -> bool:
         return self.handle.can_bypass_cache()
 
+    def fill_cache(self, offset: int, nbytes: int) -> int:
+        """Caches a range in huge pages. Returns how many of its bytes that surely covered."""
+        return self.handle.fill_cache(offset, nbytes)
+
     def read_header(self, offset: int, target: bytearray) -> None:
         with self._explaining("load", "its header"):
             self.handle.read_into(offset, target, ())
@@ -90,11 +95,16 @@ class File:
 class NativeJob:
     """A `Job` on the pump's worker threads."""
 
-    def __init__(self, settings: Settings, checksums: bool = False) -> None:
+    def __init__(
+        self, settings: Settings, checksums: bool = False, direct: DirectRoute | None = None
+    ) -> None:
+        """With `direct`, long runs of cached files may skip the ring."""
         self._pending: dict[int, CopyTable] = {}
         self._submitted = self._complete = 0
+        if direct and settings.slots >= 2 * settings.threads:
+            settings = beside_direct_route(settings)
         try:
-            self._native = _native.Job(*settings, checksums)
+            self._native = _native.Job(*settings, checksums, direct)
         except Failure as failure:
             raise self._error(failure) from None
 
@@ -191,7 +201,7 @@ def pinning_ring(settings: Settings, gpu: int) -> Iterator[None]:
     """Has a worker pin the ring meanwhile, for a job that is still being planned."""
     with contextlib.ExitStack() as held:
         with contextlib.suppress(Failure):  # That job meets the same fault, and reports it.
-            job = held.enter_context(contextlib.closing(_native.Job(*settings, False)))
+            job = held.enter_context(contextlib.closing(_native.Job(*settings, False, None)))
             job.prepare(gpu)
         yield
 
@@ -202,6 +212,16 @@ def gpu_problem(ordinal: int) -> str | None:
         _native.bind_gpu(ordinal)
     except Failure as failure:
         return str(failure.args[1])
+    return None
+
+
+def pinning_problem(file: File, offset: int, nbytes: int, gpu: int) -> str | None:
+    """Pins and unpins a range of a file. Returns why that was refused, or None."""
+    try:
+        _native.pin_and_unpin(file.handle, offset, nbytes, gpu)
+    except Failure as failure:
+        kind, detail, errno, *_ = failure.args
+        return f"{detail}: {os.strerror(errno)}" if kind == "system" else str(detail)
     return None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from tensorlift._os.machine import available_memory, usable_cpus
+from tensorlift._os.machine import available_memory, cpus_beyond_binding, usable_cpus
 from tensorlift._pump.table import Access, FileLike
 
 _LIMITS = {"threads": (1, 256), "chunk_bytes": (64 << 10, 256 << 20)}
@@ -33,12 +33,15 @@ class IO:
         cache: "keep" leaves the file in the page cache and "bypass" reads past it. "auto" keeps
             it where it fits in free memory.
         pump: False reads on the calling thread and lets the framework do every device copy.
+        direct: Whether the GPU may copy straight from the page cache. None takes that route where
+            it is safe and faster, and True wherever it works.
     """
 
     threads: int | None = None
     chunk_bytes: int | None = None
     cache: Literal["auto", "keep", "bypass"] | None = "auto"
     pump: bool | None = None
+    direct: bool | None = None
 
     def __post_init__(self) -> None:
         for field, (least, most) in _LIMITS.items():
@@ -47,14 +50,16 @@ class IO:
                 raise ValueError(f"{field} must be from {least:,} to {most:,}, not {value!r}")
         if self.cache not in (None, "auto", "keep", "bypass"):
             raise ValueError(f"cache must be 'auto', 'keep' or 'bypass', not {self.cache!r}")
-        if not isinstance(self.pump, bool | None):
-            raise ValueError(f"pump must be True, False or None, not {self.pump!r}")
+        for field in ("pump", "direct"):
+            if not isinstance(value := getattr(self, field), bool | None):
+                raise ValueError(f"{field} must be True, False or None, not {value!r}")
 
 
 class Settings(NamedTuple):
     threads: int
     chunk_bytes: int
     slots: int
+    cpus: Sequence[int]  # For the workers, where the calling thread has been tied to fewer.
 
 
 def checked_io(io: IO | None) -> IO:
@@ -84,14 +89,23 @@ def choose_settings(io: IO, total_bytes: int, *, gpu: bool, from_disk: bool) -> 
     threads = io.threads or threads
     chunk_bytes = io.chunk_bytes or _CHUNK_BYTES
     if not gpu:
-        return Settings(threads, chunk_bytes, 0)
+        return Settings(threads, chunk_bytes, 0, cpus_beyond_binding())
     # Two slots let a thread read one while the GPU copies the other.
     slots = min(
         2 * threads,
         max(2, _RING_BYTES // chunk_bytes),
         1 + total_bytes // (_LOADS_TO_REPAY_A_SLOT * chunk_bytes),
     )
-    return Settings(threads, chunk_bytes, slots)
+    return Settings(threads, chunk_bytes, slots, cpus_beyond_binding())
+
+
+def beside_direct_route(settings: Settings) -> Settings:
+    """The ring's copies queue behind windows. With too few slots, it would leave more to those."""
+    slots = min(
+        int(os.environ.get("KSLOTS", 0)) or 4 * settings.threads,
+        _RING_BYTES // settings.chunk_bytes,
+    )
+    return settings._replace(slots=max(settings.slots, slots))
 
 
 def choose_access(
@@ -105,7 +119,7 @@ def choose_access(
     if all(share == 1 for share in shares):
         return [Access.READ] * len(reads)
     needed = sum(size for _, size in reads) * (2 if tensors_in_host_memory else 1)
-    keep = io.cache == "keep" or needed <= available_memory() * _USABLE_SHARE
+    keep = io.cache == "keep" or fits_in_cache(needed)
 
     def choose(file: FileLike, share: float | None) -> Access:
         # Where the kernel does not say, as on tmpfs and FUSE, plain reads are the safe choice.
@@ -116,6 +130,10 @@ def choose_access(
         return Access.READ if share > 0.5 else _past_cache(file)
 
     return [choose(file, share) for (file, _), share in zip(reads, shares, strict=True)]
+
+
+def fits_in_cache(nbytes: int) -> bool:
+    return nbytes <= available_memory() * _USABLE_SHARE
 
 
 def _past_cache(file: FileLike) -> Access:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tensorlift._cli.doctor.diagnose import Diagnosis, Storage
 
 _ROUTES = {
-    "gpu": "through the pinned ring, straight into GPU tensors",
+    "gpu": "straight into GPU tensors",
     "host": "straight into host memory",
     "framework": "a host read, then the framework's own copy",
 }
@@ -71,6 +71,10 @@ def _rows(found: "Diagnosis") -> Iterator[tuple[str, str]]:
 
 def _storage_rows(storage: "Storage") -> Iterator[tuple[str, str]]:
     yield "Checkpoint", f"{storage.location}, {size(storage.bytes)}"
+    if storage.direct_problem:
+        yield "Direct route", f"not taken, since {storage.direct_problem}"
+    elif rate := storage.direct_bytes_per_second:
+        yield "Direct route", f"{_rate(rate)}; not taken beside NCCL or other Python threads"
     if storage.remote:
         yield "Server", _rate(storage.read_bytes_per_second)
         return

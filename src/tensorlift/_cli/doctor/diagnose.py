@@ -1,6 +1,7 @@
 """What a load would do on this machine, and what would limit it."""
 
 import importlib.util
+import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,11 +9,12 @@ from dataclasses import dataclass, field
 from tensorlift._bench.probes import link_rate, read_rate
 from tensorlift._cli.raw_checkpoint import RawCheckpoint
 from tensorlift._frameworks import Device, open_device
+from tensorlift._load.direct import LEAST_DIRECT_BYTES, direct_enabled
 from tensorlift._load.plan import Planner
 from tensorlift._os import page_cache
 from tensorlift._os.machine import available_memory, nvidia_driver_version, usable_cpus
 from tensorlift._pump import IO, Access
-from tensorlift._pump.native import gpu_problem
+from tensorlift._pump.native import gpu_problem, pinning_problem
 from tensorlift._pump.settings import pump_enabled
 from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.tree import Shard
@@ -30,6 +32,8 @@ class Storage:
     cache: str  # As in a `Report`.
     read_bytes_per_second: float | None = None  # From the page cache, or from the server.
     disk_bytes_per_second: float | None = None
+    direct_bytes_per_second: float | None = None  # Of pinning and unpinning the cached pages.
+    direct_problem: str | None = None  # Why a load to the GPU would not take the direct route.
 
 
 @dataclass
@@ -56,6 +60,8 @@ def diagnose(stored: RawCheckpoint | None) -> Diagnosis:
             found.notes.append("TENSORLIFT_PUMP=0 is set, so the framework does every copy.")
         if stored:
             found.storage = _examine_storage(stored, device)
+            if found.route == "gpu":
+                _examine_direct_route(stored, found.storage, device)
             _find_limit(found, found.storage)
     return found
 
@@ -115,13 +121,31 @@ def _examine_storage(stored: RawCheckpoint, device: Device) -> Storage:
     return storage
 
 
+def _examine_direct_route(stored: RawCheckpoint, storage: Storage, device: Device) -> None:
+    source = max((shard.source for shard in stored.shards), key=lambda source: source.size)
+    if not direct_enabled(IO()):
+        storage.direct_problem = "TENSORLIFT_DIRECT=0 is set"
+    elif storage.remote or not isinstance(source, LocalSource):
+        storage.direct_problem = "the files are remote"
+    elif storage.cache != "read":
+        storage.direct_problem = "the files are not in the page cache"
+    elif storage.bytes < LEAST_DIRECT_BYTES:
+        storage.direct_problem = "the checkpoint is too small to gain from it"
+    else:
+        nbytes, started = min(source.size, _SMALL_BYTES), time.perf_counter()
+        if problem := pinning_problem(source.file, 0, nbytes, device.ordinal):
+            storage.direct_problem = f"the files' pages cannot be pinned ({problem})"
+        else:
+            storage.direct_bytes_per_second = nbytes / (time.perf_counter() - started)
+
+
 def _find_limit(found: Diagnosis, storage: Storage) -> None:
     seconds = {}
     if rate := found.link_bytes_per_second:
         seconds["the link"] = storage.bytes / rate
     if rate := storage.read_bytes_per_second:
         reader = "the server or the network" if storage.remote else "reading with these CPUs"
-        seconds[reader] = storage.bytes / rate
+        seconds[reader] = storage.bytes / max(rate, storage.direct_bytes_per_second or 0)
     if storage.cache != "read":
         if not (rate := storage.disk_bytes_per_second):
             found.limit = "the disk, which refuses the direct reads that would measure it"

@@ -2,8 +2,10 @@
 
 import importlib.machinery
 import importlib.util
+import json
 import os
 import sys
+from concurrent.futures import Future
 
 
 def _start() -> None:
@@ -18,7 +20,20 @@ def _start() -> None:
     finally:
         # A program may start the Python of another environment.
         if importlib.util.find_spec("tensorlift"):
-            importlib.import_module("tensorlift").enable()
+            _start_tensorlift()
+
+
+def _start_tensorlift() -> None:
+    tensorlift = importlib.import_module("tensorlift")
+    # Taken out, so that only the first process warms.
+    for path in json.loads(os.environ.pop("TENSORLIFT_WARM", "[]")):
+        tensorlift.warm(path).add_done_callback(_tell_of_failure)
+    tensorlift.enable()
+
+
+def _tell_of_failure(warming: Future[None]) -> None:
+    if error := warming.exception():
+        print(f"tensorlift: --warm did nothing: {error}", file=sys.stderr)
 
 
 _start()

@@ -1,6 +1,5 @@
 """torch's devices, on which a load allocates and casts its tensors."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +12,6 @@ from tensorlift._frameworks.device import Device, Tensor, UnsupportedError, Wind
 
 # Copies go through these, which every device can copy and which keep the bits of a NaN.
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-_AMPLE_CACHE_BYTES = 64 << 20
 
 
 def open_device(device: Any) -> "TorchDevice":
@@ -92,6 +89,16 @@ class TorchDevice(Device):
     def allocation_mode(self) -> object:
         return self.stream(), torch.is_inference_mode_enabled()
 
+    def is_pinned(self, tensor: torch.Tensor) -> bool:
+        """Whether this device can copy from a host tensor where it lies."""
+        return self.kind == "cuda" and tensor.is_pinned()
+
+    def may_be_busy(self) -> bool:
+        """A collective of NCCL's is a kernel that may wait for a launch on another rank."""
+        dist = torch.distributed
+        groups = list(dist.distributed_c10d._world.pg_map) if dist.is_available() else []
+        return any("nccl" in dist.get_backend_config(group) for group in groups)
+
     def write(self, tensor: Tensor, window: Window, content: Any, code: str) -> None:
         values = content if isinstance(content, torch.Tensor) else torch.from_numpy(content)
         dtype = torch_dtype(code)
@@ -124,20 +131,6 @@ class CudaDevice(TorchDevice):
 
     def free_bytes(self) -> int:
         return int(torch.cuda.mem_get_info(self.ordinal)[0])
-
-    def gains_by_reserving(self) -> bool:
-        """Not where the cache has room already, or would not split the block."""
-        if torch.cuda.get_allocator_backend() != "native":
-            return False
-        stats = torch.cuda.memory_stats_as_nested_dict(self.ordinal)
-        held, used = (
-            stats[it]["large_pool"]["current"] for it in ("reserved_bytes", "allocated_bytes")
-        )
-        return bool(stats["max_split_size"] < 0 and held - used < _AMPLE_CACHE_BYTES)
-
-    def reserve(self, nbytes: int) -> None:
-        with contextlib.suppress(torch.cuda.OutOfMemoryError):  # The tensors may fit one by one.
-            torch.UntypedStorage(nbytes, device=self._device)  # type: ignore[no-untyped-call]
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.ordinal).synchronize()

@@ -69,6 +69,8 @@ class RingCopies(TorchFunctionMode):
             return tensor
         if (home.kind, gpu.kind) != ("host", "cuda") or not self._carrier.takes(gpu, tensor.nbytes):
             return None
+        if gpu.is_pinned(tensor):  # torch's own copy needs no ring then.
+            return None
         moved = gpu.empty_with_layout(torch.empty_like(tensor, dtype=dtype, device="meta"))
         return moved if self._copy(moved, tensor) else None
 
@@ -83,6 +85,7 @@ class RingCopies(TorchFunctionMode):
             _is_recorded(target)
             or _is_recorded(source)
             or not self._carrier.takes(gpu, source.nbytes)
+            or gpu.is_pinned(source)
         ):
             return False
         order = sorted(range(source.dim()), key=source.stride, reverse=True)

@@ -1,0 +1,40 @@
+// A window: a range of a file's cached pages, pinned in place so that a GPU can copy from it.
+#include "core/window.h"
+
+#include <atomic>
+
+#include "failure.h"
+
+namespace tensorlift {
+namespace {
+
+std::atomic<std::uint64_t> pinned_now{0}, pinned_peak{0};
+
+}  // namespace
+
+Window::Window(const File& file, std::uint64_t offset, std::uint64_t bytes)
+    : pages_(file, offset, bytes) {
+    data = pages_.begin() + offset % page_bytes();
+}
+
+void Window::pin(Gpu& gpu) {
+    Gpu::Scope scope(gpu);
+    TENSORLIFT_CUDA(cuMemHostRegister_v2, pages_.begin(), pages_.size(),
+                    cuda::host_register_read_only);
+    pinned_for_ = &gpu;
+    pages_.leave_resident_set();
+    std::uint64_t now = pinned_now += pages_.size();
+    if (now > pinned_peak) pinned_peak = now;
+}
+
+Window::~Window() {
+    if (!pinned_for_) return;
+    pinned_now -= pages_.size();
+    unpin(pages_.begin(), *pinned_for_);
+}
+
+std::uint64_t Window::pinned_bytes() { return pinned_now; }
+
+std::uint64_t Window::take_peak_bytes() { return pinned_peak.exchange(pinned_now); }
+
+}  // namespace tensorlift

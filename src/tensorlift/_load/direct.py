@@ -1,0 +1,58 @@
+"""Deciding whether a load may take the direct route, on which the GPU copies from the page cache.
+
+The pages must be pinned for that, and unpinning them waits for every running kernel and holds up
+every launch. That cannot be avoided afterwards, so a GPU that may be busy gets the ring throughout.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
+
+from tensorlift._frameworks import Device
+from tensorlift._os.machine import available_memory
+from tensorlift._pump import IO, DirectRoute
+
+LEAST_DIRECT_BYTES = 64 << 20
+
+_MOST_PINNED_BYTES = 16 << 30
+_LEAST_CAP_BYTES = 1 << 20
+# Packages whose threads launch no kernels: progress bars, a notebook's housekeeping, and our own.
+_IDLE_PACKAGES = frozenset({"tqdm", "ipykernel", "IPython", "tensorlift"})
+
+
+@contextmanager
+def direct_route(io: IO, gpus: Collection[Device], nbytes: int) -> Iterator[DirectRoute | None]:
+    """The route for a call that loads so many bytes, or None. Nothing stays pinned after it."""
+    # Pinned pages cannot be reclaimed, so most of the free memory is left to others.
+    cap = min(_MOST_PINNED_BYTES, available_memory() // 4) if _may_pin(io, gpus, nbytes) else 0
+    if cap < _LEAST_CAP_BYTES:
+        yield None
+        return
+    with closing(DirectRoute(cap, bool(io.direct))) as route:
+        yield route
+
+
+def direct_enabled(io: IO) -> bool:
+    return io.direct is not False and os.environ.get("TENSORLIFT_DIRECT") != "0"
+
+
+def _may_pin(io: IO, gpus: Collection[Device], nbytes: int) -> bool:
+    if not direct_enabled(io):
+        return False
+    if io.direct:
+        return True
+    busy = any(gpu.may_be_busy() for gpu in gpus) or _other_thread_may_use_gpu()
+    return nbytes >= LEAST_DIRECT_BYTES and not busy
+
+
+def _other_thread_may_use_gpu() -> bool:
+    """A thread that is asleep counts too, since a server's may wake at any moment."""
+    idle = {it.ident for it in threading.enumerate() if _package_of(it) in _IDLE_PACKAGES}
+    return bool(sys._current_frames().keys() - idle - {threading.get_ident()})
+
+
+def _package_of(thread: threading.Thread) -> str:
+    code = getattr(thread, "_target", None) or type(thread)
+    return str(getattr(code, "__module__", "")).partition(".")[0]
