@@ -45,6 +45,7 @@ def load(
     verify: bool = False,
     progress: bool = False,
     variant: str | None = None,
+    stem: str | None = None,
     store: Any = None,
     io: IO | None = None,
 ) -> dict[str, Tensor]:
@@ -63,7 +64,7 @@ def load(
             progress=progress,
         )
 
-    return _read_together(read, group, location, variant, store, io)
+    return _read_together(read, group, location, variant, stem, store, io)
 
 
 def load_into(
@@ -78,6 +79,7 @@ def load_into(
     verify: bool = False,
     progress: bool = False,
     variant: str | None = None,
+    stem: str | None = None,
     store: Any = None,
     io: IO | None = None,
 ) -> IncompatibleKeys:
@@ -94,7 +96,7 @@ def load_into(
             progress=progress,
         )
 
-    return _read_together(read, group, location, variant, store, io)
+    return _read_together(read, group, location, variant, stem, store, io)
 
 
 def save(
@@ -172,6 +174,7 @@ def _read_together(
     group: Any,
     location: Location,
     variant: str | None,
+    stem: str | None,
     store: Any,
     io: IO | None,
 ) -> _Result:
@@ -183,7 +186,7 @@ def _read_together(
         own = [location, _at_its_commit(location)] if on_the_hub and ranks.rank == 0 else None
         if (first := ranks.gather(own)[0]) and first[0] == location:
             location = first[1]
-        opening = Requests(1).submit(lambda: resolve(location, variant, store))
+        opening = Requests(1).submit(lambda: resolve(location, variant, store, stem=stem))
         with SharedCheckpoint(result_of(opening, ranks.look_around), io, ranks) as checkpoint:
             return read(checkpoint)
 

@@ -3,11 +3,12 @@
 import io
 import signal
 import sys
+import warnings
 
 import typer
 
 from tensorlift._cli import bench, convert, diff, doctor, inspect, run, verify
-from tensorlift._cli.output import FAILURE, cause_of, stop
+from tensorlift._cli.output import FAILURE, cause_of, stop, warn, with_flags
 from tensorlift.errors import SafetensorError
 
 # Help through rich would take a third longer to appear.
@@ -40,6 +41,8 @@ def main() -> None:
     # As an exception, so that unfinished files and uploads are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        app(prog_name="tensorlift")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: warn(with_flags(str(message)))
+            app(prog_name="tensorlift")
     except (SafetensorError, OSError, ValueError, TypeError, ImportError, MemoryError) as error:
         stop(cause_of(error), FAILURE)

@@ -14,4 +14,7 @@ Locations = Annotated[
 Variant = Annotated[
     str | None, typer.Option(help="Picks one of a folder's checkpoints, such as fp16.")
 ]
+Stem = Annotated[
+    str | None, typer.Option(help="Picks one by what its file names start with, such as model.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

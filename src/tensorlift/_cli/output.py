@@ -5,10 +5,12 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, NoReturn
 
 from tensorlift._text import printable
+from tensorlift.errors import FormatError
 
 FINDING = 1  # The exit status where the answer is no.
 FAILURE = 2  # And where there is no answer.
@@ -68,6 +70,32 @@ def count(number: int, noun: str) -> str:
 
 def cause_of(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror and error.filename is not None:
-        return f"{error.filename}: {error.strerror}"
-    # The library names its keywords, and here they are flags.
-    return re.sub(r"\b(variant|stem)=(?=[. ])", r"--\1", str(error)) or type(error).__name__
+        return f"{error.filename}: {with_flags(error.strerror)}"
+    return with_flags(str(error)) or type(error).__name__
+
+
+class Flags(NamedTuple):
+    """A command's words for the library's keywords."""
+
+    variant: str = "--variant"
+    stem: str = "--stem"
+
+
+def with_flags(text: str, flags: Flags = Flags()) -> str:  # noqa: B008
+    def flag(found: re.Match[str]) -> str:
+        return f"{getattr(flags, found[1])}{' ' * bool(found[2])}"
+
+    return re.sub(r"""(?<![^ ])(variant|stem)=(?=[. ]|(['"]))""", flag, text)
+
+
+@contextmanager
+def advising(flags: Flags) -> Iterator[None]:
+    """Refusals to open a checkpoint then name these flags."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        error.strerror = error.strerror and with_flags(error.strerror, flags)
+        raise
+    except (FormatError, ValueError) as error:
+        error.args = (with_flags(str(error), flags),)
+        raise

@@ -8,6 +8,7 @@ from typing import Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorlift._cli.output import Flags, advising, with_flags
 from tensorlift._format.checksums import CHECKSUM_KEY, stored_checksums
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.entries import Entry
@@ -17,12 +18,15 @@ from tensorlift._load.checkpoint import Checkpoint
 from tensorlift._load.plan import Planner, Read
 from tensorlift._load.run import LoadRun
 from tensorlift._pump import IO
+from tensorlift._storage.repository import Member
 from tensorlift._storage.resolve import resolve
+from tensorlift._storage.tree import Shard
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
 _PIECE_VALUES = 1 << 21
 _READ_AHEAD_BYTES = 128 << 20
+_TENSORS_PLANNED = 4096  # At a time. A plan takes a kilobyte for each, however small it is.
 
 
 def piece_bytes(code: str) -> int:
@@ -32,11 +36,23 @@ def piece_bytes(code: str) -> int:
 
 class RawCheckpoint:
     def __init__(
-        self, locations: Sequence[str], variant: str | None, parse: type[Header] = Header
+        self,
+        source: Sequence[str] | Member,
+        variant: str | None = None,
+        stem: str | None = None,
+        parse: type[Header] = Header,
+        flags: Flags = Flags(),  # noqa: B008
     ) -> None:
-        location = locations[0] if len(locations) == 1 else locations
-        self._shards = resolve(location, variant, parse=parse)
+        """`source` is a location, the files of one checkpoint, or a checkpoint of a repository."""
+        if isinstance(source, Member):
+            self._shards = source.open(parse)
+        else:
+            location = source[0] if len(source) == 1 else source
+            with advising(flags):
+                self._shards = resolve(location, variant, parse=parse, stem=stem, warn=False)
         self.name, self.shards = self._shards.name, self._shards.files
+        self.index = self._shards.index
+        self.warnings = [with_flags(it, flags) for it in self._shards.warnings]
         self.checkpoint = Checkpoint(self._shards, IO())
 
     def __enter__(self) -> Self:
@@ -45,23 +61,30 @@ class RawCheckpoint:
     def __exit__(self, *exception: object) -> None:
         self.checkpoint.close()
 
+    def names_in(self, shard: Shard) -> list[str]:
+        """Without the copies that the index overrules."""
+        return [name for name in shard.header.entries if self._shards.holding[name] is shard]
+
     def checksums(self) -> dict[str, int]:
         """Of the tensors in those files that keep any."""
         found: dict[str, int] = {}
-        for source, header in self.shards:
-            if CHECKSUM_KEY in (metadata := header.metadata or {}):
-                sums = stored_checksums(source.name, metadata, header.entries)
-                found.update(zip(header.entries, sums, strict=True))
+        for shard in self.shards:
+            if CHECKSUM_KEY in (metadata := shard.header.metadata or {}):
+                names = self.names_in(shard)
+                sums = stored_checksums(shard.source.name, metadata, names)
+                found.update(zip(names, sums, strict=True))
         return found
 
     def read(self, names: Sequence[str]) -> Generator[Iterator[Bytes], None, None]:
         """For each name, its bytes in pieces. Use those up before going on to the next."""
         planner = Planner(IO())
-        reads = [list(self._reads(name, planner)) for name in names]
-        plan = planner.plan(list(itertools.chain(*reads)), read_ahead=_READ_AHEAD_BYTES)
-        with closing(LoadRun(plan)) as run:
-            for of_one in reads:
-                yield (taken[1] for _ in of_one if (taken := run.take()))
+        for first in range(0, len(names), _TENSORS_PLANNED):
+            window = names[first : first + _TENSORS_PLANNED]
+            reads = [list(self._reads(name, planner)) for name in window]
+            plan = planner.plan(list(itertools.chain(*reads)), read_ahead=_READ_AHEAD_BYTES)
+            with closing(LoadRun(plan)) as run:
+                for of_one in reads:
+                    yield (taken[1] for _ in of_one if (taken := run.take()))
 
     def _reads(self, name: str, planner: Planner) -> Iterable[Read]:
         shard, host = self._shards.holding[name], open_device("numpy", None)

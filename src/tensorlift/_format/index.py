@@ -1,8 +1,9 @@
 """The index of a sharded checkpoint."""
 
 import json
-from collections.abc import Collection, Mapping
-from typing import NoReturn
+import re
+from collections.abc import Callable, Mapping, Set
+from typing import NamedTuple, NoReturn, Protocol
 
 from tensorlift._format.entries import Entry
 from tensorlift._format.lookalikes import SNIFF_BYTES, recognise
@@ -21,11 +22,22 @@ def encode_index(shards: Mapping[str, Mapping[str, Entry]]) -> bytes:
     return (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()
 
 
+class Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+class Settlement(NamedTuple):
+    repeated: dict[str, str]  # For each name that several files hold, the file whose copy counts.
+    warning: str | None
+
+
 class Index:
     """Which file holds each tensor. Every file name stays inside the index's folder."""
 
     def __init__(self, name: str, content: bytes | bytearray) -> None:
         self._name = name
+        self._total_bytes: int | None = None
         self._tensors: dict[str, set[str]] = {}
         for tensor, file in self._weight_map(content).items():
             if not isinstance(file, str):
@@ -34,28 +46,77 @@ class Index:
         if not self._tensors:
             self._refuse("its `weight_map` is empty.")
         for file in self._tensors:
-            if not _stays_inside(file):
+            if not stays_inside(file):
                 self._refuse(f"it names {quoted(file)}, which is not a file inside its folder.")
 
     @property
     def files(self) -> list[str]:
         return sorted(self._tensors)
 
-    def check(self, shards: Mapping[str, Collection[str]]) -> None:
-        """Raises unless each file holds exactly the tensors that the index gives it."""
+    def tensors_of(self, file: str) -> set[str]:
+        return self._tensors.get(file, set())
+
+    def settle(
+        self, shards: Mapping[str, Mapping[str, Sized]], equal: Callable[[str, str, str], bool]
+    ) -> Settlement:
+        """Compares the index with the tensors of each file, given in the order of `files`.
+
+        transformers and diffusers take only the files' names from an index, and then all that the
+        files hold. So does a load, unless that may give the wrong weights. `equal(name, a, b)`
+        says whether two files hold the same tensor under that name.
+        """
+        if all(held.keys() == self._tensors[file] for file, held in shards.items()):
+            return Settlement({}, None)
+        holders: dict[str, list[str]] = {}
+        for file, held in shards.items():
+            for name in held:
+                holders.setdefault(name, []).append(file)
+        repeated = {
+            name: self._copy_to_take(name, files, equal)
+            for name, files in holders.items()
+            if len(files) > 1
+        }
         problems = []
         for file, held in shards.items():
-            expected = self._tensors[file]
-            if absent := expected.difference(held):
+            if absent := self._tensors[file].difference(held):
                 problems.append(f"{quoted(file)} lacks {listed(sorted(absent))}")
-            if len(held) > len(expected) - len(absent):
-                extra = [name for name in held if name not in expected]
+            unlisted = (name for name in held if name not in self._tensors[file])
+            if extra := [name for name in unlisted if repeated.get(name, file) == file]:
                 problems.append(f"{quoted(file)} also holds {listed(extra)}")
-        if problems:
+        cause = f"it disagrees with its shards: {'; '.join(problems[:8])}."
+        if self._weights_are_lost(shards, holders.keys()):
             self._refuse(
-                f"it disagrees with its shards: {'; '.join(problems[:8])}. They may come from "
-                "different saves. To load the shards as they are, pass a list of their paths."
+                f"{cause} They may come from different saves. To load the shards as they are, "
+                "pass a list of their paths."
             )
+        warning = f"{printable(self._name)}: {cause} A load takes what the shards hold."
+        return Settlement(repeated, warning if problems else None)
+
+    def _copy_to_take(
+        self, name: str, files: list[str], equal: Callable[[str, str, str], bool]
+    ) -> str:
+        """The libraries take whichever copy they read last, whatever the index says."""
+        named, last = [file for file in files if name in self._tensors[file]], files[-1]
+        for other in named or files:
+            if other != last and not equal(name, other, last):
+                says = "names the first, while transformers and diffusers would take the second"
+                self._refuse(
+                    f"{quoted(other)} and {quoted(last)} hold different tensors named "
+                    f"{quoted(name)}, and the index {says if named else 'names neither'}. Drop "
+                    "the wrong copy with `tensorlift convert SHARD SHARD --force --exclude NAME`, "
+                    "and let the index name the other."
+                )
+        return named[0] if named else last
+
+    def _weights_are_lost(self, shards: Mapping[str, Mapping[str, Sized]], found: Set[str]) -> bool:
+        """A name that no shard holds may be a mere leftover, such as that of a tied weight."""
+        lacking = [file for file in shards if not self._tensors[file] <= found]
+        nbytes = sum(it.nbytes for held in shards.values() for it in held.values())
+        if not lacking or self._total_bytes == nbytes:
+            return False
+        if self._total_bytes is not None and self._total_bytes > nbytes:
+            return True
+        return any(self._tensors[file].isdisjoint(shards[file]) for file in lacking)
 
     def _weight_map(self, content: bytes | bytearray) -> dict[str, object]:
         try:
@@ -63,11 +124,14 @@ class Index:
             document = json.loads(content)
         except (ValueError, RecursionError) as error:
             start = bytes(content[:SNIFF_BYTES])
-            lookalike = None if b"{" in start[:8] else recognise(start)
+            lookalike = None if re.search(rb"[{\[]", start[:8]) else recognise(start)
             self._refuse(lookalike or f"it is not valid JSON: {printable(str(error))}.")
         if isinstance(document, dict):
             weight_map = document.get("weight_map")
             if isinstance(weight_map, dict):
+                match document:
+                    case {"metadata": {"total_size": int(total)}}:
+                        self._total_bytes = total
                 return weight_map
             # accelerate also takes the map by itself.
             if document and all(str(file).endswith(".safetensors") for file in document.values()):
@@ -78,7 +142,7 @@ class Index:
         raise FormatError(f"Invalid shard index: {printable(self._name)}: {cause}") from None
 
 
-def _stays_inside(file: str) -> bool:
+def stays_inside(file: str) -> bool:
     """Judged by the name alone: shards in the Hub's cache are symlinks that lead elsewhere."""
     parts = file.replace("\\", "/").split("/")
     encodable = not any("\ud800" <= character <= "\udfff" for character in file)

@@ -2,7 +2,12 @@
 
 import re
 
+from tensorlift._text import quoted
+
 SNIFF_BYTES = 512
+
+_QUOTED_CHARACTERS = 120
+_CHECK_ADDRESS = "Check the download's address and your access to it."
 
 _PICKLE_ADVICE = (
     "Loading never unpickles, since that can run code. `tensorlift convert` turns a .bin, .pt or "
@@ -16,8 +21,8 @@ _LOOKALIKES = [
         "this is a git-lfs pointer, not the weights. Run `git lfs pull` in its repository.",
     ),
     (
-        rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)",
-        "this is a web page, not the weights. Check the download's address and your access to it.",
+        rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--|meta|script|title|h1|div)",
+        f"this is a web page, not the weights. {_CHECK_ADDRESS}",
     ),
     (rb"GGUF", "this is a GGUF file. Read it with a GGUF library, or get safetensors weights."),
     (rb"PK\x03\x04", f"this is a zip archive, such as torch.save's pickles. {_PICKLE_ADVICE}"),
@@ -39,4 +44,18 @@ def recognise(start: bytes) -> str | None:
     # A length followed by a JSON object is a safetensors file, whatever its first bytes spell.
     if start[4:10] == b'\0\0\0\0{"':
         return None
-    return next((cause for pattern, cause in _LOOKALIKES if re.match(pattern, start)), None)
+    cause = next((cause for pattern, cause in _LOOKALIKES if re.match(pattern, start)), None)
+    if not (text := _as_text(start)):
+        return cause
+    cause = cause or f"this is text, not the weights. {_CHECK_ADDRESS}"
+    return f"{cause} It starts with {quoted(text[:_QUOTED_CHARACTERS])}."
+
+
+def _as_text(start: bytes) -> str | None:
+    """On one line, and without the query of any URL, which may hold a signature."""
+    encoding = "utf-16" if start.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    text = " ".join(start.decode(encoding, "replace").split())
+    # One byte may be the start of a header's length. Some may be of another encoding.
+    if len(text) < 2 or not text.isprintable() or text.count("\ufffd") > len(text) // 8:
+        return None
+    return re.sub(r"\?[^\s\"'<>=]+=[^\s\"'<>]*", "?...", text)

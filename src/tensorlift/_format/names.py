@@ -1,22 +1,21 @@
-"""The names of a checkpoint's files, and which of a folder's files is the checkpoint."""
+"""The names of a checkpoint's files."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from tensorlift._text import listed, printable, quoted
-from tensorlift.errors import FormatError
-
-NO_CHECKPOINT = "No checkpoint to open"
 SUFFIX = ".safetensors"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".pth.tar", ".ckpt")
+# What browsers and download tools add to the name of a file until it is complete.
+UNFINISHED_SUFFIXES = (".part", ".partial", ".crdownload", ".download", ".incomplete", ".tmp")
+HIDDEN_PREFIX = ".tensorlift-"  # Of the files of a save that has not ended.
 # Of transformers, diffusers and peft.
 USUAL_STEMS = ("model", "diffusion_pytorch_model", "adapter_model")
 # A save to a bucket may put a token of its own before the numbers.
 SHARD_NUMBERS = "(-[0-9a-f]{8})?-[0-9]+-of-[0-9]+"
 
+_PICKLE_STEMS = ("pytorch_model", "diffusion_pytorch_model", "adapter_model")
 _INDEX = re.compile(r"(.+)\.safetensors\.index(\.[^.]+)?\.json", re.DOTALL)
-_NUMBERED_SHARD = re.compile(r"-\d+-of-\d+(\.[^.]+)?\.safetensors\Z")
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,11 @@ class Naming:
     def index(self) -> str:
         return f"{self.stem}{SUFFIX}.index{self._tag}.json"
 
+    @property
+    def older_index(self) -> str:
+        """As diffusers once named a variant's."""
+        return f"{self.stem}{SUFFIX}{self._tag}.index.json"
+
     def shards(self, count: int) -> list[str]:
         if count == 1:
             return [self.single]
@@ -65,56 +69,8 @@ def single_of_index(name: str) -> str | None:
     return found and f"{found[1]}{found[2] or ''}{SUFFIX}"
 
 
-def choose_checkpoint(
-    folder: str,
-    names: Collection[str],
-    variant: str | None,
-    files_of_index: Callable[[str], Collection[str]],
-) -> str:
-    """The name of the one file or index to open."""
-    candidates = _candidates(names, files_of_index)
-    if variant is not None:
-        chosen = [name for label, name in candidates.items() if label.endswith(f".{variant}")]
-    else:
-        # `model.fp16` is a variant of `model`, and so not the default where both exist.
-        chosen = [
-            name for label, name in candidates.items() if label.rpartition(".")[0] not in candidates
-        ]
-    if len(chosen) == 1:
-        return chosen[0]
-
-    if chosen:
-        cause = f"it holds several checkpoints: {listed(chosen)}. Pass one's path, or variant=."
-    elif candidates:
-        cause = f"it has no variant {quoted(str(variant))}, only {listed(candidates.values())}."
-    else:
-        cause = _why_none(names)
-    raise FormatError(f"{NO_CHECKPOINT}: {printable(folder)}: {cause}")
-
-
-def _candidates(
-    names: Collection[str], files_of_index: Callable[[str], Collection[str]]
-) -> dict[str, str]:
-    """From a stem with its variant, such as `model.fp16`, to the file that opens it."""
-    visible = sorted(name for name in names if not name.startswith("."))
-    indexes = {m[1] + (m[2] or ""): m[0] for m in map(_INDEX.fullmatch, visible) if m}
-    singles = [n for n in visible if n.endswith(SUFFIX) and not _NUMBERED_SHARD.search(n)]
-    shards = {file for index in indexes.values() if singles for file in files_of_index(index)}
-    # A single file wins over an index of the same stem, as in transformers.
-    return indexes | {name.removesuffix(SUFFIX): name for name in singles if name not in shards}
-
-
-def _why_none(names: Collection[str]) -> str:
-    if shards := sorted(name for name in names if _NUMBERED_SHARD.search(name)):
-        return (
-            f"it has the shards {listed(shards)} but no index. If they are complete, pass a list "
-            "of their paths."
-        )
-    if "model_index.json" in names:
-        return "it is a diffusers pipeline. Pass the folder of one of its components."
-    if pickles := sorted(name for name in names if name.endswith(PICKLE_SUFFIXES)):
-        return (
-            f"it has no {SUFFIX} file, only {listed(pickles)}. Loading never unpickles; pass one "
-            "to `tensorlift convert`."
-        )
-    return f"it has no {SUFFIX} file and no shard index."
+def usual_pickle(names: Collection[str], variant: str | None) -> str | None:
+    """The pickle, or the index of pickles, that a library would load from a folder."""
+    tag = "" if variant is None else f".{variant}"
+    forms = (f"{tag}.bin", f".bin.index{tag}.json", f".bin{tag}.index.json")
+    return next((it for s in _PICKLE_STEMS for form in forms if (it := s + form) in names), None)

@@ -13,7 +13,12 @@ from tensorlift._storage.resolve import Location, resolve
 
 
 def open(
-    location: Location, *, variant: str | None = None, store: Any = None, io: IO | None = None
+    location: Location,
+    *,
+    variant: str | None = None,
+    stem: str | None = None,
+    store: Any = None,
+    io: IO | None = None,
 ) -> Checkpoint:
     """Opens a checkpoint and reads its headers, but no tensor data.
 
@@ -22,11 +27,12 @@ def open(
             content as `bytes`, `bytearray` or `memoryview`. A path may be a URL: s3://, gs://, az://,
             https://, http:// or hf://org/repo[@revision][/path].
         variant: Picks one of a folder's checkpoints, such as "fp16".
+        stem: Picks one by what its file names start with, such as "consolidated".
         store: An obstore store, in which the location is then a key.
         io: Tuning. The defaults are the fast settings.
     """
     io = checked_io(io)
-    return Checkpoint(resolve(location, variant, store), io)
+    return Checkpoint(resolve(location, variant, store, stem=stem), io)
 
 
 def load(
@@ -39,13 +45,14 @@ def load(
     verify: bool = False,
     progress: bool = False,
     variant: str | None = None,
+    stem: str | None = None,
     store: Any = None,
     io: IO | None = None,
 ) -> dict[str, Tensor]:
     """Loads a checkpoint. The tensors are complete on return, and each owns its memory.
 
     Args:
-        location: As for `open`, and so are `variant`, `store` and `io`.
+        location: As for `open`, and so are `variant`, `stem`, `store` and `io`.
         device: Whatever the framework takes for a device, or a map from prefixes of names to
             devices. The default is the CPU.
         dtype: Casts floating tensors of 16 bits and more. All others stay as they are.
@@ -55,7 +62,7 @@ def load(
         verify: Checks each tensor against its stored checksum, and raises where there is none.
         progress: Shows a progress bar on standard error.
     """
-    with open(location, variant=variant, store=store, io=io) as checkpoint:
+    with open(location, variant=variant, stem=stem, store=store, io=io) as checkpoint:
         return checkpoint.load(
             device=device,
             dtype=dtype,
@@ -77,6 +84,7 @@ def stream(
     verify: bool = False,
     progress: bool = False,
     variant: str | None = None,
+    stem: str | None = None,
     store: Any = None,
     io: IO | None = None,
 ) -> Generator[tuple[str, Tensor], None, None]:
@@ -88,7 +96,7 @@ def stream(
         read_ahead_bytes: The most memory for tensors that have not been yielded yet. A larger
             tensor is loaded when it is asked for, and none is read ahead beside it.
     """
-    with open(location, variant=variant, store=store, io=io) as checkpoint:
+    with open(location, variant=variant, stem=stem, store=store, io=io) as checkpoint:
         return checkpoint.stream(
             read_ahead_bytes=read_ahead_bytes,
             device=device,
@@ -111,6 +119,7 @@ def load_into(
     verify: bool = False,
     progress: bool = False,
     variant: str | None = None,
+    stem: str | None = None,
     store: Any = None,
     io: IO | None = None,
 ) -> IncompatibleKeys:
@@ -126,7 +135,7 @@ def load_into(
             for a tensor to leave out. `select` uses the file's names.
         device: Where to create tensors that are on the meta device. A map uses the target's names.
     """
-    with open(location, variant=variant, store=store, io=io) as checkpoint:
+    with open(location, variant=variant, stem=stem, store=store, io=io) as checkpoint:
         return checkpoint.load_into(
             target,
             select=select,

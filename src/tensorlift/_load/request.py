@@ -162,6 +162,10 @@ def _cast_code(dtype: object) -> str | None:
         return None
     name = name_of_dtype(dtype)
     code = CODES.get(name, name)
-    if code not in CASTABLE and not (code.startswith("F8") and code in CODES.values()):
-        raise ValueError(f"dtype= takes a floating type of 8 to 64 bits, not {dtype!r}")
+    choices = {it: name for name, it in CODES.items() if it in CASTABLE or it.startswith("F8")}
+    if code not in choices:
+        raise ValueError(
+            f"dtype= takes a floating type of 8 to 64 bits, not {dtype!r}. The choices are "
+            f"{', '.join(choices.values())}."
+        )
     return code

@@ -22,6 +22,7 @@ from tensorlift._pump.settings import choose_write_settings
 PART_BYTES = 16 << 20  # Of a file that is sent from front to back.
 
 _MOST_SCRATCH_BYTES = 32 << 20
+_BYTES_PER_BLOCK = 1024  # Its Python objects, which outweigh a tiny tensor.
 
 
 class Copier:
@@ -101,7 +102,7 @@ class Copier:
             start=start,
             tensor_name=name,
         )
-        self._scratch_bytes += nbytes * block.scratch
+        self._scratch_bytes += (nbytes + _BYTES_PER_BLOCK) * block.scratch
         if self._scratch_bytes >= _MOST_SCRATCH_BYTES:
             self.run()
 

@@ -6,13 +6,14 @@ The rules are written against a `Tree`, so they are the same for local and remot
 import errno
 import os
 import re
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, TypeAlias, cast
 
 from tensorlift._format.header import Header
 from tensorlift._format.index import MISSING_SHARD
-from tensorlift._format.names import USUAL_STEMS, Naming, choose_checkpoint
+from tensorlift._format.names import USUAL_STEMS, Naming
 from tensorlift._storage.local.source import LocalSource, LocalTree
 from tensorlift._storage.remote.threads import side_by_side
 from tensorlift._storage.tree import Shard, Source, Tree, read_index
@@ -24,20 +25,29 @@ Content: TypeAlias = bytes | bytearray | memoryview
 Location: TypeAlias = Path | Content | Sequence[Path | Content]
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+_COMPARED_BYTES = 16 << 20
 
 
 class Shards:
     """The open files of one checkpoint."""
 
-    def __init__(self, name: str, files: Sequence[Shard]) -> None:
+    def __init__(
+        self, name: str, files: Sequence[Shard], repeated: Mapping[str, Shard] | None = None
+    ) -> None:
+        """`repeated` gives the copy that counts, for each name that several files may hold."""
         self.name = name  # For messages.
         self.files = files
+        self.index: str | None = None  # The name of its index, if it was opened through one.
+        self.warnings: list[str] = []
         self.holding: dict[str, Shard] = {}  # By the name of a tensor, in the order of the data.
         self._numbers = {shard.header: number for number, shard in enumerate(files)}
         for shard in files:
-            if not self.holding.keys().isdisjoint(shard.header.entries):
+            names: Collection[str] = shard.header.entries
+            if repeated:
+                names = [name for name in names if repeated.get(name, shard) is shard]
+            if not self.holding.keys().isdisjoint(names):
                 raise self._repeated_names(shard)
-            self.holding.update(dict.fromkeys(shard.header.entries, shard))
+            self.holding.update(dict.fromkeys(names, shard))
 
     def position(self, name: str) -> tuple[int, tuple[int, int]]:
         """Sorts the names of tensors into the order of the data."""
@@ -53,16 +63,27 @@ class Shards:
         return FormatError(
             f"{printable(shard.source.name)}: it repeats {listed(repeated)}, already seen in "
             f"{printable(self.holding[repeated[0]].source.name)}. Files of one checkpoint hold "
-            "different tensors."
+            "different tensors. Pass the index that chooses between them, or load each alone."
         )
 
 
 def resolve(
-    location: Location, variant: str | None = None, store: Any = None, parse: type[Header] = Header
+    location: Location,
+    variant: str | None = None,
+    store: Any = None,
+    parse: type[Header] = Header,
+    *,
+    stem: str | None = None,
+    warn: bool = True,
 ) -> Shards:
-    """Reads headers and indexes only. If it raises, it leaves nothing open."""
+    """Reads headers and indexes, and no tensor that is stored once. If it raises, nothing is open.
+
+    Without `warn`, the result's `warnings` are the caller's to show.
+    """
+    if stem is not None:
+        Naming.checked(stem, None)
     with ExitStack() as opened:
-        resolver = _Resolver(variant, store, parse, opened)
+        resolver = _Resolver(variant, stem, store, parse, opened)
         if not isinstance(location, str | os.PathLike):
             shards = resolver.open_list(location)
         elif is_url(location) or store is not None:
@@ -70,6 +91,17 @@ def resolve(
             shards = side_by_side(resolver.open_checkpoint, [location])[0]
         else:
             shards = resolver.open_checkpoint(location)
+        for warning in shards.warnings if warn else ():
+            warnings.warn(warning, UserWarning, stacklevel=3)
+        opened.pop_all()
+    return shards
+
+
+def resolve_entry(tree: Tree, key: str, known_as: str, parse: type[Header] = Header) -> Shards:
+    """`resolve` for a file or an index that was found in a tree. Messages call it `known_as`."""
+    with ExitStack() as opened:
+        resolver = _Resolver(None, None, None, parse, opened)
+        (shards,) = tree.each(lambda it: resolver.open_entry(tree, it, known_as), [key])
         opened.pop_all()
     return shards
 
@@ -121,21 +153,39 @@ class _Resolver:
     """One call of `resolve`. Each file that it opens goes onto `opened`."""
 
     def __init__(
-        self, variant: str | None, store: Any, parse: type[Header], opened: ExitStack
+        self,
+        variant: str | None,
+        stem: str | None,
+        store: Any,
+        parse: type[Header],
+        opened: ExitStack,
     ) -> None:
-        self._variant, self._store, self._parse, self._opened = variant, store, parse, opened
+        self._variant, self._stem = variant, stem
+        self._store, self._parse, self._opened = store, parse, opened
 
     def open_checkpoint(self, location: Path) -> Shards:
         tree, key = locate(location, self._store)
         if tree.is_file(key):
-            self._check_no_variant()
-            files = self._open_file(tree, key)
-        elif (names := tree.names(key)) is not None:
-            files = self._open_file(tree, tree.inside(key, self._choose(tree, key, names)))
-        else:
-            files = self._open_unlisted(tree, key)
-        lone = len(files) == 1 and isinstance(tree, LocalTree)
-        return Shards(files[0].source.name if lone else tree.name(key), files)
+            self._check_no_choice(tree.name(key))
+            return self.open_entry(tree, key, key)
+        if (names := tree.names(key)) is None:
+            return self._open_unlisted(tree, key)
+        listing = tree.listing(key, names)
+        choice = listing.choose(self._variant, self._stem, lambda: tree.config(key))
+        try:
+            shards = self.open_entry(tree, tree.inside(key, choice.candidate.entry), key)
+        except FileNotFoundError as error:  # People often download only one of a folder's sets.
+            stems = [it.stem for it in listing.candidates if it.stem != choice.candidate.stem]
+            if stems:
+                error.strerror = f"{error.strerror}. The folder also holds stem={quoted(stems[0])}"
+            raise
+        shards.warnings += choice.warnings
+        return shards
+
+    def open_entry(self, tree: Tree, key: str, known_as: str) -> Shards:
+        if key.lower().endswith(".json"):
+            return self._open_index(tree, key, known_as)
+        return _named(tree, known_as, [self._shard(tree.open(key))])
 
     def open_list(self, location: Content | Sequence[Path | Content]) -> Shards:
         if isinstance(location, bytes | bytearray | memoryview):
@@ -143,15 +193,16 @@ class _Resolver:
         if not isinstance(location, Sequence):
             kind = type(location).__name__
             raise TypeError(f"a location is a path, a file's bytes or a list of files, not {kind}")
-        self._check_no_variant()
+        self._check_no_choice("a list of files or a file's content")
         if not location:
             raise ValueError("the list of files is empty")
         remote = self._store is not None or any(map(is_url, location))
         given = cast(Sequence[Path | Content], location)
-        if remote:
-            files = side_by_side(self._open_listed, given)
-        else:
-            files = [self._open_listed(file) for file in given]
+        with _opening(len(given), None):
+            if remote:
+                files = side_by_side(self._open_listed, given)
+            else:
+                files = [self._open_listed(file) for file in given]
         others = f" and {len(files) - 1} more" if len(files) > 1 else ""
         return Shards(files[0].source.name + others, files)
 
@@ -163,47 +214,36 @@ class _Resolver:
         tree, key = locate(file, self._store)
         return self._shard(tree.open(key))
 
-    def _check_no_variant(self) -> None:
-        if self._variant is not None:
-            raise ValueError(
-                f"variant={self._variant!r} chooses within a folder, and this is not a folder"
-            )
+    def _check_no_choice(self, name: str) -> None:
+        for keyword, value in (("variant", self._variant), ("stem", self._stem)):
+            if value is not None:
+                raise ValueError(
+                    f"{keyword}={value!r} chooses within a folder, and {printable(name)} is not a "
+                    "folder"
+                )
 
-    def _choose(self, tree: Tree, folder: str, names: list[str]) -> str:
-        def files_of_index(name: str) -> list[str]:
-            try:
-                return tree.files_of_index(tree.inside(folder, name))
-            except (OSError, FormatError):
-                return []  # If this index is the one chosen, opening it reports the fault.
-
-        return choose_checkpoint(tree.name(folder), names, self._variant, files_of_index)
-
-    def _open_unlisted(self, tree: Tree, key: str) -> list[Shard]:
+    def _open_unlisted(self, tree: Tree, key: str) -> Shards:
         """Tries the key as a file, and then as a folder with one of the usual names in it."""
         cause = "No checkpoint is there under a usual name. Pass the address of its file or index"
         failure = _os_error(errno.ENOENT, cause, tree.name(key))
-        if self._variant is None and key and not key.endswith("/"):
+        if self._variant is None and self._stem is None and key and not key.endswith("/"):
             try:
-                return [self._shard(tree.open(key))]
+                return self.open_entry(tree, key, key)
             except (FormatError, TransferError) as error:
                 failure = error
-        for stem in USUAL_STEMS:
+        stems = USUAL_STEMS if self._stem is None else [self._stem]
+        for stem in stems:
             naming = Naming.checked(stem, self._variant)
-            for usual in (tree.inside(key, name) for name in (naming.single, naming.index)):
+            for name in dict.fromkeys([naming.single, naming.index, naming.older_index]):
                 try:
-                    found = tree.exists(usual)
+                    found = tree.exists(usual := tree.inside(key, name))
                 except PermissionError as error:  # Many servers answer 403 for an absent name.
-                    found, failure = False, error if stem == "model" else failure
+                    found, failure = False, error if stem == stems[0] else failure
                 if found:
-                    return self._open_file(tree, usual)
+                    return self.open_entry(tree, usual, key)
         raise failure
 
-    def _open_file(self, tree: Tree, key: str) -> list[Shard]:
-        return (
-            self._open_index(tree, key) if key.endswith(".json") else [self._shard(tree.open(key))]
-        )
-
-    def _open_index(self, tree: Tree, key: str) -> list[Shard]:
+    def _open_index(self, tree: Tree, key: str, known_as: str) -> Shards:
         def open_beside(file: str) -> Shard:
             try:
                 return self._shard(tree.open(tree.beside(key, file)))
@@ -214,17 +254,57 @@ class _Resolver:
         with closing(tree.open(key)) as source:
             index = read_index(source)
             try:
-                shards = tree.each(open_beside, index.files)
+                with _opening(len(index.files), source.name):
+                    files = dict(zip(index.files, tree.each(open_beside, index.files), strict=True))
             except FileNotFoundError:
                 _check_not_replaced(tree, key, source)
                 raise
             _check_not_replaced(tree, key, source)
-        index.check({file: it.header.entries for file, it in zip(index.files, shards, strict=True)})
+        repeated, warning = index.settle(
+            {file: shard.header.entries for file, shard in files.items()},
+            lambda name, one, other: _equal_copies(name, files[one], files[other]),
+        )
+        copies = {name: files[file] for name, file in repeated.items()}
+        shards = _named(tree, known_as, list(files.values()), copies)
+        shards.index, shards.warnings = tree.name(key), [warning] if warning else []
         return shards
 
     def _shard(self, source: Source) -> Shard:
         self._opened.callback(source.close)
         return Shard(source, self._parse(source.name, source.size, source.read))
+
+
+def _named(
+    tree: Tree, key: str, files: Sequence[Shard], repeated: Mapping[str, Shard] | None = None
+) -> Shards:
+    lone = len(files) == 1 and isinstance(tree, LocalTree)
+    return Shards(files[0].source.name if lone else tree.name(key), files, repeated)
+
+
+@contextmanager
+def _opening(files: int, name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        cause = (
+            f"Too many open files: the checkpoint has {files:,}, which all stay open, and this "
+            f"process may have {os.sysconf('SC_OPEN_MAX'):,} in all. Raise that with `ulimit -n`"
+        )
+        raise OSError(errno.EMFILE, cause, name or error.filename) from None
+
+
+def _equal_copies(name: str, one: Shard, other: Shard) -> bool:
+    def piece(shard: Shard, at: int) -> bytearray:
+        begin, end = shard.header.entries[name].data_offsets
+        length = min(_COMPARED_BYTES, end - begin - at)
+        return shard.source.read(shard.header.data_start + begin + at, length)
+
+    a, b = one.header.entries[name], other.header.entries[name]
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and all(
+        piece(one, at) == piece(other, at) for at in range(0, a.nbytes, _COMPARED_BYTES)
+    )
 
 
 def _check_not_replaced(tree: Tree, key: str, index: Source) -> None:

@@ -1,11 +1,13 @@
 """What local and remote storage share: a `Tree` of names, whose files open as a `Source`."""
 
+import json
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterable
+from contextlib import closing, suppress
 from typing import NamedTuple, TypeVar
 
+from tensorlift._format.choice import CONFIG, Listing
 from tensorlift._format.header import Header
 from tensorlift._format.index import MAX_INDEX_BYTES, Index
 from tensorlift._pump.table import FileLike
@@ -59,6 +61,10 @@ class Tree(ABC):
     def names(self, folder: str) -> list[str] | None:
         """What a folder holds. None where there is no such folder, or it cannot be listed."""
 
+    def folders(self, folder: str) -> list[str]:
+        """The names of the folders in a folder, where it can be listed."""
+        return []
+
     @abstractmethod
     def exists(self, key: str) -> bool: ...
 
@@ -80,6 +86,33 @@ class Tree(ABC):
     def files_of_index(self, key: str) -> list[str]:
         with closing(self.open(key)) as source:
             return read_index(source).files
+
+    def listing(self, folder: str, names: Collection[str]) -> Listing:
+        return Listing(self.name(folder), names, lambda name: self.shards_in(folder, name))
+
+    def shards_in(self, folder: str, index: str) -> list[str]:
+        """Empty for a broken index, whose fault is reported to whoever opens it."""
+        try:
+            return self.files_of_index(self.inside(folder, index))
+        except (OSError, FormatError):
+            return []
+
+    def config(self, folder: str) -> dict[str, object]:
+        """A folder's config.json. Empty where it is absent or broken."""
+        try:
+            document = json.loads(self.config_bytes(folder))
+        except (ValueError, RecursionError):
+            return {}
+        return document if isinstance(document, dict) else {}
+
+    def config_bytes(self, folder: str) -> bytes:
+        with (
+            suppress(OSError, FormatError),
+            closing(self.open(self.inside(folder, CONFIG))) as file,
+        ):
+            if file.size <= MAX_INDEX_BYTES:
+                return bytes(file.read(0, file.size))
+        return b""
 
 
 def read_index(source: Source) -> Index:

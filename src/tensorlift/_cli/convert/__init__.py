@@ -10,19 +10,16 @@ import typer
 from tensorlift._cli.options import AsJson, Variant
 from tensorlift._cli.output import count, on_terminal, say, say_json, size, warn
 from tensorlift._format.checksums import CHECKSUM_KEY
+from tensorlift._text import listed, without_secrets
 
-_DTYPE_NAMES = {
-    "F16": ("float16", "fp16", "f16", "half"),
-    "BF16": ("bfloat16", "bf16"),
-    "F32": ("float32", "fp32", "f32", "float"),
-    "F64": ("float64", "fp64", "f64", "double"),
-}
+_SUMMED = ("files", "tensors", "bytes")
 
 
 def _dtype_code(name: str) -> str:
-    for code, names in _DTYPE_NAMES.items():
-        if name.lower().removeprefix("torch.") in names:
-            return code
+    from tensorlift._cli.convert.edits import code_of
+
+    if code := code_of(name):
+        return code
     raise typer.BadParameter("it takes float16, bfloat16, float32 or float64")
 
 
@@ -70,6 +67,16 @@ def convert(
         typer.Option("--set", parser=_setting, metavar="KEY=VALUE", help="Set metadata."),
     ] = None,
     unset: Annotated[list[str] | None, typer.Option(metavar="KEY", help="Drop metadata.")] = None,
+    include: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Keep only tensors that match.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Leave out tensors that match.")
+    ] = None,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OLD=NEW", help="Change a name or its start. Both may hold stars."),
+    ] = None,
     repair: Annotated[
         bool, typer.Option("--repair", help="Drop bytes that follow the last tensor.")
     ] = False,
@@ -77,13 +84,18 @@ def convert(
         str | None, typer.Option(help="The entry of a pickle to take, or '' for all.")
     ] = None,
     variant: Variant = None,
+    from_stem: Annotated[
+        str | None, typer.Option(help="Picks a checkpoint in SRC by stem.")
+    ] = None,
     to_variant: Annotated[str | None, typer.Option(help="Goes into DST's file names.")] = None,
     stem: Annotated[str | None, typer.Option(help="What DST's file names start with.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a checkpoint at DST.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Reshard, merge, cast or repair a checkpoint, or convert a pickle."""
+    """Reshard, merge, cast, edit or repair a checkpoint or a whole folder, or convert a pickle."""
     from tensorlift._cli.convert import rewrite
+    from tensorlift._cli.convert.edits import Renaming
+    from tensorlift._cli.convert.folder import convert_all
     from tensorlift._save.plan import DEFAULT_SHARD_BYTES
 
     if max_shard_size and destination.endswith(".safetensors"):
@@ -92,6 +104,8 @@ def convert(
     metadata.update(setting.partition("=")[::2] for setting in settings or ())
     how = rewrite.Conversion(
         variant=variant,
+        from_stem=from_stem,
+        renaming=Renaming(include or (), exclude or (), rename or ()),
         key=key,
         repair=repair,
         dtype=dtype,
@@ -103,11 +117,21 @@ def convert(
         force=force,
         progress=on_terminal(),
     )
-    done = rewrite.convert(sources, destination, how)
-    for note in done.notes:
+    parts, copied, notes = convert_all(sources, destination, how)
+    notes = [note.removesuffix(".") for note in notes]
+    for note in notes:
         warn(f"{note}.")
     if as_json:
-        say_json(asdict(done))
-    else:
+        document = asdict(parts[0]) | {"notes": notes}
+        if len(parts) > 1:
+            totals = {key: sum(getattr(it, key) for it in parts) for key in _SUMMED}
+            document |= totals | {"location": without_secrets(destination).rstrip("/") + "/"}
+            document["checksums"] = all(it.checksums for it in parts)
+            document["checkpoints"] = list(map(asdict, parts))
+        say_json(document)
+        return
+    for done in parts:
         amounts = f"{count(done.tensors, 'tensor')} in {count(done.files, 'file')}"
         say(f"{done.location}: {amounts}, {size(done.bytes)}{', with checksums' * done.checksums}")
+    if copied:
+        say(f"Copied {listed(copied)}")

@@ -7,16 +7,15 @@ from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 from tensorlift._format.index import Index
-from tensorlift._format.names import PICKLE_SUFFIXES, SUFFIX
+from tensorlift._format.names import PICKLE_SUFFIXES
 from tensorlift._os.files import path_of_descriptor, write_at
 from tensorlift._progress import progress_bar
 from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.remote.threads import side_by_side
-from tensorlift._storage.resolve import locate
-from tensorlift._storage.tree import Source, read_index
+from tensorlift._storage.tree import Source, Tree, read_index
 from tensorlift._text import printable
+from tensorlift.errors import SafetensorError
 
-_STEMS = ("pytorch_model", "diffusion_pytorch_model", "adapter_model")
 _DOWNLOAD_BYTES = 16 << 20
 
 
@@ -25,22 +24,24 @@ class Pickles(NamedTuple):
     shard_index: Index | None
 
 
-def find_pickles(locations: Sequence[str], variant: str | None, held: ExitStack) -> Pickles | None:
-    """None where the location is not one of pickles, by its names and their first bytes."""
-    places = list(map(locate, locations))
+class Place(NamedTuple):
+    tree: Tree
+    key: str
+
+
+def find_pickles(places: Sequence[Place], held: ExitStack) -> Pickles | None:
+    """Of one file, of several, or of an index. Their first bytes decide, whatever their names."""
     (tree, key), index = places[0], None
-    if len(places) == 1 and not key.endswith((SUFFIX, ".json")) and (names := tree.names(key)):
-        if not (usual := _usual_pickle(names, variant)):
-            return None
-        places = [(tree, key := tree.inside(key, usual))]
-    elif variant is not None:
-        return None
-    if len(places) == 1 and key.endswith(".json"):
-        with closing(tree.open(key)) as source:
-            index = read_index(source)
-        places = [(tree, tree.beside(key, file)) for file in index.files]
-    if not all(key.endswith(PICKLE_SUFFIXES) for _, key in places):
-        return None
+    try:
+        if len(places) == 1 and key.endswith(".json"):
+            with closing(tree.open(key)) as source:
+                index = read_index(source)
+            places = [Place(tree, tree.beside(key, file)) for file in index.files]
+        with closing(places[0].tree.open(places[0].key)) as first:
+            if not _is_pickle(first) and not all(it.key.endswith(PICKLE_SUFFIXES) for it in places):
+                return None
+    except (OSError, SafetensorError):
+        return None  # Opening it as safetensors finds a folder, or says what is wrong.
     sources = [held.enter_context(closing(tree.open(key))) for tree, key in places]
     if others := [source for source in sources if not _is_pickle(source)]:
         if len(others) == len(sources):
@@ -49,18 +50,9 @@ def find_pickles(locations: Sequence[str], variant: str | None, held: ExitStack)
     return Pickles(sources, index)
 
 
-def _usual_pickle(names: Sequence[str], variant: str | None) -> str | None:
-    """A folder's safetensors files win over its pickles."""
-    if any(name.endswith(SUFFIX) for name in names):
-        return None
-    tag = "" if variant is None else f".{variant}"
-    usual = (it for stem in _STEMS for it in (f"{stem}{tag}.bin", f"{stem}.bin.index{tag}.json"))
-    return next(filter(names.__contains__, usual), None)
-
-
 def _is_pickle(source: Source) -> bool:
     start = source.read(0, min(source.size, 9))
-    return start.startswith((b"PK\x03\x04", b"\x80")) and start[8:] != b"{"
+    return start.startswith((b"PK\x03\x04", b"\x80")) and start[8:] not in b"{ \t\r\n"
 
 
 def path_of(source: Source, held: ExitStack, progress: bool) -> str:

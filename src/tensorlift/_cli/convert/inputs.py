@@ -1,5 +1,6 @@
 """What a conversion reads from: the `Input` protocol, and safetensors files as one."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 
@@ -13,6 +14,7 @@ from tensorlift._text import listed, printable
 class Input(ABC):
     name: str
     files: list[str]
+    index: str | None = None  # The name of a safetensors index that led to the files.
     specs: Mapping[str, Spec]
     notes: list[str]  # What the user should know was left out.
 
@@ -22,6 +24,9 @@ class Input(ABC):
     @abstractmethod
     def metadata(self, replaced: Collection[str]) -> dict[str, str] | None:
         """Without the keys that the conversion sets or drops."""
+
+    def metadata_of_files(self) -> list[dict[str, str]]:
+        return []
 
     def checksums(self) -> Mapping[str, int]:
         return {}
@@ -37,9 +42,10 @@ class Input(ABC):
 class SafetensorsInput(Input):
     def __init__(self, stored: RawCheckpoint) -> None:
         self._stored, self.name = stored, stored.name
-        self.files = list(stored.checkpoint.files)
-        self.specs = {name: Spec(it.dtype, it.shape) for name, it in stored.checkpoint.items()}
-        self.notes = [
+        self.files, self.index = list(stored.checkpoint.files), stored.index
+        shared = functools.cache(Spec)  # Models repeat a few shapes many times.
+        self.specs = {name: shared(it.dtype, it.shape) for name, it in stored.checkpoint.items()}
+        self.notes = stored.warnings + [
             f"{printable(source.name)}: dropped {header.extra_bytes:,} bytes after its last tensor"
             for source, header in stored.shards
             if isinstance(header, HeaderForRepair) and header.extra_bytes
@@ -53,8 +59,8 @@ class SafetensorsInput(Input):
             return None
         merged: dict[str, str] = {}
         disputed = set()
-        for of_one in self._stored.checkpoint.files.values():
-            for key, value in (of_one or {}).items():
+        for of_one in self.metadata_of_files():
+            for key, value in of_one.items():
                 kept = key != CHECKSUM_KEY and key not in replaced
                 if kept and merged.setdefault(key, value) != value:
                     disputed.add(key)
@@ -64,6 +70,9 @@ class SafetensorsInput(Input):
                 f"{listed(sorted(disputed))}. Settle each with --set KEY=VALUE or --unset KEY."
             )
         return merged
+
+    def metadata_of_files(self) -> list[dict[str, str]]:
+        return list(filter(None, self._stored.checkpoint.files.values()))
 
     def checksums(self) -> Mapping[str, int]:
         return self._stored.checksums()

@@ -44,11 +44,10 @@ class PickleInput(Input):
                 name: borrow_tensor(name, it, source.name) for name, it in tensors.items()
             }
             self._files |= dict.fromkeys(tensors, source.name)
-            held_by_each.append(tensors.keys())
-        if pickles.shard_index:
-            pickles.shard_index.check(
-                dict(zip(pickles.shard_index.files, held_by_each, strict=True))
-            )
+            held_by_each.append({name: self._tensors[name].spec for name in tensors})
+        if index := pickles.shard_index:
+            shards = dict(zip(index.files, held_by_each, strict=True))
+            self.notes += filter(None, [index.settle(shards, lambda *_: False).warning])
         self.specs = {name: tensor.spec for name, tensor in self._tensors.items()}
         self._sources = pickles.sources
         self.files = [source.name for source in pickles.sources]

@@ -1,39 +1,52 @@
-"""Writing a checkpoint anew, a piece at a time, through the same atomic save as any other."""
+"""Writing one checkpoint anew, through the same atomic save as any other."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+import functools
+import sys
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
-from tensorlift._cli.convert.destination import check_may_replace, choose_destination
-from tensorlift._cli.convert.find_pickles import find_pickles
+from tensorlift._cli.convert.destination import Target
+from tensorlift._cli.convert.edits import Renaming, find_scales, follow_names, stale_keys
+from tensorlift._cli.convert.feed import FedTensors, Feed
+from tensorlift._cli.convert.find_pickles import Place, find_pickles
 from tensorlift._cli.convert.inputs import Input, SafetensorsInput
 from tensorlift._cli.convert.pickle_input import PickleInput
-from tensorlift._cli.raw_checkpoint import Bytes, RawCheckpoint
-from tensorlift._cli.values import cast, count_non_finite
+from tensorlift._cli.output import Flags
+from tensorlift._cli.raw_checkpoint import RawCheckpoint
 from tensorlift._format.dtypes import CASTABLE
 from tensorlift._format.header import Header, HeaderForRepair
-from tensorlift._format.layout import Spec
-from tensorlift._frameworks import Block, Outgoing
+from tensorlift._format.layout import Layout, Spec
 from tensorlift._progress import progress_bar
-from tensorlift._pump import IO, crc32c, extend_checksum
-from tensorlift._save.plan import DEFAULT_SHARD_BYTES, SavePlan, copy_metadata, lay_out
+from tensorlift._pump import IO
+from tensorlift._save.plan import DEFAULT_SHARD_BYTES, SavePlan, check_names, copy_metadata, lay_out
 from tensorlift._save.run import run_save
 from tensorlift._storage.local.sink import LocalDestination
-from tensorlift._text import listed, printable, quoted
-from tensorlift.errors import ChecksumError
+from tensorlift._storage.repository import Member
+from tensorlift._storage.resolve import locate
+from tensorlift._text import listed, printable
+
+# A location or the files of one checkpoint, a checkpoint of a folder, or a folder's pickle.
+Source: TypeAlias = Sequence[str] | Member | Place
+
+FLAGS = Flags(stem="--from-stem")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conversion:
     variant: str | None = None
+    from_stem: str | None = None
     key: str | None = None
     repair: bool = False
+    renaming: Renaming = field(default_factory=Renaming)
     dtype: str | None = None  # A header's code.
     metadata: Mapping[str, str | None] = field(default_factory=dict)  # None drops a key.
     checksums: bool | None = None  # None keeps them where the source has any.
     max_shard_bytes: int = DEFAULT_SHARD_BYTES
+    sharded: bool = True  # False where the folder's library reads only one file.
     stem: str | None = None
+    keep_stem: bool = False  # Even one that no library looks for.
     new_variant: str | None = None
     force: bool = False
     progress: bool = False
@@ -50,104 +63,125 @@ class Converted:
 
 
 def convert(sources: Sequence[str], location: str, how: Conversion) -> Converted:
+    """One checkpoint, and nothing that is beside it."""
     with ExitStack() as held:
-        source = _open_input(sources, how, held)
-        destination = choose_destination(location, source.files, how.stem, how.new_variant)
-        check = partial(check_may_replace, destination, source.files, how.force)
-        check()
-        metadata = source.metadata(how.metadata)
-        if given := {key: value for key, value in how.metadata.items() if value is not None}:
-            metadata = (metadata or {}) | given
-        stored_sums = {} if how.checksums is False else source.checksums()
-        checksums = how.checksums or bool(stored_sums)
-        specs = {
-            name: Spec(how.dtype, spec.shape) if how.dtype and spec.dtype in CASTABLE else spec
-            for name, spec in source.specs.items()
-        }
-        layouts = lay_out(
-            specs,
+        return Rewrite(sources, location, how, held).run()
+
+
+class Rewrite:
+    """Making one opens the source and raises every refusal. Only `run` writes."""
+
+    def __init__(self, source: Source, location: str, how: Conversion, held: ExitStack) -> None:
+        self.source, self._how = _open_input(source, how, held), how
+        self._notes = self.source.notes
+        self._old_names = how.renaming.apply(self.source.name, self.source.specs)
+        check_names(self._old_names, self.source.name)
+        self.target = Target(location, self.source, how.stem, how.new_variant, how.keep_stem)
+        self._check_target()
+        self._specs = self._new_specs()
+        self._stored_sums = {} if how.checksums is False else self.source.checksums()
+        self._checksums = how.checksums or bool(self._stored_sums)
+        self.layouts = self._lay_out(self._metadata())
+        if not how.sharded and sum(it.nbytes for it in self._specs.values()) > how.max_shard_bytes:
+            self._note("it stays one file, since its library reads no shards")
+
+    def run(self) -> Converted:
+        destination, specs = self.target.destination, self._specs
+        names = (name for layout in self.layouts for name in layout.entries)
+        order = [self._old_names[name] for name in names if specs[name].nbytes]
+        plan = SavePlan(destination, self.layouts, IO(), self._checksums, durable=True)
+        # A bucket has no lock, and may hold the new files before the commit.
+        check = self._check_target if isinstance(destination, LocalDestination) else None
+        with (
+            closing(Feed(self.source, order, self._stored_sums)) as feed,
+            progress_bar(self._how.progress, "Converting", plan.nbytes) as report,
+        ):
+            run_save(plan, FedTensors(feed, specs, self._old_names), report, check)
+        self.target.remove_obsolete(len(self.layouts))
+        if feed.overflowed:
+            cause = f"values of {listed(feed.overflowed)} are too large for {self._how.dtype}"
+            self._note(f"{cause}, and became infinite")
+        name = destination.name.rstrip("/") + "/" if destination.naming else destination.name
+        return Converted(
+            name, len(self.layouts), len(specs), plan.nbytes, self._checksums, self._notes
+        )
+
+    def _check_target(self) -> None:
+        self.target.check(self._old_names, self._how.force)
+
+    def _new_specs(self) -> dict[str, Spec]:
+        code, specs = self._how.dtype, self.source.specs
+        scales = set(find_scales(specs) if code else ())
+        shared = functools.cache(Spec)
+        new, kept = {}, []
+        for name, old in self._old_names.items():
+            new[name] = spec = specs[old]
+            if code and spec.dtype in CASTABLE and spec.dtype != code:
+                if old in scales:
+                    kept.append(old)
+                else:
+                    new[name] = shared(code, spec.shape)
+        if kept:
+            self._note(f"the scales of quantised weights keep their dtype: {listed(kept)}")
+        return new
+
+    def _metadata(self) -> dict[str, str] | None:
+        source, given = self.source, self._how.metadata
+        each = source.metadata_of_files()
+        stale = stale_keys(each, same_data=True, dtype=self._how.dtype)
+        if (all_stale := stale_keys(each, same_data=False, dtype=self._how.dtype)) != stale:
+            stale = stale if self._keeps_the_data() else all_stale
+        stale = [key for key in stale if key not in given]
+        if (metadata := source.metadata({*given, *stale})) is not None:
+            metadata, gone = follow_names(metadata, source.specs, self._how.renaming)
+            stale += gone
+        if stale:
+            self._note(f"dropped the metadata {listed(stale)}, which would no longer be true")
+        if values := {key: value for key, value in given.items() if value is not None}:
+            metadata = (metadata or {}) | values
+        return metadata
+
+    def _keeps_the_data(self) -> bool:
+        """Whether one file becomes one with the same tensors, in the same order."""
+        first, *others = self._lay_out(None)
+        same = (
+            self._old_names[name] == name == old and self._specs[name] == spec
+            for name, (old, spec) in zip(first.entries, self.source.specs.items(), strict=True)
+        )
+        one_to_one = not others and len(self.source.files) == 1
+        return one_to_one and len(self._specs) == len(self.source.specs) and all(same)
+
+    def _lay_out(self, metadata: Mapping[str, str] | None) -> list[Layout]:
+        destination = self.target.destination
+        return lay_out(
+            self._specs,
             copy_metadata(metadata, destination.name),
             destination,
             for_torch=False,
-            max_shard_bytes=how.max_shard_bytes,
-            checksums=checksums,
+            max_shard_bytes=self._how.max_shard_bytes if self._how.sharded else sys.maxsize,
+            checksums=self._checksums,
         )
-        order = [name for layout in layouts for name in layout.entries if specs[name].nbytes]
-        feed = held.enter_context(closing(_Feed(source, order, stored_sums)))
-        tensors = {name: _Fed(feed, name, spec) for name, spec in specs.items()}
-        plan = SavePlan(destination, layouts, IO(), checksums, durable=True)
-        with progress_bar(how.progress, "Converting", plan.nbytes) as report:
-            # A bucket has no lock, and may hold the new files before the commit.
-            run_save(
-                plan, tensors, report, check if isinstance(destination, LocalDestination) else None
-            )
-    if feed.overflowed:
-        cause = f"values of {listed(feed.overflowed)} are too large for {how.dtype}"
-        source.notes.append(f"{printable(source.name)}: {cause}, and became infinite")
-    name = destination.name.rstrip("/") + "/" if destination.naming else destination.name
-    return Converted(name, len(layouts), len(specs), plan.nbytes, checksums, source.notes)
+
+    def _note(self, text: str) -> None:
+        self._notes.append(f"{printable(self.source.name)}: {text}")
 
 
-def _open_input(sources: Sequence[str], how: Conversion, held: ExitStack) -> Input:
-    if pickles := find_pickles(sources, how.variant, held):
+def _open_input(source: Source, how: Conversion, held: ExitStack) -> Input:
+    if isinstance(source, Member):
+        places = [Place(source.folder.tree, source.key)]
+    elif isinstance(source, Place):
+        places = [source]
+    else:
+        choosing = how.variant is not None or how.from_stem is not None
+        places = [] if choosing else [Place(*locate(it)) for it in source]
+    if places and (pickles := find_pickles(places, held)):
         return PickleInput(
             pickles, how.key, held, verify=how.checksums is not False, progress=how.progress
         )
+    if isinstance(source, Place):  # A .bin file that is none, or that is safetensors.
+        source, how = [source.tree.name(source.key)], replace(how, variant=None)
     parse = HeaderForRepair if how.repair else Header
-    stored = held.enter_context(RawCheckpoint(sources, how.variant, parse))
+    stored = held.enter_context(RawCheckpoint(source, how.variant, how.from_stem, parse, FLAGS))
     if how.key is not None:
         raise ValueError(f"{printable(stored.name)}: --key is for pickles, and this is none.")
     return SafetensorsInput(stored)
-
-
-class _Feed:
-    """Reads ahead in the order of the new files, and starts again where a save goes back."""
-
-    def __init__(self, source: Input, order: list[str], checksums: Mapping[str, int]) -> None:
-        self._source, self._order, self._checksums = source, order, checksums
-        self._places = {name: place for place, name in enumerate(order)}
-        self._reading: Generator[Iterator[Bytes], None, None] | None = None
-        self._next = 0
-        self.overflowed: dict[str, None] = {}
-
-    def pieces(self, name: str, new_code: str) -> Iterator[Bytes]:
-        if not self._reading or self._next != self._places[name]:
-            self.close()
-            self._reading = self._source.read(self._order[self._places[name] :])
-        self._next = self._places[name] + 1
-        code, checksum = self._source.specs[name].dtype, 0
-        for piece in next(self._reading):
-            if name in self._checksums:
-                checksum = extend_checksum(checksum, crc32c(piece.data), len(piece))
-            yield piece if code == new_code else self._cast(name, piece, code, new_code)
-        # Otherwise the new file's sums would vouch for damaged data.
-        if checksum != self._checksums.get(name, 0):
-            raise ChecksumError(
-                f"{printable(self._source.file_of(name))}: the data of {quoted(name)} does not "
-                "match its checksum. To convert it as it is, pass --no-checksums."
-            )
-        if self._next == len(self._order):
-            self._source.check_unchanged()
-
-    def close(self) -> None:
-        if self._reading:
-            self._reading.close()
-
-    def _cast(self, name: str, piece: Bytes, code: str, new_code: str) -> Bytes:
-        result = cast(piece, code, new_code)
-        infinite = count_non_finite(result, new_code)[1]
-        if infinite and infinite > count_non_finite(piece, code)[1]:
-            self.overflowed[name] = None
-        return result
-
-
-class _Fed(Outgoing):
-    framework = "numpy"
-    contiguous = False
-
-    def __init__(self, feed: _Feed, name: str, spec: Spec) -> None:
-        self._feed, self._name, self.spec = feed, name, spec
-
-    def blocks(self, from_gpu: bool) -> Iterator[Block]:
-        for piece in self._feed.pieces(self._name, self.spec.dtype):
-            yield Block(piece, piece.ctypes.data, len(piece), scratch=True)

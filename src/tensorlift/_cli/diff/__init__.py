@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tensorlift._cli.options import AsJson
-from tensorlift._cli.output import FINDING, count, on_terminal, say, say_json, say_rows, stop
+from tensorlift._cli.output import (
+    FINDING,
+    Flags,
+    count,
+    on_terminal,
+    say,
+    say_json,
+    say_rows,
+    stop,
+    warn,
+)
 from tensorlift._text import listed
 
 if TYPE_CHECKING:
@@ -20,18 +30,22 @@ def diff(
     b: _Location,
     variant_a: Annotated[str | None, typer.Option(help="Picks a checkpoint in A.")] = None,
     variant_b: Annotated[str | None, typer.Option(help="Picks a checkpoint in B.")] = None,
+    stem_a: Annotated[str | None, typer.Option(help="Picks a checkpoint in A by stem.")] = None,
+    stem_b: Annotated[str | None, typer.Option(help="Picks a checkpoint in B by stem.")] = None,
     tolerance: Annotated[
         float | None,
         typer.Option(min=0, help="Accept values this far apart, and in other dtypes."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare two checkpoints' tensors."""
-    from tensorlift._cli.diff.compare import compare_checkpoints
-    from tensorlift._cli.raw_checkpoint import RawCheckpoint
+    """Compare the tensors of two checkpoints, or of two whole repositories."""
+    from tensorlift._cli.diff.pairs import Side, compare_sides
 
-    with RawCheckpoint([a], variant_a) as first, RawCheckpoint([b], variant_b) as second:
-        found = compare_checkpoints(first, second, progress=on_terminal())
+    first = Side(a, variant_a, stem_a, Flags("--variant-a", "--stem-a"))
+    second = Side(b, variant_b, stem_b, Flags("--variant-b", "--stem-b"))
+    found = compare_sides(first, second, progress=on_terminal())
+    for note in dict.fromkeys(first.notes + second.notes):
+        warn(note)
     unequal = len(found.only_in_a) + len(found.only_in_b)
     unequal += sum(not change.within(tolerance) for change in found.changes)
     gaps = {

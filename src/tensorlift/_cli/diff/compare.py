@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorlift._cli.raw_checkpoint import RawCheckpoint
 from tensorlift._cli.values import Difference, compare
@@ -30,6 +30,16 @@ class Comparison:
     identical: int
     metadata_keys: list[str]  # Those that differ.
 
+    def add(self, other: "Comparison", prefix: str) -> None:
+        """Takes in that of one more pair of checkpoints, whose names get a prefix."""
+        self.only_in_a += [prefix + name for name in other.only_in_a]
+        self.only_in_b += [prefix + name for name in other.only_in_b]
+        for change in other.changes:
+            change.a = replace(change.a, name=prefix + change.a.name) if prefix else change.a
+            self.changes.append(change)
+        self.identical += other.identical
+        self.metadata_keys += [prefix + key for key in other.metadata_keys]
+
 
 def compare_checkpoints(
     first: RawCheckpoint, second: RawCheckpoint, *, progress: bool
@@ -37,7 +47,7 @@ def compare_checkpoints(
     a, b = first.checkpoint, second.checkpoint
     shared = [name for name in a if name in b]
     names = [name for name in shared if a[name].shape == b[name].shape]
-    found: dict[str, Difference] = {}
+    found: dict[str, Difference] = {}  # Only of tensors that differ, which are usually few.
     with (
         progress_bar(progress, "Comparing", sum(a[name].nbytes for name in names)) as report,
         closing(first.read(names)) as ours,
@@ -45,16 +55,17 @@ def compare_checkpoints(
     ):
         done = 0
         for name, *pieces in zip(names, ours, theirs, strict=True):
-            differences = []
+            differences, codes = [], (a[name].dtype, b[name].dtype)
             for one, other in zip(*pieces, strict=True):
-                differences.append(compare(one, a[name].dtype, other, b[name].dtype))
+                differences.append(compare(one, codes[0], other, codes[1]))
                 if report:
                     report(done := done + len(one))
-            found[name] = _together(differences)
+            if (values := _together(differences)) != Difference(0, 0) or codes[0] != codes[1]:
+                found[name] = values
     changes = [
         Change(a[name], b[name], found.get(name))
         for name in shared
-        if a[name].dtype != b[name].dtype or found.get(name) != Difference(0, 0)
+        if name in found or a[name].shape != b[name].shape
     ]
     keys = {key for key, _ in (a.metadata or {}).items() ^ (b.metadata or {}).items()}
     return Comparison(

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorlift._cli.options import AsJson, Variant
-from tensorlift._cli.output import say, say_json, say_rows, size
+from tensorlift._cli.options import AsJson, Stem, Variant
+from tensorlift._cli.output import say, say_json, say_rows, size, warn
 
 if TYPE_CHECKING:
     from tensorlift._cli.doctor.diagnose import Diagnosis, Storage
@@ -31,6 +31,7 @@ def doctor(
         typer.Argument(metavar="[LOCATION]...", help="A checkpoint whose storage to measure."),
     ] = None,
     variant: Variant = None,
+    stem: Stem = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the route of a load on this machine, and what limits it."""
@@ -40,10 +41,12 @@ def doctor(
     from tensorlift._cli.raw_checkpoint import RawCheckpoint
 
     with (
-        RawCheckpoint(locations, variant) if locations else nullcontext() as stored,
+        RawCheckpoint(locations, variant, stem) if locations else nullcontext() as stored,
         Console(stderr=True).status("measuring", refresh_per_second=2),
     ):
         found = diagnose(stored)
+    for warning in stored.warnings if stored else ():
+        warn(warning)
     if as_json:
         say_json(asdict(found))
         return

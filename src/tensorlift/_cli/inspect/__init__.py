@@ -1,15 +1,19 @@
 """`tensorlift inspect`, which shows a checkpoint's tensors and metadata."""
 
 import math
-from collections.abc import Iterator
-from typing import Annotated, Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import tensorlift
-from tensorlift._cli.options import AsJson, Locations, Variant
-from tensorlift._cli.output import count, say, say_json, say_rows, size
+from tensorlift._cli.options import AsJson, Locations, Stem, Variant
+from tensorlift._cli.output import cause_of, count, say, say_json, say_rows, size, warn
 from tensorlift._format.checksums import CHECKSUM_KEY
+from tensorlift.errors import FormatError
+
+if TYPE_CHECKING:
+    from tensorlift._cli.raw_checkpoint import RawCheckpoint
 
 _LONGEST_VALUE = 200
 
@@ -17,33 +21,82 @@ _LONGEST_VALUE = 200
 def inspect(
     locations: Locations,
     variant: Variant = None,
+    stem: Stem = None,
     flat: Annotated[bool, typer.Option("--flat", help="List every tensor, unfolded.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a checkpoint's tensors and metadata."""
-    from tensorlift._cli.inspect.tree import Line, tree_lines
+    """Show the tensors and metadata of a checkpoint, or of all in a folder."""
     from tensorlift._cli.raw_checkpoint import RawCheckpoint
+    from tensorlift._storage.repository import find_repository
 
-    with RawCheckpoint(locations, variant) as stored:
-        name, shards, checkpoint = stored.name, stored.shards, stored.checkpoint
-    tensors = list(checkpoint.values())
+    repository = find_repository(locations, variant, stem)
+    members = repository.all_members() if repository else []
+    if repository and not members:
+        raise repository.refusal()
+    for note in repository.skipped() if repository else ():
+        warn(note)
+    if not repository or (len(members) == 1 and repository.choice):
+        with RawCheckpoint(members[0] if members else locations, variant, stem) as stored:
+            for warning in stored.warnings:
+                warn(warning)
+        say_json(_as_json(stored)) if as_json else _show(stored, flat)
+        return
+
+    shown: dict[str, dict[str, Any]] = {}
+    for member in members:
+        try:
+            with RawCheckpoint(member) as stored:
+                for warning in stored.warnings:
+                    warn(warning)
+        except (FormatError, FileNotFoundError) as error:
+            if not repository.choice or member is members[0]:
+                raise
+            warn(cause_of(error))  # The folder's own checkpoint can still be shown.
+            continue
+        shown[member.path] = _as_json(stored)
+        if not as_json:
+            say(f"== {member.path}")
+            _show(stored, flat)
+            say()
+    totals = {key: sum(it[key] for it in shown.values()) for key in ("parameters", "bytes")}
+    if as_json:
+        whole = {"location": repository.top.name, **totals}
+        say_json((shown[members[0].path] if repository.choice else whole) | {"checkpoints": shown})
+    else:
+        amounts = f"{count(totals['parameters'], 'parameter')}, {size(totals['bytes'])}"
+        say(f"{repository.top.name}: {count(len(shown), 'checkpoint')}, {amounts}")
+
+
+def _by_dtype(tensors: Iterable[tensorlift.TensorInfo]) -> dict[str, dict[str, int]]:
     dtypes: dict[str, dict[str, int]] = {}
     for tensor in tensors:
         totals = dtypes.setdefault(tensor.dtype, {"tensors": 0, "parameters": 0, "bytes": 0})
         totals["tensors"] += 1
         totals["parameters"] += math.prod(tensor.shape)
         totals["bytes"] += tensor.nbytes
-    parameters, nbytes = (sum(it[key] for it in dtypes.values()) for key in ("parameters", "bytes"))
-    if as_json:
-        whole: dict[str, Any] = {"location": name, "parameters": parameters, "bytes": nbytes}
-        whole |= {"dtypes": dtypes, "metadata": checkpoint.metadata, "files": checkpoint.files}
-        whole["tensors"] = {
-            it.name: {"dtype": it.dtype, "shape": it.shape, "bytes": it.nbytes, "file": it.file}
-            for it in tensors
-        }
-        say_json(whole)
-        return
+    return dtypes
 
+
+def _as_json(stored: "RawCheckpoint") -> dict[str, Any]:
+    checkpoint = stored.checkpoint
+    dtypes = _by_dtype(checkpoint.values())
+    whole: dict[str, Any] = {"location": stored.name}
+    whole |= {key: sum(it[key] for it in dtypes.values()) for key in ("parameters", "bytes")}
+    whole |= {"dtypes": dtypes, "metadata": checkpoint.metadata, "files": checkpoint.files}
+    whole["tensors"] = {
+        it.name: {"dtype": it.dtype, "shape": it.shape, "bytes": it.nbytes, "file": it.file}
+        for it in checkpoint.values()
+    }
+    return whole
+
+
+def _show(stored: "RawCheckpoint", flat: bool) -> None:
+    from tensorlift._cli.inspect.tree import Line, tree_lines
+
+    name, shards, checkpoint = stored.name, stored.shards, stored.checkpoint
+    tensors = list(checkpoint.values())
+    dtypes = _by_dtype(tensors)
+    parameters, nbytes = (sum(it[key] for it in dtypes.values()) for key in ("parameters", "bytes"))
     unfolded = (Line("", it.name, it, math.prod(it.shape), it.nbytes) for it in tensors)
     rows = [("Name", "Dtype", "Shape", "Parameters", "Size")]
     for line in unfolded if flat else tree_lines(tensors):

@@ -23,10 +23,10 @@ class Findings:
 def check(stored: RawCheckpoint, *, finite: bool, progress: bool) -> list[Findings]:
     """Reads only the tensors that there is something to check in."""
     checkpoint, checksums = stored.checkpoint, stored.checksums()
-    findings = {
-        source.name: Findings(source.name, len(it.entries), sum(n in checksums for n in it.entries))
-        for source, it in stored.shards
-    }
+    findings = {}
+    for shard in stored.shards:
+        file, own = shard.source.name, stored.names_in(shard)
+        findings[file] = Findings(file, len(own), sum(name in checksums for name in own))
     scanned = {name for name, it in checkpoint.items() if finite and may_be_non_finite(it.dtype)}
     names = [name for name in checkpoint if name in checksums or name in scanned]
     total, done = sum(checkpoint[name].nbytes for name in names), 0

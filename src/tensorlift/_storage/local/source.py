@@ -3,13 +3,15 @@
 import errno
 import os
 import stat
+from pathlib import Path
 from typing import Self
 
 from tensorlift._format.header import IN_MEMORY
+from tensorlift._format.names import UNFINISHED_SUFFIXES
 from tensorlift._os.files import open_for_reading
 from tensorlift._pump import File
 from tensorlift._storage.tree import Source, Tree
-from tensorlift._text import printable
+from tensorlift._text import printable, quoted
 from tensorlift.errors import FormatError, TransferError
 
 
@@ -30,6 +32,10 @@ class LocalSource(Source):
         except PermissionError as error:
             advice = "Give this user the right to read the file and to enter its folders"
             raise PermissionError(error.errno, f"{error.strerror}. {advice}", path) from None
+        except FileNotFoundError as error:
+            raise FileNotFoundError(
+                error.errno, _why_absent(path) or error.strerror, path
+            ) from None
         try:
             status = os.fstat(descriptor)
             if stat.S_ISDIR(status.st_mode):
@@ -74,6 +80,19 @@ class LocalSource(Source):
             )
 
 
+def _why_absent(path: str) -> str | None:
+    if os.path.islink(path):
+        return (
+            f"It is a broken link to {quoted(os.readlink(path))}. If a cache was pruned or copied "
+            "without its blobs, download the file again"
+        )
+    for part in (path + suffix for suffix in UNFINISHED_SUFFIXES):
+        if os.path.isfile(part):
+            name = quoted(os.path.basename(part))
+            return f"No such file, only the unfinished download {name}. Resume it"
+    return None
+
+
 class LocalTree(Tree):
     """Its keys are paths."""
 
@@ -88,6 +107,16 @@ class LocalTree(Tree):
 
     def names(self, folder: str) -> list[str] | None:
         return os.listdir(folder or ".") if os.path.isdir(folder or ".") else None
+
+    def folders(self, folder: str) -> list[str]:
+        """With links to folders, except those that lead back up, and so in a circle."""
+        with os.scandir(folder or ".") as entries:
+            found = [it for it in entries if os.path.isdir(it)]
+        path = Path(folder).absolute()
+        above = {
+            it for step in (path, *path.parents) for it in (step.resolve(), *step.resolve().parents)
+        }
+        return [it.name for it in found if not it.is_symlink() or Path(it).resolve() not in above]
 
     def exists(self, key: str) -> bool:
         return os.path.lexists(key)

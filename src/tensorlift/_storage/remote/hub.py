@@ -62,6 +62,13 @@ class HubTree(RemoteTree):
         inside = (it for it in self._files if posixpath.dirname(it) == folder)
         return list(map(posixpath.basename, inside)) or None
 
+    def folders(self, folder: str) -> list[str]:
+        if self._files is None:
+            return [it for it in self.names(folder) or () if (self._cached(folder) / it).is_dir()]
+        start = f"{folder}/" if folder else ""
+        below = (it.removeprefix(start) for it in self._files if it.startswith(start))
+        return list({it.partition("/")[0] for it in below if "/" in it})
+
     def still_holds(self, key: str, source: Source) -> bool:
         return True  # A commit never changes.
 

@@ -14,8 +14,10 @@ from tensorlift._format.names import SUFFIX
 from tensorlift._storage.remote.client import attempt, obstore
 from tensorlift._storage.remote.source import Address, RemoteSource
 from tensorlift._storage.remote.threads import side_by_side
+from tensorlift._storage.remote.web_pages import refuse_if_a_page
 from tensorlift._storage.tree import Source, Tree
 from tensorlift._text import printable
+from tensorlift.errors import TransferError
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -93,6 +95,18 @@ class StoreTree(RemoteTree):
             return None  # The right to read does not bring the right to list.
         return [posixpath.basename(it["path"]) for it in found["objects"]] or None
 
+    def folders(self, folder: str) -> list[str]:
+        if isinstance(self.store, obstore().store.HTTPStore):
+            return []
+        listing = obstore().list_with_delimiter
+        try:
+            found = attempt(
+                self.name(folder), "list it", lambda: listing(self.store, folder or None)
+            )
+        except PermissionError:
+            return []
+        return [posixpath.basename(it) for it in found["common_prefixes"]]
+
 
 class WebTree(RemoteTree):
     """Its keys are the paths of URLs, as they are sent. The query goes with every request."""
@@ -126,7 +140,12 @@ class WebTree(RemoteTree):
         return Address(store, "")
 
     def open(self, key: str) -> RemoteSource:
-        return RemoteSource(self.name(key), self.address(key))
+        try:
+            return RemoteSource(self.name(key), self.address(key))
+        except TransferError as error:
+            if "ignores `Range`" in str(error):
+                refuse_if_a_page(self.name(key), self.name(key) + self._query, self._headers)
+            raise
 
     def inside(self, folder: str, name: str) -> str:
         return super().inside(folder, quote(name))

@@ -1,0 +1,54 @@
+"""Keeping a model's config.json true. Only the values change, and every other byte stays."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from tensorlift._cli.convert.edits import DTYPE_NAMES, code_of
+from tensorlift._format.choice import WEIGHTS_KEY
+
+_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*+")(\s*:)?|[{}\[\]]')
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+_NO_MODELS = re.compile("quant|compress")
+
+
+def edit_config(content: bytes, dtype: str | None, entry: str) -> bytes:
+    """`dtype` is the code that the weights were cast to, and `entry` their new file or index."""
+    encoding: str = json.detect_encoding(content)
+    if encoding == "utf-16":  # Its byte order mark must stay as it is.
+        encoding += "-le" if content[0] == 0xFF else "-be"
+    text = content.decode(encoding)
+    parts, end = [], 0
+    for path, found in _strings(text):
+        value = json.loads(found[1])
+        if dtype and _is_dtype_of_weights(path) and code_of(value) not in (None, dtype):
+            new = "torch." * value.startswith("torch.") + DTYPE_NAMES[dtype][0]
+        elif path == (WEIGHTS_KEY,) and value != entry:
+            new = entry
+        else:
+            continue
+        parts += [text[end : found.start()], json.dumps(new)]
+        end = found.end()
+    return "".join([*parts, text[end:]]).encode(encoding)
+
+
+def _is_dtype_of_weights(path: tuple[str, ...]) -> bool:
+    """Of the model, or of a model inside it, such as its `text_config`."""
+    return path[-1] in _DTYPE_KEYS and all(
+        it.endswith(("_config", "encoder", "decoder", "generator")) and not _NO_MODELS.search(it)
+        for it in path[:-1]
+    )
+
+
+def _strings(text: str) -> Iterator[tuple[tuple[str, ...], re.Match[str]]]:
+    """Each string value of a valid JSON object, with the keys that lead to it."""
+    keys: list[str] = []
+    for found in _TOKEN.finditer(text):
+        if found[2]:
+            keys[-1] = json.loads(found[1])
+        elif found[1]:
+            yield tuple(keys), found
+        elif found[0] in "{[":
+            keys.append("")
+        else:
+            keys.pop()

@@ -1,0 +1,78 @@
+"""Gathering the faults of every checkpoint at a location, and what is left over beside them."""
+
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tensorlift._cli.output import cause_of
+from tensorlift._cli.raw_checkpoint import RawCheckpoint
+from tensorlift._cli.verify.check import Findings, check
+from tensorlift._format.choice import NO_CHECKPOINT
+from tensorlift._format.index import MISSING_SHARD
+from tensorlift._format.names import HIDDEN_PREFIX
+from tensorlift._storage.repository import Member, find_repository
+from tensorlift._text import listed
+from tensorlift.errors import ChecksumError, FormatError
+
+
+@dataclass
+class Verdict:
+    files: list[Findings] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def judge(
+    locations: Sequence[str], variant: str | None, stem: str | None, *, finite: bool, progress: bool
+) -> Verdict:
+    verdict = Verdict()
+    sources: Sequence[Sequence[str] | Member] = [locations]
+    if repository := find_repository(locations, variant, stem):
+        sources = repository.all_members()
+        verdict.notes += repository.notes + repository.pickles()
+        for folder in repository.folders:
+            if cause := folder.unfinished():
+                of_the_model = folder is repository.top or repository.is_component(folder)
+                (verdict.faults if of_the_model else verdict.notes).append(cause)
+            else:
+                verdict.notes += folder.leftovers()
+        if not sources and not verdict.faults:
+            raise repository.refusal()
+    for source in sources:
+        try:
+            with RawCheckpoint(source, variant, stem) as stored:
+                _judge_structure(stored, verdict)
+                _judge_data(check(stored, finite=finite, progress=progress), verdict)
+        except (FormatError, ChecksumError, FileNotFoundError) as error:
+            cause = cause_of(error)
+            absent = isinstance(error, FileNotFoundError) and MISSING_SHARD not in cause
+            if not repository and (absent or cause.startswith(NO_CHECKPOINT)):
+                raise
+            verdict.faults.append(cause)
+    return verdict
+
+
+def _judge_structure(stored: RawCheckpoint, verdict: Verdict) -> None:
+    verdict.faults += stored.warnings
+    names = (posixpath.basename(shard.source.name) for shard in stored.shards)
+    if stored.index and (hidden := [it for it in names if it.startswith(HIDDEN_PREFIX)]):
+        verdict.faults.append(
+            f"{stored.index}: a save was cut off, and the weights are still in the hidden files "
+            f"{listed(hidden)}, which a copy of the folder may leave out. To finish it, run "
+            "`tensorlift convert FOLDER FOLDER --force`."
+        )
+    for shard in stored.shards:
+        if len(own := stored.names_in(shard)) < len(shard.header.entries):
+            unused = sorted(shard.header.entries.keys() - own)
+            cause = "a load takes another shard's copy"
+            verdict.notes.append(f"{shard.source.name}: leftover {listed(unused)}: {cause}.")
+
+
+def _judge_data(files: Sequence[Findings], verdict: Verdict) -> None:
+    verdict.files += files
+    for it in files:
+        if it.damaged:
+            cause = f"the data of {listed(it.damaged)} does not match its checksum"
+            verdict.faults.append(f"{it.file}: {cause}.")
+        if it.non_finite:
+            verdict.faults.append(f"{it.file}: NaN or infinity in {listed(it.non_finite)}.")
