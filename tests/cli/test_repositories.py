@@ -113,6 +113,8 @@ def test_two_checkpoints_in_one_folder(tmp_path, cli):
     assert "--from-stem 'sd_v1.5'" in cli("convert", folder, tmp_path / "first").err
     cli("convert", folder, tmp_path / "second", "--from-stem", "sd_v1.5", "--stem", "new")
     assert list(load_file(tmp_path / "second/new.safetensors")) == ["z"]
+    second = tmp_path / "second"
+    assert "must choose" in cli("convert", second, second, "--stem", "newer").err
     found = cli("doctor", folder, "--stem", "sd_v1.5", "--json").json
     assert found["storage"]["location"] == str(other)
     cut_short(other)
@@ -336,3 +338,16 @@ def test_memory_for_tiny_tensors_stays_near_that_of_opening(tmp_path, run_python
     """
     opening, *others = map(int, run_python(script, source, tmp_path / "out").stdout.split())
     assert max(others) - opening < 0.9 * count  # In KiB.
+
+
+@pytest.mark.hub
+def test_repository_on_the_hub(tmp_path, cli):
+    import transformers
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    expected = halved(transformers.AutoModel.from_pretrained(name).state_dict())
+    cli("convert", f"hf://{name}", tmp_path, "--dtype", "fp16")
+    assert_same(
+        transformers.AutoModel.from_pretrained(tmp_path, dtype="auto").state_dict(), expected
+    )
+    assert {"tokenizer.json", "1_Pooling/config.json"} <= snapshot(tmp_path).keys()

@@ -74,6 +74,7 @@ def test_index_cannot_leave_its_folder(tmp_path, name):
     ("content", "cause"),
     [
         ('{"weight_map": {"a": "mod', "not valid JSON"),
+        ('// Edited by hand\n{"weight_map": {}}', "not valid JSON"),
         ("[" * 100_000, "not valid JSON"),
         ('{"architectures": ["GPT2"]}', "no `weight_map`"),
         ("version https://git-lfs.github.com/spec/v1", "git-lfs"),

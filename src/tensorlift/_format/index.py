@@ -13,6 +13,8 @@ from tensorlift.errors import FormatError
 MAX_INDEX_BYTES = 256 << 20
 MISSING_SHARD = "names a shard that is missing"
 
+_MEANT_AS_JSON = re.compile(rb'(?s).{0,7}[{\[]|.*"(metadata|weight_map)"')
+
 
 def encode_index(shards: Mapping[str, Mapping[str, Entry]]) -> bytes:
     """From each file's name and its entries, as transformers writes it."""
@@ -124,7 +126,7 @@ class Index:
             document = json.loads(content)
         except (ValueError, RecursionError) as error:
             start = bytes(content[:SNIFF_BYTES])
-            lookalike = None if re.search(rb"[{\[]", start[:8]) else recognise(start)
+            lookalike = None if _MEANT_AS_JSON.match(start) else recognise(start)
             self._refuse(lookalike or f"it is not valid JSON: {printable(str(error))}.")
         if isinstance(document, dict):
             weight_map = document.get("weight_map")

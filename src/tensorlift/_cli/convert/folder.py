@@ -71,6 +71,8 @@ class _FolderConversion:
         for path, (folder, name) in self._copies.items():
             with closing(folder.tree.open(folder.tree.inside(folder.key, name))) as file:
                 put_file(self._tree, self._key_of(path), parts_of(file))
+        if not self._one_file:
+            self._notes += self._doubts()
         return Outcome(done, copied, [note for it in done for note in it.notes] + self._notes)
 
     def _plan(self, repository: Repository) -> None:
@@ -199,6 +201,17 @@ class _FolderConversion:
             if (edited := edit_config(content, self._how.dtype, entry)) != content:
                 put_file(self._tree, self._key_of(path), [edited])
                 self._copies.pop(path, None)
+
+    def _doubts(self) -> Iterator[str]:
+        """A new stem or variant can leave DST with several checkpoints and no default."""
+        listing = self._tree.listing(self._key, self._tree.names(self._key) or ())
+        if len(listing.candidates) > 1 and any(it.is_default and not it.path for it in self._jobs):
+            try:
+                listing.choose(None, None, lambda: self._tree.config(self._key))
+            except FormatError:
+                entries = listed([it.entry for it in listing.candidates])
+                name = printable(self._tree.name(self._key))
+                yield f"{name}: it now holds {entries}, so a load of it must choose one"
 
     def _check_stays_inside(self, path: str) -> None:
         if not path or not isinstance(self._tree, LocalTree):
