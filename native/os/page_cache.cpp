@@ -1,15 +1,19 @@
 // Looking into the kernel's page cache, and filling it. Both affect speed only.
 #include "os/page_cache.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/uio.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
 #include <random>
+#include <utility>
 
+#include "os/filesystem.h"
 #include "os/pages.h"
 
 #ifndef MADV_POPULATE_READ
@@ -43,6 +47,19 @@ std::optional<bool> readable_without_disk(const File& file, std::uint64_t offset
     return result == 1 && blocks_read_by_this_thread() == blocks_before;
 }
 
+// Asked for every chunk, so a thread remembers its last filesystem and spares it the round trip.
+bool worth_filling(const File& file) {
+    thread_local std::optional<std::pair<std::uint32_t, std::uint32_t>> last_device;
+    thread_local bool local = false;
+    struct statx status{};
+    if (statx(file.descriptor(), "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, 0, &status) != 0) {
+        return on_local_filesystem(file);
+    }
+    std::pair<std::uint32_t, std::uint32_t> device{status.stx_dev_major, status.stx_dev_minor};
+    if (device != std::exchange(last_device, device)) local = on_local_filesystem(file);
+    return local;
+}
+
 }  // namespace
 
 std::optional<double> cached_share(const File& file) {
@@ -70,6 +87,7 @@ std::optional<double> cached_share(const File& file) {
 }
 
 void fill_cache(const File& file, std::uint64_t offset, std::uint64_t bytes) {
+    if (!worth_filling(file)) return;
     // The mapping is never touched: where a touch would raise SIGBUS, populating just fails, and
     // the read that follows reports why. One page at a time keeps the resident size small.
     for (std::uint64_t page = round_down(offset, huge_page_bytes); page < offset + bytes;
