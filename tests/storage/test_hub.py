@@ -11,6 +11,7 @@ from support.files import assert_same, write_sharded
 from support.proxy import Server, reply
 
 import tensorlift
+from tensorlift._storage.remote import hub_requests
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -18,7 +19,10 @@ COMMIT = "c0ffee" + "0" * 34
 @pytest.fixture
 def hub(tmp_path, tensors, monkeypatch):
     folder = write_sharded(tmp_path / "repository", tensors).parent
-    state = SimpleNamespace(asked=[], fetched=[], signature=0, folder=folder)
+    state = SimpleNamespace(asked=[], fetched=[], signature=0, folder=folder, info={})
+    state.refusal = lambda path: None  # Or a status and its headers.
+    state.pauses = []
+    monkeypatch.setattr(hub_requests, "time", SimpleNamespace(sleep=state.pauses.append))
 
     def send_range(handler, name):
         content = (folder / name).read_bytes()
@@ -36,11 +40,15 @@ def hub(tmp_path, tensors, monkeypatch):
         if "/org/" in handler.path:  # The Hub's client also makes requests of its own.
             state.asked.append(handler.path)
         name = handler.path.rpartition("/")[2]
-        if handler.headers["authorization"] != "Bearer hf_dummy" or "org/model" not in handler.path:
+        if "/org/" in handler.path and (refusal := state.refusal(handler.path)):
+            reply(handler, *refusal)
+        elif (
+            handler.headers["authorization"] != "Bearer hf_dummy" or "org/model" not in handler.path
+        ):
             reply(handler, 401, {"x-error-code": "RepoNotFound"})
         elif handler.path.startswith("/api/"):
             siblings = [{"rfilename": f"sub/{file.name}"} for file in folder.iterdir()]
-            info = {"id": "org/model", "sha": COMMIT, "siblings": siblings}
+            info = {"id": "org/model", "sha": COMMIT, "siblings": siblings} | state.info
             reply(handler, 200, body=json.dumps(info).encode())
         elif name.endswith(".safetensors"):
             location = f"{state.storage}/{name}?signature={state.signature}"
@@ -110,6 +118,85 @@ def test_unknown_or_malformed_repository(hub):
     for location in ("hf://model", "hf://org/model/../x", "hf://org/model@%2Fetc"):
         with pytest.raises(ValueError, match="is not hf://"):
             tensorlift.open(location)
+
+
+@pytest.mark.parametrize(
+    ("location", "cause"),
+    [
+        ("hf://buckets/org/name/model.safetensors", "buckets cannot be read"),
+        ("hf://Collections/org/name", "hold no checkpoint"),
+        ("hf://datasets/name", "write hf://datasets/org/repo"),
+    ],
+)
+def test_other_parts_of_the_hub_are_not_taken_for_a_model(hub, location, cause):
+    with pytest.raises(ValueError, match=cause):
+        tensorlift.open(location)
+
+
+def test_reply_that_lacks_the_files_or_the_commit(hub, tensors):
+    absent = ("/sub", "/model.safetensors")
+    hub.refusal = lambda path: path.endswith(absent) and (404, {"x-error-code": "EntryNotFound"})
+    hub.info = {"siblings": None}
+    assert_same(tensorlift.load("hf://org/model/sub"), tensors)
+    hub.info = {"sha": None}
+    with pytest.raises(tensorlift.TransferError, match=r"org/model.*names no commit"):
+        tensorlift.open("hf://org/model/sub")
+
+
+@pytest.mark.parametrize("where", ["/api/", "00002-of"])
+@pytest.mark.parametrize(
+    ("status", "headers", "pauses"),
+    [
+        (503, {}, [0.25, 0.5]),
+        (429, {"retry-after": "7"}, [7, 7]),
+        (429, {"ratelimit": '"api";r=0;t=55'}, [55, 55]),
+    ],
+)
+def test_busy_hub_is_asked_again(hub, tensors, where, status, headers, pauses):
+    refusals = iter([(status, headers)] * 2)
+    hub.refusal = lambda path: where in path and next(refusals, None)
+    assert_same(tensorlift.load("hf://org/model/sub"), tensors)
+    assert hub.pauses == pauses
+
+
+def test_hub_that_stays_busy(hub, tensors, tmp_path):
+    hub.refusal = lambda path: (503, {})
+    with pytest.raises(tensorlift.TransferError, match="it answers 503"):
+        tensorlift.open("hf://org/model/sub")
+    assert len(hub.asked) == 7
+    hub.refusal = lambda path: (429, {"retry-after": "3600"})
+    with pytest.raises(tensorlift.TransferError, match=r"429.*in 3,600 s"):
+        tensorlift.open("hf://org/model/sub")
+
+    hub.pauses.clear()
+    hub.refusal = lambda path: "/api/" in path and (429, {"retry-after": "200"})
+    for pattern in ("*.json", "*00002-of*"):
+        cache(hub, tmp_path, pattern)
+    assert_same(tensorlift.load("hf://org/model/sub"), tensors)
+    assert not hub.pauses
+
+
+def test_cached_private_model_needs_no_token(hub, tensors, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_TOKEN_PATH", str(tmp_path / "no token"))
+    cache(hub, tmp_path, "*.json")
+    with pytest.raises(FileNotFoundError, match="private"):
+        tensorlift.open("hf://org/model/sub")
+    cache(hub, tmp_path, "*.safetensors")
+    for revision in ("", f"@{COMMIT}"):
+        assert_same(tensorlift.load(f"hf://org/model{revision}/sub"), tensors)
+    hub.refusal = lambda path: (404, {"x-error-code": "RevisionNotFound"})
+    with pytest.raises(FileNotFoundError, match="RevisionNotFound"):
+        tensorlift.open("hf://org/model/sub")
+
+
+def test_cached_gated_model_loads_after_its_branch_has_moved(hub, tensors, tmp_path):
+    cache(hub, tmp_path, "*")
+    hub.info = {"gated": "manual", "sha": "b" * 40}
+    with tensorlift.open("hf://org/model/sub") as checkpoint:
+        assert all("b" * 40 in file for file in checkpoint.files)
+    hub.refusal = lambda path: "/resolve/" in path and (401, {"x-error-code": "GatedRepo"})
+    assert_same(tensorlift.load("hf://org/model/sub"), tensors)
 
 
 @pytest.mark.hub

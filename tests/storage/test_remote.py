@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import traceback
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.files import assert_same, random_tensor, write_file, write_sharded
 from support.indices import valid_indices
+from support.proxy import Cut
 
 import tensorlift
 import tensorlift.numpy
 from tensorlift import IO, Part, TransferError
+from tensorlift._storage.remote import source, trees
 
 
 @pytest.fixture
@@ -116,13 +119,72 @@ def test_gs_url_reaches_its_configured_server(web, tensors, monkeypatch):
     assert_same(tensorlift.load("gs://bucket/w.safetensors"), tensors)
 
 
-@pytest.mark.parametrize("fault", ["reset", 503, "short", "stall"])
+@pytest.mark.parametrize("fault", ["reset", 429, 503, "short", "stall"])
 def test_passing_faults_are_recovered_from(checkpoint, s3, tensors, device, fault, monkeypatch):
     monkeypatch.setenv("AWS_READ_TIMEOUT", "2s")
     with tensorlift.open(checkpoint) as opened:
         s3.proxy.spoil(fault, times=2)
         assert_same(opened.load(device=device), tensors)
     assert not s3.proxy.fault(None)
+
+
+def starts_of_ranges(proxy):
+    return [int(it.headers["range"][6:].partition("-")[0]) for it in proxy.requests]
+
+
+@pytest.mark.parametrize("hidden", [["etag"], ["etag", "last-modified"], ["content-length"]])
+def test_read_resumes_however_often_it_breaks(web, device, hidden):
+    tensors = {"w": random_tensor((1_500_000,), torch.uint8)}
+    write_file(web.root / "w.safetensors", tensors)
+    web.proxy.hidden_headers = hidden
+    web.proxy.spoil(Cut(3), times=2)  # In the header.
+    with tensorlift.open(f"{web.url}/w.safetensors") as opened:
+        web.proxy.requests.clear()
+        web.proxy.spoil(Cut(150_000), times=1000)
+        assert_same(opened.load(device=device), tensors)
+    starts = starts_of_ranges(web.proxy)
+    # The first answer may be lost whole.
+    assert starts[-9:] == list(range(starts[0] + 150_000, starts[0] + 1_500_000, 150_000))
+    assert len(starts) <= 11
+
+
+def test_read_resumes_late_in_a_long_request(web, monkeypatch):
+    """obstore's own resuming ends with its time for retries, which here is over at once."""
+    monkeypatch.setitem(trees._RETRIES, "retry_timeout", timedelta(0))
+    tensors = {"w": random_tensor((2_000_000,), torch.uint8)}
+    write_file(web.root / "w.safetensors", tensors)
+    with tensorlift.open(f"{web.url}/w.safetensors") as opened:
+        web.proxy.requests.clear()
+        web.proxy.spoil(Cut(1_900_000))
+        assert_same(opened.load(), tensors)
+    first, second = starts_of_ranges(web.proxy)
+    assert 1_000_000 < second - first <= 1_900_000
+
+
+def test_file_that_changes_before_a_resume_is_never_mixed(web):
+    path = write_file(web.root / "w.safetensors", {"w": torch.ones(400_000)})
+    web.proxy.hidden_headers = ["etag"]
+
+    def fault(request):
+        if len(web.proxy.requests) == 1:
+            return Cut(1_000_000)
+        os.utime(write_file(path, {"w": torch.zeros(400_000)}), (1, 1))
+
+    with tensorlift.open(f"{web.url}/w.safetensors") as opened:
+        web.proxy.requests.clear()
+        web.proxy.fault = fault
+        with pytest.raises(TransferError, match="changed after it was opened"):
+            opened.load()
+
+
+def test_read_that_gets_nowhere_gives_up(web, monkeypatch):
+    monkeypatch.setattr(source, "_FIRST_PAUSE_SECONDS", 0)
+    write_file(web.root / "w.safetensors", {"w": torch.ones(900)})
+    web.proxy.hidden_headers = ["etag"]
+    with tensorlift.open(f"{web.url}/w.safetensors") as opened:
+        web.proxy.spoil(Cut(0), times=1000)
+        with pytest.raises(TransferError, match=r"w\.safetensors.*connection broke"):
+            opened.load()
 
 
 @pytest.mark.parametrize(
@@ -134,7 +196,8 @@ def test_passing_faults_are_recovered_from(checkpoint, s3, tensors, device, faul
         (403, "denied"),
     ],
 )
-def test_lasting_faults_are_named_without_a_secret(web, tensors, fault, cause):
+def test_lasting_faults_are_named_without_a_secret(web, tensors, fault, cause, monkeypatch):
+    monkeypatch.setattr(source, "_FIRST_PAUSE_SECONDS", 0)
     write_file(web.root / "w.safetensors", tensors)
     url = web.url.replace("//", "//user:SECRET@") + "/w.safetensors?signature=SECRET"
     with tensorlift.open(url) as opened:

@@ -7,6 +7,7 @@ import socket
 import struct
 import threading
 from types import SimpleNamespace
+from typing import NamedTuple
 
 
 class Server(http.server.ThreadingHTTPServer):
@@ -47,11 +48,18 @@ def reply(handler, status, headers=(), body=b""):
     handler.wfile.write(body)
 
 
+class Cut(NamedTuple):
+    """A fault: the connection ends after this much of the body."""
+
+    nbytes: int
+
+
 class Proxy(Server):
     def __init__(self, port):
         super().__init__(self._pass_on)
         self._port = port
         self.requests = []
+        self.hidden_headers = []  # Of answers.
         self.fault = lambda request: None
 
     @property
@@ -87,6 +95,10 @@ class Proxy(Server):
             upstream.request(handler.command, handler.path, content or None, headers)
             answer = upstream.getresponse()
             body, described = answer.read(), {n.lower(): it for n, it in answer.getheaders()}
+        for name in self.hidden_headers:
+            described.pop(name, None)
+        if isinstance(fault, Cut):
+            body, handler.close_connection = body[: fault.nbytes], True
         if fault in ("short", "stall", "short and complete"):
             body, handler.close_connection = body[: len(body) // 2], True
         if fault == "short and complete":

@@ -12,6 +12,8 @@ from tensorlift.errors import TransferError, _os_error
 
 _Result = TypeVar("_Result")
 
+PATIENCE_SECONDS = 60  # How long a request is tried again while no byte arrives.
+
 _ADVICE = {
     "Range request not supported": "the server ignores `Range`, which loading needs. Download the "
     "file first, or use a server that supports it",

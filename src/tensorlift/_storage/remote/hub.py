@@ -4,26 +4,30 @@ import errno
 import os
 import posixpath
 import re
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 
+from tensorlift._format.names import SUFFIX
 from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.remote.client import needs
+from tensorlift._storage.remote.hub_requests import RefusedError, ask
 from tensorlift._storage.remote.source import Address, RemoteSource
 from tensorlift._storage.remote.trees import RemoteTree, WebTree
 from tensorlift._storage.tree import Source
-from tensorlift._text import printable, quoted, without_secrets
-from tensorlift.errors import TransferError, _os_error
-
-_Result = TypeVar("_Result")
+from tensorlift._text import quoted, without_secrets
+from tensorlift.errors import _os_error
 
 _LOCATION = re.compile(
     r"hf://(?:(dataset|space|model)s/)?([\w.-]+/[\w.-]+)(?:@(refs/pr/[0-9]+|[^/]+))?(?:/(.*))?",
     re.IGNORECASE | re.DOTALL,
 )
+# Parts of the Hub whose names stand where an owner's would.
+_SECTIONS = {
+    "buckets": "the Hub's buckets cannot be read. Download the files, and pass their folder",
+    **{it: f"the Hub's {it} hold no checkpoint" for it in ("collections", "papers")},
+    **{it: f"write hf://{it}/org/repo" for it in ("models", "datasets", "spaces")},
+}
 _COMMIT = re.compile("[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 20
 
@@ -40,14 +44,17 @@ class HubTree(RemoteTree):
             raise ValueError(
                 f"{quoted(without_secrets(location))} is not hf://org/repo[@revision][/path]"
             )
+        if not found[1] and (section := found[2].partition("/")[0].lower()) in _SECTIONS:
+            raise ValueError(f"{quoted(without_secrets(location))}: {_SECTIONS[section]}.")
         self._hub = needs("huggingface_hub", "hub")
         self._constants = needs("huggingface_hub.constants", "hub")
-        self._type, self._repository, self.key = found[1] or "model", found[2], found[4] or ""
-        self.key = self.key.strip("/")
+        self._type, self._repository = (found[1] or "model").lower(), found[2]
+        self.key = (found[4] or "").strip("/")
         self._root = f"hf://{f'{self._type}s/' if found[1] else ''}{self._repository}"
         folder = f"{self._type}s--{self._repository.replace('/', '--')}"
         self._cache = Path(self._constants.HF_HUB_CACHE, folder)
         self._files: list[str] | None = None  # None where only the cache is used.
+        self._refusal: RefusedError | None = None  # Why, unless that is by choice.
         self.commit = self._resolve(revision)
 
     def name(self, key: str) -> str:
@@ -68,7 +75,7 @@ class HubTree(RemoteTree):
     def open(self, key: str) -> Source:
         if self._cached(key).is_file():
             return LocalSource.from_path(str(self._cached(key)))
-        if self._files is None:
+        if self._files is None and not (self._refusal and self._refusal.passing):
             raise self._not_cached(self.name(key))
         return RemoteSource(self.name(key), self._address(key), partial(self._address, key))
 
@@ -79,51 +86,56 @@ class HubTree(RemoteTree):
         offline = getattr(self._hub, "is_offline_mode", lambda: self._constants.HF_HUB_OFFLINE)
         name, reference = f"{self._root}@{revision}", self._cache / "refs" / revision
         known = reference.read_text().strip() if reference.is_file() else revision
+        snapshot = self._cache / "snapshots" / known
         if not offline():
-            options = {"repo_type": self._type, "revision": revision, "timeout": _TIMEOUT_SECONDS}
             try:
-                info = _asking(
-                    name, lambda: self._hub.HfApi().repo_info(self._repository, **options)
-                )
-            except TransferError as error:
-                # As the Hub's own client does, where it cannot be reached.
-                if isinstance(error, OSError) or not (self._cache / "snapshots" / known).is_dir():
-                    raise
-            else:
-                self._files, known = [it.rfilename for it in info.siblings], str(info.sha)
+                return self._ask_for_commit(revision, snapshot)
+            except RefusedError as error:
+                # As the Hub's own client does: the cache needs neither the Hub nor a token.
+                if error.kind == "RevisionNotFoundError" or not snapshot.is_dir():
+                    raise error.public(name) from None
+                self._refusal = error
         if not _COMMIT.fullmatch(known):
             raise self._not_cached(name)
         return known
 
-    def _address(self, key: str) -> Address:
-        url = self._hub.hf_hub_url(
-            self._repository, key, repo_type=self._type, revision=self.commit
+    def _ask_for_commit(self, revision: str, snapshot: Path) -> str:
+        cached = snapshot / self.key
+        has_weights = cached.is_file() or any(cached.rglob(f"*{SUFFIX}"))
+        options = {"repo_type": self._type, "revision": revision, "timeout": _TIMEOUT_SECONDS}
+        info = ask(
+            lambda: self._hub.HfApi().repo_info(self._repository, **options),
+            patient=not has_weights,
         )
+        if not _COMMIT.fullmatch(commit := str(info.sha)):
+            raise RefusedError("its answer names no commit")
+        # Some mirrors list no files. The usual names are then tried.
+        files = [it.rfilename for it in info.siblings or ()]
+        weights = next((it for it in files if it.endswith(SUFFIX)), None)
+        if has_weights and weights and commit != snapshot.name and getattr(info, "gated", False):
+            # Anyone may list a gated repository, so only a file shows whether it can be read.
+            self._locate(weights, commit, patient=False)
+        self._files = files
+        return commit
+
+    def _locate(self, key: str, commit: str, *, patient: bool) -> tuple[str, str]:
+        """A file's URL on the Hub, and the one that its bytes come from."""
+        url = self._hub.hf_hub_url(self._repository, key, repo_type=self._type, revision=commit)
         # Without this Accept, the Hub describes the file and does not say where it is.
-        ask = partial(self._hub.get_hf_file_metadata, url, headers={"Accept": "*/*"})
-        location = _asking(self.name(key), ask).location
+        request = partial(self._hub.get_hf_file_metadata, url, headers={"Accept": "*/*"})
+        return url, ask(request, patient=patient).location
+
+    def _address(self, key: str) -> Address:
+        try:
+            url, location = self._locate(key, self.commit, patient=True)
+        except RefusedError as error:
+            raise error.public(self.name(key)) from None
         token = needs("huggingface_hub.utils", "hub").build_hf_headers().get("authorization")
         on_the_hub = urlsplit(location)[:2] == urlsplit(url)[:2]
         web = WebTree(location, {"Authorization": token} if token and on_the_hub else None)
         return web.address(web.key)
 
     def _not_cached(self, name: str) -> Exception:
+        if self._refusal and self._refusal.status:
+            return self._refusal.public(name)
         return _os_error(errno.ENOENT, "Not in the local cache, and the Hub is offline", name)
-
-
-def _asking(name: str, request: Callable[[], _Result]) -> _Result:
-    """The client's error is not chained, since its text can hold a signed URL."""
-    try:
-        return request()
-    except Exception as error:
-        kind, status = (
-            type(error).__name__,
-            getattr(getattr(error, "response", 0), "status_code", 0),
-        )
-    if kind == "GatedRepoError" or status == 403:
-        raise _os_error(errno.EACCES, "Access denied. Log in with a token that may read it", name)
-    if status in (401, 404):
-        cause = f"Not on the Hub, or private and not open to your token ({kind})"
-        raise _os_error(errno.ENOENT, cause, name)
-    cause = f"it answers {status}" if status else kind
-    raise TransferError(f"{printable(name)}: cannot ask the Hub: {cause}.")

@@ -1,16 +1,26 @@
 """One remote object, pinned to the version that was first seen."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tensorlift._format.lookalikes import SNIFF_BYTES
-from tensorlift._storage.remote.client import EmptyRangeError, attempt, changed, obstore
+from tensorlift._storage.remote.client import (
+    PATIENCE_SECONDS,
+    EmptyRangeError,
+    attempt,
+    changed,
+    obstore,
+)
 from tensorlift._storage.tree import Source
 from tensorlift._text import printable
 from tensorlift.errors import TransferError
 
 _PIECE_BYTES = 512 << 10  # Stays in a core's cache on its way to the tensor.
+# For asking again after a broken answer. Each byte that arrives starts the count anew.
+_MOST_FRUITLESS_TRIES = 6
+_FIRST_PAUSE_SECONDS = 0.05
 
 
 class Address(NamedTuple):
@@ -30,13 +40,14 @@ class RemoteSource(Source):
         self.may_change = renew is None  # Only the Hub renews, and its commits do not change.
         self._renewing = threading.Lock()
         self._version: dict[str, Any] = {}
+        self._piece_bytes = _PIECE_BYTES
         self.size, self._start = 0, b""
         try:
             answer = self._get({"range": (0, SNIFF_BYTES)})
         except EmptyRangeError:
             return
         self._version, self.size = answer.meta, answer.meta["size"]
-        self._start = b"".join(self._body(answer, 0, min(self.size, SNIFF_BYTES)))
+        self._start = b"".join(self._resuming(answer, 0, min(self.size, SNIFF_BYTES)))
 
     @property
     def version(self) -> str:
@@ -62,6 +73,9 @@ class RemoteSource(Source):
         return content
 
     def fetch(self, begin: int, end: int) -> Iterator[bytes]:
+        return self._resuming(self._ask(begin, end), begin, end)
+
+    def _ask(self, begin: int, end: int) -> Any:
         options: dict[str, Any] = {"range": (begin, end)}
         # A weak tag never matches. The answer's own version is compared in any case.
         if (tag := self._version["e_tag"]) and not tag.startswith("W/"):
@@ -72,7 +86,39 @@ class RemoteSource(Source):
             raise changed(self.name) from None
         if _version_of(answer.meta) != self.version:
             raise changed(self.name)
-        return self._body(answer, begin, end)
+        return answer
+
+    def _resuming(self, answer: Any, begin: int, end: int) -> Iterator[bytes]:
+        """obstore resumes an answer only if it has an ETag, and only early in the request."""
+        asked, fruitless, last_byte = begin, 0, time.monotonic()
+        while True:
+            if tuple(answer.range) != (begin, end):
+                raise self._not_sent(begin, end)
+            broken = None
+            try:
+                for piece in self._pieces(answer):
+                    if (begin := begin + len(piece)) > end:
+                        break
+                    yield piece
+                    fruitless, last_byte = 0, time.monotonic()
+            except TransferError as error:
+                broken = error
+            if begin > end:
+                raise self._not_sent(asked, end)
+            if begin == end:
+                return
+            fruitless += 1
+            if fruitless > _MOST_FRUITLESS_TRIES or time.monotonic() - last_byte > PATIENCE_SECONDS:
+                raise broken or self._not_sent(begin, end)
+            # A break loses the piece that obstore was gathering, so take bytes as they come.
+            self._piece_bytes = 1
+            time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (fruitless - 1))
+            answer = self._ask(begin, end)
+
+    def _pieces(self, answer: Any) -> Iterator[bytes]:
+        pieces = iter(answer.stream(self._piece_bytes))
+        while piece := attempt(self.name, "read it", lambda: next(pieces, b"")):
+            yield piece
 
     def _get(self, options: dict[str, Any]) -> Any:
         def get(address: Address) -> Any:
@@ -89,17 +135,11 @@ class RemoteSource(Source):
                 self._address = self._renew()
         return get(self._address)
 
-    def _body(self, answer: Any, begin: int, end: int) -> Iterator[bytes]:
-        left = end - begin if tuple(answer.range) == (begin, end) else -1
-        pieces = iter(answer.stream(_PIECE_BYTES))
-        while left >= 0 and (piece := attempt(self.name, "read it", lambda: next(pieces, b""))):
-            if (left := left - len(piece)) >= 0:
-                yield piece
-        if left:
-            raise TransferError(
-                f"{printable(self.name)}: the server did not send bytes {begin:,} to {end:,} as it "
-                "was asked to."
-            )
+    def _not_sent(self, begin: int, end: int) -> TransferError:
+        return TransferError(
+            f"{printable(self.name)}: the server did not send bytes {begin:,} to {end:,} as it "
+            "was asked to."
+        )
 
 
 def _version_of(meta: dict[str, Any]) -> str:

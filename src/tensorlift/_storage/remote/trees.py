@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 from urllib.parse import quote, unquote, urlsplit
 
 from tensorlift._format.names import SUFFIX
-from tensorlift._storage.remote.client import attempt, obstore
+from tensorlift._storage.remote.client import PATIENCE_SECONDS, attempt, obstore
 from tensorlift._storage.remote.source import Address, RemoteSource
 from tensorlift._storage.remote.threads import side_by_side
 from tensorlift._storage.tree import Source, Tree
@@ -32,7 +32,7 @@ _CLIENT_KEYS = (
     *("proxy_url", "proxy_ca_certificate", "proxy_excludes"),
 )
 _RETRIES = {
-    "retry_timeout": timedelta(seconds=60),
+    "retry_timeout": timedelta(seconds=PATIENCE_SECONDS),
     "max_retries": 10,
     "backoff": {
         "init_backoff": timedelta(seconds=0.4),
