@@ -4,13 +4,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
 
-# Takes the bytes done so far. None where no bar is wanted.
+# What `progress=` takes: whether to show a bar, or a function of the bytes done and in all.
+Progress: TypeAlias = bool | Callable[[int, int], object]
+# Takes the bytes done so far. None where nobody wants to know.
 Reporter: TypeAlias = Callable[[int], None] | None
 
 
 @contextmanager
-def progress_bar(shown: bool, label: str, total: int) -> Iterator[Reporter]:
-    if not shown:
+def progress_bar(progress: Progress, label: str, total: int) -> Iterator[Reporter]:
+    if callable(progress):
+        yield _calling(progress, total)
+        return
+    if not progress:
         yield None
         return
     from tqdm.auto import tqdm
@@ -21,3 +26,17 @@ def progress_bar(shown: bool, label: str, total: int) -> Iterator[Reporter]:
             bar.update(done - bar.n)
 
         yield report
+
+
+def _calling(function: Callable[[int, int], object], total: int) -> Reporter:
+    """Its numbers only grow, also where a job passes over some bytes twice."""
+    reported = 0
+    function(reported, total)
+
+    def report(done: int) -> None:
+        nonlocal reported
+        if min(done, total) > reported:
+            reported = min(done, total)
+            function(reported, total)
+
+    return report

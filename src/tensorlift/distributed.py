@@ -18,9 +18,10 @@ from tensorlift._frameworks import Tensor
 from tensorlift._load.checkpoint import Checkpoint
 from tensorlift._load.into.match import IncompatibleKeys, Rename
 from tensorlift._load.request import Select
-from tensorlift._progress import progress_bar
+from tensorlift._progress import Progress, progress_bar
 from tensorlift._pump import IO
 from tensorlift._pump.settings import checked_io
+from tensorlift._save.older_weights import warn_of_older_weights
 from tensorlift._save.plan import DEFAULT_SHARD_BYTES, copy_metadata, lay_out
 from tensorlift._storage.destination import find_destination
 from tensorlift._storage.local.sink import LocalDestination
@@ -43,7 +44,7 @@ def load(
     select: Select = None,
     framework: str = "torch",
     verify: bool = False,
-    progress: bool = False,
+    progress: Progress = False,
     variant: str | None = None,
     store: Any = None,
     io: IO | None = None,
@@ -76,7 +77,7 @@ def load_into(
     rename: Rename = None,
     device: object = None,
     verify: bool = False,
-    progress: bool = False,
+    progress: Progress = False,
     variant: str | None = None,
     store: Any = None,
     io: IO | None = None,
@@ -109,7 +110,7 @@ def save(
     checksums: bool = False,
     durable: bool = True,
     wait: bool = True,
-    progress: bool = False,
+    progress: Progress = False,
     store: Any = None,
     io: IO | None = None,
 ) -> None:
@@ -144,6 +145,8 @@ def save(
         options: Any = {"max_shard_bytes": max_shard_bytes, "checksums": checksums}
         metadata = {**(metadata or {}), **held.ties} if held.ties else metadata
         layouts = lay_out(held.specs, metadata, destination, for_torch=True, **options)
+        if ranks.rank == 0:
+            warn_of_older_weights(destination, layouts)
         mine = (it for n, it in enumerate(layouts) if writer_of(n, ranks.world) == ranks.rank)
         with progress_bar(
             progress, "Saving", sum(it.size - it.data_start for it in mine)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.files import model_like, write_file, write_sharded
+from support.files import assert_same, model_like, read_as_transformers, write_file, write_sharded
+from support.fuse import mounted
 
 import tensorlift
 
@@ -72,12 +73,22 @@ def test_local_files(torchrun, tmp_path):
     scenarios += ["files_with_equal_headers_are_not_mixed", "tie_on_a_later_rank_drops_nothing"]
     scenarios += ["gloo_is_left_nothing_to_do_in_python", "interrupted_loads"]
     scenarios += ["interrupted_saves_leave_a_whole_checkpoint", "other_handlers_are_undisturbed"]
+    scenarios += ["progress_takes_a_function"]
     backend = "gloo" if torch.backends.cuda.is_built() else ""  # Left to torch, which takes gloo.
     scenarios += ["interrupt_while_the_disk_is_slow_commits_nothing"]
     scenarios += ["second_interrupt_between_steps_leaves_at_once"]
     scenarios += ["stuck_rank_is_named_when_time_runs_out", "files_of_a_failed_rank_are_not_blamed"]
     scenarios += ["one_rank_fails", "second_interrupt_leaves_at_once"]
     assert torchrun(2, tmp_path / "local", *scenarios, backend=backend) == 2
+
+
+def test_mounts_that_take_only_sequential_writes(torchrun, tmp_path):
+    (first := tmp_path / "renaming").mkdir()
+    (second := tmp_path / "not renaming").mkdir()
+    with mounted(first), mounted(second, renames="nothing"):
+        assert torchrun(2, tmp_path, "save_to_sequential_mounts") == 2
+    for folder in (first, second):
+        assert_same(read_as_transformers(folder / "behind/model"), TENSORS)
 
 
 def test_first_and_last_moments_of_a_call(torchrun, tmp_path):

@@ -1,6 +1,7 @@
 """Loads and saves across ranks, and who reads what."""
 
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -114,6 +115,22 @@ def names_on_some_ranks_only():
     distributed.save(own, FOLDER / "stages", max_shard_bytes=1 << 20)
     expected = {f"stage.{rank}": TENSORS["head"][rank:] for rank in range(WORLD)}
     assert_same(read_as_transformers(FOLDER / "stages"), expected | {"nothing": torch.ones(0)})
+
+
+def progress_takes_a_function():
+    calls = []
+    options = {"progress": lambda *numbers: calls.append(numbers)}
+    distributed.save(TENSORS, FOLDER / "progress", max_shard_bytes=1 << 20, **options)
+    assert calls[-1][0] == calls[-1][1] > 0
+    distributed.load(FOLDER / "progress", io=tensorlift.IO(cache="bypass"), **options)
+    assert calls[-1] == (sum(it.nbytes for it in TENSORS.values()),) * 2
+
+
+def save_to_sequential_mounts():
+    options = {"max_shard_bytes": 1 << 20, "checksums": True}
+    for mount in Path(LOCATION).glob("*/mount"):
+        distributed.save(TENSORS, mount / "model", **options)
+        assert_same(tensorlift.load(mount / "model", verify=True), TENSORS)
 
 
 def files_with_equal_headers_are_not_mixed():

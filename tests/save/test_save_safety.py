@@ -68,6 +68,11 @@ def check_whole(folder, had_old):
     return version
 
 
+def files_of_checkpoint(folder):
+    with tensorlift.open(folder) as checkpoint:
+        return set(map(os.path.basename, checkpoint.files))
+
+
 def check_next_save_clears_up(folder):
     save(folder, NEXT, 6, durable=False)
     shards = {f"model-0000{n}-of-00006.safetensors" for n in range(1, 7)}
@@ -174,6 +179,7 @@ def test_error_before_each_step(tmp_path, before, after, error):
             sys.setprofile(None)
         version = check_whole(folder, had_old=True)
         assert version == NEW or raised
+        assert not any(name.startswith(".") for name in files_of_checkpoint(folder))
         if (before, after) != (1, 3) and version == OLD:
             # A save that never got the lock may not remove its file.
             assert {name for name in os.listdir(folder) if not name.endswith(".lock")} == listed
@@ -181,6 +187,106 @@ def test_error_before_each_step(tmp_path, before, after, error):
         if next(calls) <= step:
             break
     assert step > 10
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 1), (3, 3), (3, 2)])
+def test_ctrl_c_before_each_step_finishes_the_commit_or_undoes_it(tmp_path, before, after):
+    folder, outcomes = tmp_path / "model", {}
+    for version, shards in {OLD: before, NEW: after}.items():
+        prepare(folder, shards)
+        outcomes[version] = set(os.listdir(folder))
+
+    def press_twice():
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+
+    versions = []
+    for step in itertools.count():
+        prepare(folder, before)
+        calls = at_call(step, press_twice)
+        try:
+            save(folder, NEW, after)
+        except KeyboardInterrupt:
+            versions.append(version_of(read_as_transformers(folder)))
+        else:
+            break
+        finally:
+            sys.setprofile(None)
+        # A save that never got the lock may not remove its file.
+        names = {it for it in os.listdir(folder) if versions[-1] == NEW or it[-5:] != ".lock"}
+        assert names == outcomes[versions[-1]]
+    assert next(calls) <= step  # No interrupt was swallowed.
+    assert versions == sorted(versions)
+    assert set(versions) == {OLD, NEW}
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize(("place", "shards"), [("step-200", 1), ("step-200/unet", 3)])
+def test_first_save_killed_before_each_step_leaves_no_folder(tmp_path, place, shards):
+    outcomes = []
+    for step in itertools.count():
+        (run := tmp_path / str(step)).mkdir()
+
+        def first_save(step=step, run=run):
+            at_call(step, kill_self)
+            save(run / place, NEW, shards, durable=False)
+
+        status = os.waitstatus_to_exitcode(os.waitpid(in_child(first_save), 0)[1])
+        outcomes.append(any(not name.startswith(".") for name in os.listdir(run)))
+        if outcomes[-1]:
+            assert version_of(read_as_transformers(run / place)) == NEW
+        save(run / place, NEXT, 1, durable=False)
+        assert [it.name for it in run.rglob("*")] == [*place.split("/"), "model.safetensors"]
+        if status != -signal.SIGKILL:
+            break
+    assert status == 0
+    assert outcomes == sorted(outcomes)
+    assert outcomes.count(False) > 10
+
+
+def test_killed_background_save_leaves_no_folder_and_the_next_step_clears_up(tmp_path):
+    def killed_while_writing():
+        os.fsync = lambda _: kill_self()
+        save(tmp_path / "step-200", NEW, 3, wait=False).result()
+
+    assert os.waitstatus_to_exitcode(os.waitpid(in_child(killed_while_writing), 0)[1]) < 0
+    assert {(it.name[:12], it.is_dir()) for it in tmp_path.iterdir()} == {(".tensorlift-", False)}
+    save(tmp_path / "step-300", NEXT, 3)
+    assert os.listdir(tmp_path) == ["step-300"]
+
+
+@pytest.mark.parametrize("made", ["run", "run/step"])
+def test_folder_that_is_made_during_a_first_save_keeps_its_files(tmp_path, made):
+    writer = open_writer(folder := tmp_path / "run/step")
+    (tmp_path / made).mkdir(parents=True)
+    (tmp_path / made / "config.json").write_text("{}")
+    save(tmp_path / made, OLD, 1, stem="optimizer")
+    writer.close()
+    assert version_of(read_as_transformers(folder)) == NEW
+    assert {"config.json", "optimizer.safetensors"} < set(os.listdir(tmp_path / made))
+    assert not list(tmp_path.rglob(".tensorlift-*"))
+
+
+def test_later_save_waits_for_a_first_save_even_if_the_folder_is_made_meanwhile(tmp_path):
+    writer = open_writer(folder := tmp_path / "run/step")
+    folder.mkdir(parents=True)
+    with pytest.raises(tensorlift.SafetensorError, match="has a Writer open"):
+        save(folder, NEXT, 3)
+    rival = in_child(lambda: save(folder, NEXT, 3))
+    time.sleep(0.3)
+    writer.close()
+    assert os.waitpid(rival, 0)[1] == 0
+    assert version_of(tensorlift.load(folder)) == NEXT
+
+
+@pytest.mark.parametrize("path", ["link/a/b/", "link/../real/./a", "a/../b", "a/."])
+def test_first_save_to_an_odd_path(tmp_path, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("real")
+    os.symlink("real", "link")
+    save(path, NEW, 3)
+    assert version_of(tensorlift.load(path)) == NEW
+    assert not list(tmp_path.rglob(".tensorlift-*"))
 
 
 def test_filesystem_without_hard_links(tmp_path, monkeypatch):
@@ -357,7 +463,9 @@ def test_ctrl_c_at_any_line_lets_its_handler_save(tmp_path):
         lines = itertools.count()
 
         def trace(frame, event, _, line=line, lines=lines):
-            if not frame.f_code.co_filename.endswith(("lock.py", "sink.py")):
+            if not frame.f_code.co_filename.endswith(
+                ("lock.py", "sink.py", "staging.py", "replacement.py")
+            ):
                 return None
             if event == "line" and frame.f_code.co_name != "__del__" and next(lines) == line:
                 raise KeyboardInterrupt

@@ -114,6 +114,19 @@ def test_ctrl_c_ends_a_stalled_upload(s3, tensors):
     assert s3.names() == []
 
 
+def test_ctrl_c_during_the_commit_lets_it_finish(s3):
+    def fault(request):
+        if request.method == "PUT" and "index" in request.path:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    tensorlift.save({"w": torch.ones(1)}, s3.url)
+    s3.proxy.fault = fault
+    with pytest.raises(KeyboardInterrupt):
+        tensorlift.save(new := {"a": torch.ones(1), "b": torch.ones(2)}, s3.url, max_shard_bytes=1)
+    assert_same(tensorlift.load(s3.url), new)
+    assert len(s3.names()) == 3
+
+
 def test_url_in_a_path_object_is_not_a_local_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(FileNotFoundError, match="as a str"):

@@ -7,7 +7,7 @@ finishes the writes that it has begun.
 import errno
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import TypeAlias
 
@@ -20,12 +20,15 @@ from tensorlift._frameworks import Block
 from tensorlift._os.files import sync_file
 from tensorlift._pump import IO, File, crc32c, extend_checksum
 from tensorlift._save.copier import Copier
-from tensorlift._storage.local.sink import LocalDestination
+from tensorlift._storage.local.sink import LocalDestination, SequentialFile
 from tensorlift._storage.remote.sink import BucketDestination, BucketSink
 from tensorlift._storage.remote.upload import Upload
 from tensorlift.errors import TransferError, _system_error
 
 Gathered: TypeAlias = Callable[[], Iterable[tuple[int, str, torch.Tensor]]]
+_Fed: TypeAlias = Upload | SequentialFile
+
+_SAME_FOLDER = "Every rank must see the same folder"
 
 
 def save_locally(
@@ -42,37 +45,53 @@ def save_locally(
         sink = None
         if ranks.rank == 0:
             sink = held.enter_context(closing(destination.open(layouts, durable)))
-        paths = ranks.gather(sink and sink.paths)[0]
-        own = _own_files(ranks, layouts)
-        with _looking_for_files(ranks):
-            files = {
-                n: held.enter_context(closing(_open(paths[n], layouts[n], destination.name)))
-                for n in own
-            }
-        copier = Copier(io, checksums=checksums, durable=durable)
-        copier.checksums = {name: 0 for number in own for name in layouts[number].entries}
-        offsets = {number: layouts[number].data_start for number in own}
-        for number, name, content in gathered():
-            block = Block(content, content.data_ptr(), content.nbytes, scratch=True)
-            copier.put(files[number], offsets[number], name, block)
-            offsets[number] += content.nbytes
-        copier.run()
-        copier.seal(list(files.values()), [layouts[n].header(copier.checksums) for n in own])
-        for file in files.values() if durable else ():
-            sync_file(file.fileno())
-        for file in files.values():
-            file.close()  # A network filesystem shows the bytes to others from then on.
+        sequential, paths = ranks.gather(sink and (sink.sequential, sink.paths))[0]
+        if sequential:
+            sums = _checksums(ranks, layouts, gathered, checksums)
+
+            def begin(number: int) -> SequentialFile:
+                path, mode = paths[number]
+                return SequentialFile(path, mode, destination.name, durable)
+
+            _feed(ranks, layouts, gathered, sums, begin)
+        else:
+            own = _own_files(ranks, layouts)
+            with _looking_for_files(ranks):
+                files = {
+                    n: held.enter_context(closing(_open(paths[n][0], layouts[n], destination.name)))
+                    for n in own
+                }
+            _fill(files, layouts, gathered, Copier(io, checksums=checksums, durable=durable))
+            for file in files.values() if durable else ():
+                sync_file(file.fileno())
+            for file in files.values():
+                file.close()  # A network filesystem shows the bytes to others from then on.
         ranks.gather()
         ranks.gather()  # A rank that was interrupted while it waited for the disks says so now.
         if sink:
+            if sequential and not all(os.path.exists(path) for path, _ in paths):
+                raise _system_error(errno.ENOENT, "saving", destination.name, _SAME_FOLDER)
             sink.commit()
+
+
+def _fill(
+    files: Mapping[int, File], layouts: Sequence[Layout], gathered: Gathered, copier: Copier
+) -> None:
+    copier.checksums = {name: 0 for number in files for name in layouts[number].entries}
+    offsets = {number: layouts[number].data_start for number in files}
+    for number, name, content in gathered():
+        block = Block(content, content.data_ptr(), content.nbytes, scratch=True)
+        copier.put(files[number], offsets[number], name, block)
+        offsets[number] += content.nbytes
+    copier.run()
+    copier.seal(list(files.values()), [layouts[n].header(copier.checksums) for n in files])
 
 
 def _open(path: str, layout: Layout, location: str) -> File:
     try:
         return File.adopt(location, os.open(path, os.O_WRONLY), layout.size)
     except OSError as error:
-        cause = "Every rank must see the same folder" if error.errno == errno.ENOENT else None
+        cause = _SAME_FOLDER if error.errno == errno.ENOENT else None
         raise _system_error(error.errno or errno.EIO, "saving", location, cause) from None
 
 
@@ -83,34 +102,11 @@ def save_to_bucket(
     gathered: Gathered,
     checksums: bool,
 ) -> None:
-    own = _own_files(ranks, layouts)
-    sums = {name: 0 for number in own for name in layouts[number].entries}
-    for _, name, content in gathered() if checksums else ():  # They stand before the data.
-        sums[name] = extend_checksum(sums[name], crc32c(content.numpy().data), content.nbytes)
-
+    sums = _checksums(ranks, layouts, gathered, checksums)
     first = BucketSink(bucket, layouts) if ranks.rank == 0 else None
     names = ranks.gather(first and first.names)[0]
     with closing(first or BucketSink(bucket, layouts, names)) as sink:
-        with ExitStack() as held:
-            unstarted, uploads = deque(own), list[Upload]()
-
-            def begin_up_to(number: int) -> None:  # A file of empty tensors brings no bytes.
-                while unstarted and unstarted[0] <= number:
-                    if uploads:
-                        uploads.pop().finish()
-                    upload = held.enter_context(
-                        closing(sink.begin(unstarted[0], ranks.look_around))
-                    )
-                    upload.feed(layouts[unstarted.popleft()].header(sums))
-                    uploads.append(upload)
-
-            for number, _, content in gathered():
-                begin_up_to(number)
-                uploads[0].feed(content.numpy().tobytes())
-            begin_up_to(len(layouts))
-            ranks.gather()  # The end of a lone file is its commit.
-            if uploads:
-                uploads.pop().finish()
+        _feed(ranks, layouts, gathered, sums, lambda number: sink.begin(number, ranks.look_around))
         ranks.gather()
         with _looking_for_files(ranks):
             if first and ranks.world > 1:
@@ -120,6 +116,43 @@ def save_to_bucket(
         ranks.gather()  # Rank 0 commits only once no rank can remove its shards.
         if first:
             sink.commit()
+
+
+def _checksums(
+    ranks: Ranks, layouts: Sequence[Layout], gathered: Gathered, wanted: bool
+) -> dict[str, int]:
+    """A pass of its own, for files that are written from front to back: they precede the data."""
+    sums = {name: 0 for number in _own_files(ranks, layouts) for name in layouts[number].entries}
+    for _, name, content in gathered() if wanted else ():
+        sums[name] = extend_checksum(sums[name], crc32c(content.numpy().data), content.nbytes)
+    return sums
+
+
+def _feed(
+    ranks: Ranks,
+    layouts: Sequence[Layout],
+    gathered: Gathered,
+    sums: Mapping[str, int],
+    begin: Callable[[int], _Fed],
+) -> None:
+    """Writes this rank's files from front to back, one after the other."""
+    with ExitStack() as held:
+        unstarted, current = deque(_own_files(ranks, layouts)), list[_Fed]()
+
+        def begin_up_to(number: int) -> None:  # A file of empty tensors brings no bytes.
+            while unstarted and unstarted[0] <= number:
+                if current:
+                    current.pop().finish()
+                current.append(held.enter_context(closing(begin(unstarted[0]))))
+                current[0].feed(layouts[unstarted.popleft()].header(sums))
+
+        for number, _, content in gathered():
+            begin_up_to(number)
+            current[0].feed(content.numpy().tobytes())
+        begin_up_to(len(layouts))
+        ranks.gather()  # In a bucket, the end of a lone file is its commit.
+        if current:
+            current.pop().finish()
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from tensorlift._frameworks import Tensor
 from tensorlift._load.checkpoint import READ_AHEAD_BYTES, Checkpoint
 from tensorlift._load.into.match import IncompatibleKeys, Rename
 from tensorlift._load.request import Select
+from tensorlift._progress import Progress
 from tensorlift._pump import IO
 from tensorlift._pump.settings import checked_io
 from tensorlift._storage.resolve import Location, resolve
@@ -37,7 +38,7 @@ def load(
     select: Select = None,
     framework: str = "torch",
     verify: bool = False,
-    progress: bool = False,
+    progress: Progress = False,
     variant: str | None = None,
     store: Any = None,
     io: IO | None = None,
@@ -53,7 +54,8 @@ def load(
             is all, in the order of the data.
         framework: "torch", "numpy" or "jax".
         verify: Checks each tensor against its stored checksum, and raises where there is none.
-        progress: Shows a progress bar on standard error.
+        progress: True shows a bar on standard error. A function is called with the bytes done and
+            the bytes in all.
     """
     with open(location, variant=variant, store=store, io=io) as checkpoint:
         return checkpoint.load(
@@ -75,7 +77,7 @@ def stream(
     select: Select = None,
     framework: str = "torch",
     verify: bool = False,
-    progress: bool = False,
+    progress: Progress = False,
     variant: str | None = None,
     store: Any = None,
     io: IO | None = None,
@@ -109,7 +111,7 @@ def load_into(
     rename: Rename = None,
     device: object = None,
     verify: bool = False,
-    progress: bool = False,
+    progress: Progress = False,
     variant: str | None = None,
     store: Any = None,
     io: IO | None = None,

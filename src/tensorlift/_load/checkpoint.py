@@ -15,7 +15,7 @@ from tensorlift._load.into.target import Target
 from tensorlift._load.plan import CacheUse, LoadPlan, Planner, Route
 from tensorlift._load.request import Request, Select
 from tensorlift._load.run import LoadRun, Run
-from tensorlift._progress import Reporter, progress_bar
+from tensorlift._progress import Progress, Reporter, progress_bar
 from tensorlift._pump import IO
 from tensorlift._pump.native import pinning_ring
 from tensorlift._pump.settings import choose_settings
@@ -129,7 +129,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         select: Select = None,
         framework: str = "torch",
         verify: bool = False,
-        progress: bool = False,
+        progress: Progress = False,
     ) -> dict[str, Tensor]:
         """Loads tensors. The arguments are those of `tensorlift.load`."""
         started, planner = time.perf_counter(), Planner(self._io)
@@ -153,7 +153,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         select: Select = None,
         framework: str = "torch",
         verify: bool = False,
-        progress: bool = False,
+        progress: Progress = False,
     ) -> Generator[tuple[str, Tensor], None, None]:
         """Yields tensors as they arrive. The arguments are those of `tensorlift.stream`."""
         if not isinstance(read_ahead_bytes, numbers.Real) or not read_ahead_bytes >= 0:
@@ -187,7 +187,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         rename: Rename = None,
         device: object = None,
         verify: bool = False,
-        progress: bool = False,
+        progress: Progress = False,
     ) -> IncompatibleKeys:
         """Fills tensors in place. The arguments are those of `tensorlift.load_into`."""
         started, planner = time.perf_counter(), Planner(self._io)
@@ -242,8 +242,8 @@ def _pinning_early(
     return nullcontext()
 
 
-def _showing(progress: bool, plan: LoadPlan) -> AbstractContextManager[Reporter]:
-    return progress_bar(progress, "Loading", plan.nbytes) if progress else nullcontext()
+def _showing(progress: Progress, plan: LoadPlan) -> AbstractContextManager[Reporter]:
+    return nullcontext() if progress is False else progress_bar(progress, "Loading", plan.nbytes)
 
 
 def _report_of(planner: Planner, request: Request, plan: LoadPlan, started: float) -> Report:

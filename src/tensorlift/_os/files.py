@@ -5,9 +5,11 @@ import errno
 import fcntl
 import os
 
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_KERNEL_ENOTSUPP = 524  # It has no name outside the kernel, but Lustre and NFS let it through.
+NOT_SUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, _KERNEL_ENOTSUPP)
+_NO_LOCKS = (errno.ENOLCK, *NOT_SUPPORTED)
 # A folder that we may not read, or a filesystem that does not sync folders.
-_NO_FOLDER_SYNC = (errno.EACCES, errno.EINVAL, errno.EOPNOTSUPP)
+_NO_FOLDER_SYNC = (errno.EACCES, *NOT_SUPPORTED)
 
 
 def open_for_reading(path: str) -> int:
@@ -36,13 +38,33 @@ def write_at(descriptor: int, content: memoryview, offset: int) -> None:
         content, offset = content[written:], offset + written
 
 
+def write_all(descriptor: int, content: memoryview) -> None:
+    while content:
+        content = content[os.write(descriptor, content) :]
+
+
+def create_file(path: str, mode: int | None) -> int:
+    """A new file's descriptor, for writing. With no mode the kernel applies the umask."""
+    descriptor = os.open(
+        path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else mode
+    )
+    if mode is not None:
+        set_mode(descriptor, mode)
+    return descriptor
+
+
 def set_mode(descriptor: int, mode: int) -> None:
     with contextlib.suppress(OSError):  # Not every filesystem has modes.
         os.fchmod(descriptor, mode)
 
 
 def sync_file(descriptor: int) -> None:
-    os.fsync(descriptor)
+    """Makes a file's content durable, where the filesystem can."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in NOT_SUPPORTED:
+            raise
 
 
 def sync_folder(path: str) -> None:
@@ -58,9 +80,9 @@ def sync_folder(path: str) -> None:
             raise
 
 
-def open_lock_file(path: str, *, create: bool) -> int:
+def open_lock_file(path: str, *, create: bool, writable: bool) -> int:
     """Follows no link. With `create`, the file must not exist yet."""
-    flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
+    flags = (os.O_RDWR if writable else os.O_RDONLY) | os.O_NOFOLLOW | os.O_NONBLOCK
     return os.open(path, flags | (os.O_CREAT | os.O_EXCL if create else 0), 0o600)
 
 

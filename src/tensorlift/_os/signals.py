@@ -1,4 +1,4 @@
-"""Catching what a signal's handler raises, wherever the main thread happens to be."""
+"""Putting off a signal's handler, or what it raises, wherever the main thread happens to be."""
 
 import contextlib
 import ctypes
@@ -25,13 +25,39 @@ def intercepting(holds: Callable[[BaseException], bool]) -> Iterator[None]:
 
         return guarded
 
+    with _wrapping_handlers(guarding):
+        yield
+
+
+@contextlib.contextmanager
+def deferring_signals() -> Iterator[None]:
+    """Handlers run only after the block, once for each signal that came meanwhile."""
+    pending: dict[object, Callable[[], object]] = {}
+
+    def noting(handler: Callable[..., object]) -> Callable[..., None]:
+        def note(number: object, frame: object) -> None:
+            pending[number] = lambda: handler(number, frame)
+
+        return note
+
+    try:
+        with _wrapping_handlers(noting):
+            yield
+    finally:
+        with contextlib.ExitStack() as handlers:
+            for call in reversed(pending.values()):
+                handlers.callback(call)
+
+
+@contextlib.contextmanager
+def _wrapping_handlers(wrap: Callable[[Any], Callable[..., None]]) -> Iterator[None]:
     on_main_thread = threading.current_thread() is threading.main_thread()
     with contextlib.ExitStack() as restoring:
         for number in signal.valid_signals() if on_main_thread else ():
             if callable(handler := signal.getsignal(number)):
-                guarded = guarding(handler)
-                restoring.callback(_exchange_handler, number, guarded, handler)
-                _exchange_handler(number, handler, guarded)
+                wrapped = wrap(handler)
+                restoring.callback(_exchange_handler, number, wrapped, handler)
+                _exchange_handler(number, handler, wrapped)
         yield
 
 

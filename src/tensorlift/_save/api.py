@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 from tensorlift._format.header import IN_MEMORY
 from tensorlift._format.layout import Layout
 from tensorlift._frameworks import Outgoing, state_of
-from tensorlift._progress import progress_bar
+from tensorlift._progress import Progress, progress_bar
 from tensorlift._pump import IO, File
 from tensorlift._pump.settings import checked_io
 from tensorlift._save.background import save_in_background
@@ -40,7 +40,7 @@ def save(
     checksums: bool = ...,
     durable: bool = ...,
     wait: Literal[False],
-    progress: bool = ...,
+    progress: Progress = ...,
     store: Any = ...,
     io: IO | None = ...,
 ) -> Future[None]: ...
@@ -56,7 +56,7 @@ def save(
     checksums: bool = ...,
     durable: bool = ...,
     wait: bool = ...,
-    progress: bool = ...,
+    progress: Progress = ...,
     store: Any = ...,
     io: IO | None = ...,
 ) -> Future[None] | None: ...
@@ -71,7 +71,7 @@ def save(
     checksums: bool = False,
     durable: bool = True,
     wait: bool = True,
-    progress: bool = False,
+    progress: Progress = False,
     store: Any = None,
     io: IO | None = None,
 ) -> Future[None] | None:
@@ -88,7 +88,8 @@ def save(
         checksums: Keeps a CRC32C of each tensor, for `load(verify=True)`.
         durable: Syncs the data to the disk before it is published.
         wait: With False, copies the checkpoint to host memory and returns a future.
-        progress: Shows a progress bar on standard error.
+        progress: True shows a bar on standard error. A function is called with the bytes done and
+            the bytes in all.
         store: An obstore store, in which the location is then a key.
         io: Tuning. The defaults are the fast settings.
     """

@@ -9,6 +9,7 @@ from tensorlift._format.layout import Layout, Spec
 from tensorlift._frameworks import Outgoing, UnsupportedError, borrow
 from tensorlift._plan.shards import split_into_shards
 from tensorlift._pump import IO
+from tensorlift._save.older_weights import warn_of_older_weights
 from tensorlift._storage.sink import Destination, Sink
 from tensorlift._text import printable, quoted
 
@@ -28,6 +29,7 @@ class SavePlan(NamedTuple):
         return sum(layout.size - layout.data_start for layout in self.layouts)
 
     def open_sink(self) -> Sink:
+        warn_of_older_weights(self.destination, self.layouts)
         return self.destination.open(self.layouts, self.durable)
 
 

@@ -14,10 +14,11 @@ from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.entries import MAX_RANK
 from tensorlift._format.layout import Spec
 from tensorlift._frameworks import UnsupportedError, declare
-from tensorlift._progress import progress_bar
+from tensorlift._progress import Progress, progress_bar
 from tensorlift._pump import IO, File
 from tensorlift._pump.settings import checked_io
 from tensorlift._save.copier import PART_BYTES, Copier
+from tensorlift._save.older_weights import warn_of_older_weights
 from tensorlift._save.plan import (
     DEFAULT_SHARD_BYTES,
     borrow_tensor,
@@ -55,7 +56,7 @@ class Writer:
         variant: str | None = None,
         checksums: bool = False,
         durable: bool = True,
-        progress: bool = False,
+        progress: Progress = False,
         store: Any = None,
         io: IO | None = None,
     ) -> None:
@@ -89,6 +90,7 @@ class Writer:
         self._published = False
         self._lock = threading.Lock()
 
+        warn_of_older_weights(destination, self._layouts)
         with ExitStack() as held:
             self._sink = held.enter_context(closing(destination.open(self._layouts, durable)))
             self._sink.keep_between_calls()

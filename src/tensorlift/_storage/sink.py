@@ -7,6 +7,7 @@ from typing import Protocol
 from tensorlift._format.layout import Layout
 from tensorlift._format.names import Naming
 from tensorlift._pump import File
+from tensorlift._storage.tree import Tree
 
 
 class Content(Protocol):
@@ -45,6 +46,8 @@ class Sink(ABC):
 class Destination(ABC):
     name: str  # For messages.
     naming: Naming | None = None  # Of a folder's files. None where the save is one file.
+    tree: Tree  # Where it has a `naming`: what holds the folder,
+    key: str  # and the folder's key there.
 
     @abstractmethod
     def open(self, layouts: Sequence[Layout], durable: bool) -> Sink: ...

@@ -6,12 +6,14 @@ import itertools
 import os
 import shutil
 import stat
+from collections.abc import Iterable
+from pathlib import PurePath
 
-from tensorlift._os.files import set_mode, sync_file, sync_folder
+from tensorlift._os.files import NOT_SUPPORTED, create_file, sync_file, sync_folder
 from tensorlift._storage.local.source import LocalTree
 from tensorlift.errors import FormatError
 
-_NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EXDEV)
+_NO_HARD_LINKS = (errno.EPERM, errno.EACCES, errno.EMLINK, errno.EXDEV, *NOT_SUPPORTED)
 
 
 class Folder:
@@ -28,16 +30,31 @@ class Folder:
         with os.scandir(self._path) as entries:
             return [entry.name for entry in itertools.islice(entries, most)]
 
-    def make(self) -> None:
-        path = self._path.rstrip("/")
-        while path and not os.path.lexists(path):
-            self._made.append(path)
-            path = os.path.dirname(path)
-        try:
-            os.makedirs(self._path, exist_ok=True)
-        except FileExistsError:
+    def real_path(self) -> str:
+        return os.path.realpath(self._path)
+
+    def missing(self) -> list[str]:
+        """The folders that `make` would make, from this one upwards."""
+        path, missing = str(PurePath(self._path)), []
+        while True:
+            try:
+                os.lstat(path)
+                break
+            except FileNotFoundError:
+                missing.append(path)
+                path = os.path.dirname(path)
+        if not os.path.isdir(path):
             cause = "Not a directory (only a name that ends in .safetensors is saved as one file)"
-            raise NotADirectoryError(errno.ENOTDIR, cause) from None
+            raise NotADirectoryError(errno.ENOTDIR, cause)
+        return missing
+
+    def nearest_existing(self) -> "Folder":
+        missing = self.missing()
+        return Folder(os.path.dirname(missing[-1]), self.durable) if missing else self
+
+    def make(self) -> None:
+        self._made = self.missing()
+        os.makedirs(self._path, exist_ok=True)
         for made in self._made:
             self._sync_folder(os.path.dirname(made))
 
@@ -65,12 +82,7 @@ class Folder:
         return status.st_mode & 0o777
 
     def create(self, name: str, mode: int | None) -> int:
-        """A new file's descriptor. With no mode the kernel applies the umask."""
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        descriptor = os.open(self.path(name), flags, 0o666 if mode is None else mode)
-        if mode is not None:
-            set_mode(descriptor, mode)
-        return descriptor
+        return create_file(self.path(name), mode)
 
     def settle(self, descriptor: int) -> None:
         """Raises any write error that is still to come."""
@@ -104,6 +116,12 @@ class Folder:
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.path(name))
+
+    def discard(self, names: Iterable[str]) -> None:
+        """Removes what it can. Some mounts allow no removal at all."""
+        for name in names:
+            with contextlib.suppress(OSError):
+                os.unlink(self.path(name))
 
     def sync(self) -> None:
         """Makes the changes of names so far reach the disk before any later one."""

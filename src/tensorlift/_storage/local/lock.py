@@ -40,10 +40,12 @@ class SaveLock:
     The lock is on an open file, so it also ends with this object and with the process.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, write_once: bool) -> None:
+        """With `write_once` the file cannot grow, so notes last only as long as this object."""
         self.inherited = False  # Whether the file was there before.
         self.lasting = False  # Whether it is held between calls, as a Writer's is.
         self._path = path
+        self._unwritten_notes = b"" if write_once else None
         self._thread: threading.Thread | None = threading.current_thread()
         self._file: io.FileIO | None = None
         self._locked = False
@@ -81,12 +83,17 @@ class SaveLock:
         self._thread = None
 
     def read_note(self) -> bytes:
-        return files.read_at(self._descriptor, os.fstat(self._descriptor).st_size, 0)
+        written = files.read_at(self._descriptor, os.fstat(self._descriptor).st_size, 0)
+        return written + (self._unwritten_notes or b"")
 
     def add_note(self, note: bytes, durable: bool) -> None:
         """Each note ends with the name of this kernel."""
+        note = b"\n".join([b"", note, _kernel()])
+        if self._unwritten_notes is not None:
+            self._unwritten_notes += note
+            return
         with open(self._descriptor, "ab", closefd=False) as file:
-            file.write(b"\n".join([b"", note, _kernel()]))
+            file.write(note)
         if durable:
             files.sync_file(self._descriptor)
 
@@ -110,21 +117,30 @@ class SaveLock:
         return self._file.fileno()
 
     def _open(self, create: bool) -> None:
+        writable = self._unwritten_notes is None
         while True:
-            if create:
-                with contextlib.suppress(FileExistsError):
-                    self._file = io.FileIO(files.open_lock_file(self._path, create=True), "r+")
-                    self._share_like_folder()
-                    return
+            made = False
+            with contextlib.suppress(FileExistsError):
+                if create and writable:
+                    self._file = self._open_file(create=True, writable=True)
+                    return self._share_like_folder()
+                if create:
+                    with open(files.create_file(self._path, None), "wb") as file:
+                        file.write(_kernel())
+                    made = True
             try:
-                self._file = io.FileIO(files.open_lock_file(self._path, create=False), "r+")
-                self.inherited = True
-                return
+                self._file = self._open_file(create=False, writable=writable)
+                self.inherited = not made
+                return None
             except FileNotFoundError:
                 if not create:
                     raise
             except PermissionError:
                 raise PermissionError(errno.EACCES, f"Another user holds {self._path!r}") from None
+
+    def _open_file(self, *, create: bool, writable: bool) -> io.FileIO:
+        descriptor = files.open_lock_file(self._path, create=create, writable=writable)
+        return io.FileIO(descriptor, "r+" if writable else "r")
 
     def _share_like_folder(self) -> None:
         """Whoever may replace the checkpoint must be able to wait for its lock."""

@@ -1,37 +1,27 @@
-"""Replacing a local checkpoint whole or not at all.
+"""Saving to a local path: writing the files, and choosing how they are committed.
 
-New files are written under hidden names, and their first eight bytes last, so a half-written one
-never loads. Then one rename or one removal is the commit:
-
-One file      Rename it into place (commit). In a folder, then remove the old index.
-Shards        1. If the live index names none of the new shards' names, rename them into place.
-                 Otherwise publish an index of the hidden names (commit), and then give each shard
-                 its usual name as well.
-              2. Publish the index of the usual names (commit, if step 1 was not).
-              3. Remove an old single file. That wins over an index, so this is then the commit.
-
-A sweep (see `sweep.py`) then removes what is obsolete.
+A half-written file never loads: its first eight bytes are written last, or, on a mount that takes
+only sequential writes, it is too short. The commit is that of `replacement.py`, `new_folder.py` or
+`in_place.py`.
 """
 
 import contextlib
-import errno
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
-from tensorlift._format.index import encode_index
 from tensorlift._format.layout import Layout
-from tensorlift._format.names import SUFFIX, Naming
+from tensorlift._format.names import Naming
+from tensorlift._os.files import create_file, sync_file, write_all
+from tensorlift._os.signals import deferring_signals
 from tensorlift._pump import File
 from tensorlift._storage.local.folder import Folder
-from tensorlift._storage.local.lock import SaveLock
-from tensorlift._storage.local.sweep import (
-    LOCK_SUFFIX,
-    hidden_prefix,
-    note_files,
-    sweep,
-    sweep_abandoned,
-)
+from tensorlift._storage.local.in_place import InPlace
+from tensorlift._storage.local.mount import probe_mount
+from tensorlift._storage.local.new_folder import NewFolder, wait_for_first_saves
+from tensorlift._storage.local.replacement import Replacement
+from tensorlift._storage.local.source import LocalTree
+from tensorlift._storage.local.staging import LocalSave, Staging
+from tensorlift._storage.local.sweep import hidden_prefix
 from tensorlift._storage.sink import Content, Destination, Sink
 from tensorlift.errors import SafetensorError, _system_error
 
@@ -39,16 +29,37 @@ from tensorlift.errors import SafetensorError, _system_error
 class LocalDestination(Destination):
     def __init__(self, path: str, naming: Naming | None) -> None:
         self.name, self.naming = path, naming
+        self.tree, self.key = LocalTree(), path
 
     def open(self, layouts: Sequence[Layout], durable: bool) -> "LocalSink":
-        return LocalSink(self, layouts, durable)
+        with _errors(self.name):
+            return LocalSink(_choose_staging(self._describe(layouts, durable)))
+
+    def _describe(self, layouts: Sequence[Layout], durable: bool) -> LocalSave:
+        if self.naming:
+            folder, single = Folder(self.name, durable), self.naming.single
+            names, existing = self.naming.shards(len(layouts)), folder.nearest_existing()
+        else:
+            path, single = os.path.split(self.name)
+            names, folder = [single], Folder(path, durable)
+            existing = folder
+        mount = probe_mount(existing, f"{hidden_prefix(single)}-{os.urandom(4).hex()}")
+        by_name = dict(zip(names, layouts, strict=True))
+        return LocalSave(self.name, folder, self.naming, single, by_name, mount)
 
 
-class _Staged(NamedTuple):
-    hidden: str
-    name: str
-    layout: Layout
-    file: File
+def _choose_staging(save: LocalSave) -> Staging:
+    if not save.mount.renames:
+        return InPlace(save)
+    if not save.naming:
+        return Replacement(save)
+    wait_for_first_saves(save)
+    missing = save.folder.missing()
+    if any(os.path.basename(path) == os.pardir for path in missing):
+        save.folder.make()  # Such a path leads nowhere until its folders exist.
+    elif missing:
+        return NewFolder(save, Folder(os.path.dirname(missing[-1]), save.folder.durable))
+    return Replacement(save)
 
 
 class LocalSink(Sink):
@@ -56,150 +67,117 @@ class LocalSink(Sink):
 
     _open = False
 
-    def __init__(
-        self, destination: LocalDestination, layouts: Sequence[Layout], durable: bool
-    ) -> None:
-        self._location, self._naming = destination.name, destination.naming
-        if self._naming:
-            path, self._single = self._location, self._naming.single
-            names = self._naming.shards(len(layouts))
-        else:
-            path, self._single = os.path.split(self._location)
-            names = [self._single]
-        self._prefix = hidden_prefix(self._single)
-        self._token = f"{self._prefix}-{os.urandom(4).hex()}"
-        self._staged: list[_Staged] = []
-        self._old_shards: set[str] = set()
-        with self._errors():
-            self._folder = Folder(path, durable)
-            self._lock = SaveLock(self._folder.path(self._prefix + LOCK_SUFFIX))
-            self._open = True
-            try:
-                self._begin(dict(zip(names, layouts, strict=True)))
-            except BaseException:
-                self.close()
-                raise
+    def __init__(self, staging: Staging) -> None:
+        self._staging, self._save = staging, staging.save
+        self._unwritten: Content | None = None
+        self.sequential = self._save.mount.sequential  # Then its files are not made beforehand.
+        self.files: list[File] = []
+        self._open = True
+        try:
+            staging.begin()
+            if not self.sequential:
+                self._create_files()
+        except BaseException:
+            self.close()
+            raise
 
     @property
-    def paths(self) -> list[str]:
-        """Of its files, for other processes that write them."""
-        return [self._folder.path(staged.hidden) for staged in self._staged]
+    def paths(self) -> list[tuple[str, int | None]]:
+        """Of its files, each with its mode, for other processes that write them."""
+        staging = self._staging
+        return list(zip(map(staging.folder.path, staging.names), staging.modes, strict=True))
 
     def hand_over(self) -> None:
-        self._lock.hand_over()
+        self._staging.lock.hand_over()
 
     def keep_between_calls(self) -> None:
-        self._lock.lasting = True
+        self._staging.lock.lasting = True
 
     def write(self, content: Content) -> None:
-        content.write_into(self.files)
+        if not self.sequential:
+            content.write_into(self.files)
+        elif self._save.mount.renames:
+            self._write_sequentially(content)
+        else:
+            self._unwritten = content  # Under their final names, writing them is the commit.
 
     def commit(self) -> None:
-        with self._errors():
-            for staged in self._staged:
-                self._folder.settle(staged.file.fileno())
-            self._check_staged()
-            if self._naming:
-                files = [(name, name) for name in sorted(self._old_shards)]
-                files += [(staged.name, staged.hidden) for staged in self._staged]
-                note_files(self._folder, self._lock, [f for f in files if f[0] != self._single])
-            if self._naming and len(self._staged) > 1:
-                self._commit_shards(self._naming.index)
-            else:
-                self._commit_file(self._naming.index if self._naming else None)
+        if self._unwritten:
+            self._write_sequentially(self._unwritten)
+        with _errors(self._save.location):
+            for file in self.files:
+                self._staging.folder.settle(file.fileno())
+                file.close()
+            self._staging.check_staged()
+            # A folder's commit has several steps, so Ctrl-C waits for the last.
+            with deferring_signals() if self._save.naming else contextlib.nullcontext():
+                try:
+                    self._staging.commit()
+                finally:
+                    self.close()
 
     def close(self) -> None:
-        swept = False
+        self._unwritten = None
         try:
-            for staged in self._staged:
-                staged.file.close()
-            # The save's outcome stands either way, and the next save sweeps again.
-            with contextlib.suppress(OSError):
-                if self._lock.held and self._naming:
-                    sweep(self._folder, self._prefix, self._lock)
-                elif self._lock.held:
-                    self._folder.remove(self._hidden_name(1))
-                swept = True
+            for file in self.files:
+                file.close()
         finally:
-            self._lock.release(keep_note=not swept)
+            self._staging.close()
             self._open = False
-            self._folder.unmake_if_empty()
+            self._save.folder.unmake_if_empty()
 
     def __del__(self) -> None:
-        if self._open and self._lock.held:
+        if self._open and self._staging.lock.held:
             self.close()
 
-    def _begin(self, layouts: Mapping[str, Layout]) -> None:
-        if self._naming:
-            self._folder.make()
-        sweep_abandoned(self._folder, self._prefix)
-        self._lock.acquire(self._location)
-        if self._naming or self._lock.inherited:
-            sweep(self._folder, self._prefix, self._lock)
-
-        others = []
-        if self._naming:
-            self._old_shards = self._folder.files_of_index(self._naming.index) or set()
-            others = [self._single, *sorted(self._old_shards), self._naming.index]
-        modes = {name: self._folder.mode_to_keep(name) for name in [*layouts, *others]}
-        # A file with a new name is as private as the checkpoint that it replaces.
-        usual = next((mode for mode in modes.values() if mode is not None), None)
-        self._modes = {name: usual if mode is None else mode for name, mode in modes.items()}
-
-        for number, (name, layout) in enumerate(layouts.items(), 1):
-            hidden = self._hidden_name(number)
-            file = File.adopt(
-                self._location, self._folder.create(hidden, self._modes[name]), layout.size
-            )
-            self._staged.append(_Staged(hidden, name, layout, file))
+    def _create_files(self) -> None:
+        for (path, mode), layout in zip(self.paths, self._save.layouts.values(), strict=True):
+            file = File.adopt(self._save.location, create_file(path, mode), layout.size)
+            self.files.append(file)
             file.reserve()
-        self.files = [staged.file for staged in self._staged]
 
-    def _hidden_name(self, number: int) -> str:
-        return f"{self._token}-{number:05}{SUFFIX}"
+    def _write_sequentially(self, content: Content) -> None:
+        location, durable = self._save.location, self._save.folder.durable
+        for number, (path, mode) in enumerate(self.paths):
+            with contextlib.closing(SequentialFile(path, mode, location, durable)) as file:
+                for part in content.parts(number):
+                    file.feed(part)
+                file.finish()
 
-    def _commit_file(self, index: str | None) -> None:
-        if index and self._single in self._old_shards:
-            # It must not come to describe the new file.
-            self._folder.remove(index)
-            self._folder.sync()
-        self._folder.rename(self._staged[0].hidden, self._single)
-        self._folder.sync()
-        if index:
-            self._folder.remove(index)
-            self._folder.sync()
 
-    def _commit_shards(self, index: str) -> None:
-        in_the_way = any(staged.name in self._old_shards for staged in self._staged)
-        if in_the_way:
-            self._publish_index(index, [staged.hidden for staged in self._staged])
-        for hidden, name, *_ in self._staged:
-            if in_the_way:
-                self._folder.duplicate(hidden, hidden := f"{hidden}.copy")
-            self._folder.rename(hidden, name)
-        self._publish_index(index, [staged.name for staged in self._staged])
-        self._folder.remove(self._single)
-        self._folder.sync()
+class SequentialFile:
+    """A new file that is written from front to back, and never touched after its sync."""
 
-    def _publish_index(self, index: str, names: list[str]) -> None:
-        shards = {name: s.layout.entries for name, s in zip(names, self._staged, strict=True)}
-        hidden = f"{self._token}.index"
-        self._folder.write(hidden, encode_index(shards), self._modes[index])
-        self._folder.sync()
-        self._folder.rename(hidden, index)
-        self._folder.sync()
+    def __init__(self, path: str, mode: int | None, location: str, durable: bool) -> None:
+        self._location, self._durable = location, durable
+        with _errors(location):
+            self._descriptor = create_file(path, mode)
 
-    def _check_staged(self) -> None:
-        """Where locks do not work, another save may have taken them for leftovers."""
-        for staged in self._staged:
-            if not self._lock.held or self._folder.status(staged.hidden) is None:
-                raise OSError(errno.ECANCELED, "Another save to the same place took over")
+    def feed(self, part: bytes | memoryview) -> None:
+        with _errors(self._location):
+            write_all(self._descriptor, memoryview(part))
 
-    @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if isinstance(error, SafetensorError) or error.errno is None:
-                raise
-            raise _system_error(error.errno, "saving", self._location, error.strerror) from None
+    def finish(self) -> None:
+        with _errors(self._location):
+            if self._durable:
+                sync_file(self._descriptor)
+            self._close()  # This is when a bucket's mount uploads it, or fails to.
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._close()
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _errors(location: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, SafetensorError) or error.errno is None:
+            raise
+        raise _system_error(error.errno, "saving", location, error.strerror) from None

@@ -10,11 +10,13 @@ import hashlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator
 
 from tensorlift._format.names import SUFFIX, single_of_index
 from tensorlift._storage.local.folder import Folder
 from tensorlift._storage.local.lock import SaveLock
+from tensorlift._storage.local.mount import PROBE_SUFFIX, Mount
 
 LOCK_SUFFIX = ".lock"
 
@@ -53,15 +55,20 @@ def sweep(folder: Folder, prefix: str, lock: SaveLock) -> None:
             if hidden_prefix(single) == prefix and not (files and all(map(folder.status, files))):
                 in_use |= noted
     for name in (unwanted | noted) - in_use:
-        folder.remove(name)
+        try:
+            folder.remove(name)
+        except IsADirectoryError:  # The hidden folder of a first save.
+            shutil.rmtree(folder.path(name))
 
 
-def sweep_abandoned(folder: Folder, own_prefix: str) -> None:
+def sweep_abandoned(folder: Folder, own_prefix: str, mount: Mount) -> None:
     """Follows killed saves to other names in the folder, such as an earlier step's."""
     with contextlib.suppress(OSError):
         for name in folder.names(_MOST_NAMES_SEARCHED):
-            if (found := _LOCK.fullmatch(name)) and found[1] != own_prefix:
-                lock = SaveLock(folder.path(name))
+            if name.startswith(".tensorlift-") and name.endswith(PROBE_SUFFIX):
+                folder.discard([name])  # No lock covers it, and a running save does not miss it.
+            elif (found := _LOCK.fullmatch(name)) and found[1] != own_prefix:
+                lock = SaveLock(folder.path(name), mount.sequential)
                 try:
                     if lock.acquire_if_abandoned():
                         sweep(folder, found[1], lock)

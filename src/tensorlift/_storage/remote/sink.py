@@ -14,15 +14,16 @@ import errno
 import os
 import re
 from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
 from typing import Any
 
 from tensorlift._format.index import encode_index
 from tensorlift._format.layout import Layout
 from tensorlift._format.names import SUFFIX, Naming
 from tensorlift._storage.remote.client import attempt, obstore
-from tensorlift._storage.remote.threads import Idle, side_by_side
+from tensorlift._storage.remote.threads import Idle, Requests, side_by_side
 from tensorlift._storage.remote.trees import StoreTree, tree_of
-from tensorlift._storage.remote.upload import Upload
+from tensorlift._storage.remote.upload import ABORT_SECONDS, Upload
 from tensorlift._storage.sink import Content, Destination, Sink
 from tensorlift._text import printable
 from tensorlift.errors import FormatError, TransferError, _os_error
@@ -34,6 +35,8 @@ _UPLOADING_BYTES = 192 << 20
 
 class BucketDestination(Destination):
     """One object, or a folder's checkpoint."""
+
+    tree: StoreTree
 
     def __init__(self, location: str, store: Any, stem: str, variant: str | None) -> None:
         if store is None and re.match("(https?|hf):", location, re.IGNORECASE):
@@ -108,20 +111,30 @@ class BucketSink(Sink):
         self._to_remove.clear()
 
     def commit(self) -> None:
-        if not self._naming:
-            return
-        self.keep()
-        obsolete = [it for it in self._old_shards if self._naming.is_shard(it)]
+        """On a thread of its own, so that it can finish after Ctrl-C unless the server stalls."""
+        if naming := self._naming:
+            self.keep()
+            done = Requests(1).submit(lambda: self._commit(naming))
+            try:
+                done.result()
+            finally:
+                wait([done], ABORT_SECONDS)
+
+    def _commit(self, naming: Naming) -> None:
+        obsolete = [it for it in self._old_shards if naming.is_shard(it)]
         if len(self.names) > 1:
-            self._publish_index(self._naming)
+            self._publish_index(naming)
         else:
-            obsolete.append(self._naming.index)
-        self._to_remove = [name for name in obsolete if name not in self.names]
+            obsolete.append(naming.index)
+        with contextlib.suppress(TransferError):  # The save stands all the same.
+            for name in reversed(obsolete):
+                if name not in self.names:
+                    self._remove(name)
 
     def _publish_index(self, naming: Naming) -> None:
         shards = {name: it.entries for name, it in zip(self.names, self._layouts, strict=True)}
         try:
-            side_by_side(lambda index: self._put(naming.index, index), [encode_index(shards)])
+            self._put(naming.index, encode_index(shards))
         except PermissionError:  # The one answer which proves that it has not landed.
             self._to_remove = list(self.names)
             raise

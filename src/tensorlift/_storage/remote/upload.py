@@ -8,7 +8,7 @@ from contextlib import suppress
 from tensorlift._storage.remote.threads import POLL_SECONDS, Idle, Requests, result_of
 from tensorlift.errors import TransferError
 
-_ABORT_SECONDS = 5
+ABORT_SECONDS = 5
 
 
 class Upload:
@@ -34,7 +34,7 @@ class Upload:
     def close(self) -> None:
         """Before `finish`, this aborts it."""
         self._abandoned = True
-        wait([self._done], timeout=_ABORT_SECONDS)
+        wait([self._done], timeout=ABORT_SECONDS)
 
     def _pulled(self) -> Iterator[bytes]:
         while not self._abandoned:

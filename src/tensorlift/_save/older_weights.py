@@ -1,0 +1,117 @@
+"""Warning where a folder's library would not read what a save writes, but older weights."""
+
+import contextlib
+import inspect
+import json
+import re
+import warnings
+from collections.abc import Collection, Sequence
+
+from tensorlift._format.header import Header
+from tensorlift._format.layout import Layout
+from tensorlift._format.names import SHARD_NUMBERS, SUFFIX, Naming
+from tensorlift._storage.sink import Destination
+from tensorlift._text import printable, quoted
+from tensorlift.errors import SafetensorError
+
+_TRANSFORMERS, _DIFFUSERS, _PEFT = "model", "diffusion_pytorch_model", "adapter_model"
+# The files by which other libraries know their folders, with each library and its stem.
+_MARKS = {
+    "adapter_config.json": ("peft", _PEFT),
+    "open_clip_config.json": ("OpenCLIP", "open_clip_model"),
+    "params.json": ("Mistral's loader", "consolidated"),
+}
+_MOST_CONFIG_BYTES = 16 << 20
+
+
+def warn_of_older_weights(destination: Destination, layouts: Sequence[Layout]) -> None:
+    if not (naming := destination.naming):
+        return
+    advice = None
+    # The save itself reports a place that cannot be reached, and needs no right to read.
+    with contextlib.suppress(OSError, SafetensorError):
+        (advice,) = destination.tree.each(
+            lambda it: _Folder(destination, naming).advice(it), [layouts]
+        )
+    if advice:
+        warnings.warn(f"{printable(destination.name)}: {advice}", stacklevel=_outside_tensorlift())
+
+
+class _Folder:
+    def __init__(self, destination: Destination, naming: Naming) -> None:
+        self._tree, self._key, self._naming = destination.tree, destination.key, naming
+        self._names = sorted(self._tree.names(self._key) or ())
+
+    def advice(self, layouts: Sequence[Layout]) -> str | None:
+        stem, variant = self._naming.stem, self._naming.variant
+        if "model_index.json" in self._names and stem in (_TRANSFORMERS, _DIFFUSERS):
+            return (
+                "this is a diffusers pipeline, which will go on reading its subfolders. To replace "
+                f'a component, save into its folder, with stem="{_DIFFUSERS}" unless it is a '
+                "transformers model."
+            )
+        library, wanted = self._library()
+        if wanted == stem:
+            # diffusers prefers an index to a single file, and once named a variant's like this.
+            index = f"{stem}{SUFFIX}.{variant}.index.json"
+            if stem == _DIFFUSERS and len(layouts) == 1 and index in self._names:
+                return (
+                    f"diffusers will go on reading the older shards of {quoted(index)}. Remove "
+                    "that file and its shards, or save under another stem= or variant=."
+                )
+            return None
+        older = self._weights(wanted)
+        # Another stem is a choice, and fine for other tensors, such as an optimizer's.
+        if older and (stem in (_TRANSFORMERS, _DIFFUSERS) or self._shares_names(older[0], layouts)):
+            return (
+                f"{library} will go on reading the older {quoted(older[0])}, and not what is saved "
+                f'now. To replace it, save with stem="{printable(wanted)}".'
+            )
+        return None
+
+    def _library(self) -> tuple[str, str]:
+        """Whose folder it is, and the stem that it reads."""
+        config = self._config()
+        if "_class_name" in config or "_diffusers_version" in config:
+            return "diffusers", _DIFFUSERS
+        if "model_type" in config or "architectures" in config:
+            named = config.get("transformers_weights")
+            stem = named.partition(SUFFIX)[0] if isinstance(named, str) else _TRANSFORMERS
+            return "transformers", stem
+        if marked := next((_MARKS[it] for it in _MARKS if it in self._names), None):
+            return marked
+        if self._naming.stem == _TRANSFORMERS and self._weights(_DIFFUSERS):
+            return "diffusers", _DIFFUSERS
+        return "", self._naming.stem
+
+    def _config(self) -> dict[str, object]:
+        if "config.json" not in self._names:
+            return {}
+        with (
+            contextlib.closing(
+                self._tree.open(self._tree.inside(self._key, "config.json"))
+            ) as file,
+            contextlib.suppress(ValueError, RecursionError),
+        ):
+            config = json.loads(file.read(0, min(file.size, _MOST_CONFIG_BYTES)))
+            return config if isinstance(config, dict) else {}
+        return {}
+
+    def _weights(self, stem: str) -> list[str]:
+        """The files of any variant under a stem, and pickles last."""
+        starts = re.escape(stem) + ("|pytorch_model" if stem == _TRANSFORMERS else "")
+        pattern = re.compile(rf"({starts})(\.\w+)?({SHARD_NUMBERS})?(\.\w+)?\.(safetensors|bin)")
+        return sorted(filter(pattern.fullmatch, self._names), key=lambda it: it.endswith(".bin"))
+
+    def _shares_names(self, name: str, layouts: Sequence[Layout]) -> bool:
+        with contextlib.closing(self._tree.open(self._tree.inside(self._key, name))) as file:
+            theirs: Collection[str] = Header(file.name, file.size, file.read).entries
+        return any(name in theirs for layout in layouts for name in layout.entries)
+
+
+def _outside_tensorlift() -> int:
+    """The `stacklevel` of the program's own call."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "tensorlift":
+        frame, level = frame.f_back, level + 1
+    return level

@@ -1,0 +1,103 @@
+"""Replacing a checkpoint in a folder that exists, whole or not at all.
+
+New files are written under hidden names. Then one rename or one removal is the commit:
+
+One file      Rename it into place (commit). In a folder, then remove the old index.
+Shards        1. If the live index names none of the new shards' names, rename them into place.
+                 Otherwise publish an index of the hidden names (commit), and then give each shard
+                 its usual name as well.
+              2. Publish the index of the usual names (commit, if step 1 was not).
+              3. Remove an old single file. That wins over an index, so this is then the commit.
+
+A sweep (see `sweep.py`) then removes what is obsolete.
+"""
+
+import contextlib
+from collections.abc import Sequence
+
+from tensorlift._storage.local.staging import LocalSave, Staging
+from tensorlift._storage.local.sweep import note_files, sweep
+
+
+class Replacement(Staging):
+    def __init__(self, save: LocalSave) -> None:
+        super().__init__(save, save.folder, save.single)
+        self._old_shards: set[str] = set()
+        self._index_mode: int | None = None
+
+    def begin(self) -> None:
+        super().begin()
+        others = []
+        if naming := self.save.naming:
+            if not self.lock.inherited:
+                sweep(self.folder, self.prefix, self.lock)
+            self._old_shards = self.folder.files_of_index(naming.index) or set()
+            others = [self.save.single, *sorted(self._old_shards), naming.index]
+        modes = {name: self.folder.mode_to_keep(name) for name in [*self.save.layouts, *others]}
+        # A file with a new name is as private as the checkpoint that it replaces.
+        usual = next((mode for mode in modes.values() if mode is not None), None)
+        modes = {name: usual if mode is None else mode for name, mode in modes.items()}
+        self.modes = [modes[name] for name in self.save.layouts]
+        self._index_mode = modes[naming.index] if naming else None
+
+    def commit(self) -> None:
+        save = self.save
+        if save.naming:
+            files = [(name, name) for name in sorted(self._old_shards)]
+            files += zip(save.layouts, self.names, strict=True)
+            note_files(self.folder, self.lock, [it for it in files if it[0] != save.single])
+        if save.index:
+            self._commit_shards(save.index)
+        else:
+            self._commit_file(save.naming.index if save.naming else None)
+
+    def _clear_up(self) -> None:
+        if self.save.naming:
+            sweep(self.folder, self.prefix, self.lock)
+        else:
+            super()._clear_up()
+
+    def _commit_file(self, index: str | None) -> None:
+        if index and self.save.single in self._old_shards:
+            # It must not come to describe the new file.
+            self.folder.remove(index)
+            self.folder.sync()
+        self.folder.rename(self.names[0], self.save.single)
+        self.folder.sync()
+        if index:
+            self.folder.remove(index)
+            self.folder.sync()
+
+    def _commit_shards(self, index: str) -> None:
+        if self._old_shards.isdisjoint(self.save.layouts):
+            for hidden, name in zip(self.names, self.save.layouts, strict=True):
+                self.folder.rename(hidden, name)
+            return self._finish(index)
+        try:
+            self._publish_index(index, self.names)
+            self._give_usual_names(index)
+        except BaseException:
+            # The fault may have passed, and weights in hidden files get lost when people copy.
+            with contextlib.suppress(OSError):
+                if self.folder.files_of_index(index) == set(self.names):
+                    self._give_usual_names(index)
+            raise
+
+    def _give_usual_names(self, index: str) -> None:
+        for hidden, name in zip(self.names, self.save.layouts, strict=True):
+            self.folder.remove(copy := f"{hidden}.copy")
+            self.folder.duplicate(hidden, copy)
+            self.folder.rename(copy, name)
+        self._finish(index)
+
+    def _finish(self, index: str) -> None:
+        self._publish_index(index, list(self.save.layouts))
+        self.folder.remove(self.save.single)
+        self.folder.sync()
+
+    def _publish_index(self, index: str, names: Sequence[str]) -> None:
+        self.folder.remove(hidden := f"{self.token}.index")
+        self.folder.write(hidden, self.save.encoded_index(names), self._index_mode)
+        self.folder.sync()
+        self.folder.rename(hidden, index)
+        self.folder.sync()
