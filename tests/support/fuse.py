@@ -179,7 +179,7 @@ def serve(point, filesystem):
 
 @contextlib.contextmanager
 def mounted(folder, **habits):
-    """Yields `folder / "mount"`. Its files lie in "behind"; "behind.reads" logs the offsets read."""
+    """Yields `folder / "mount"`, whose files lie in "behind". "behind.reads" logs offsets."""
     import pytest
 
     (point := folder / "mount").mkdir()
