@@ -178,11 +178,8 @@ void bind_file(nb::module_& module) {
         .def("read_into", read_into)
         .def("map_privately", map_privately)
         .def("cached_share", [](const FileHandle& self) { return cached_share(*self.get()); })
-        .def("fill_cache",
-             [](const FileHandle& self, std::uint64_t offset, std::uint64_t bytes) {
-                 std::uint64_t filled = 0;
-                 without_gil([&, file = self.get()] { filled = fill_cache(*file, offset, bytes); });
-                 return filled;
+        .def("read_into_cache", [](const FileHandle& self, std::uint64_t offset, std::uint64_t bytes) {
+                 without_gil([&, file = self.get()] { read_into_cache(*file, offset, bytes); });
              })
         .def("can_bypass_cache",
              [](const FileHandle& self) { return self.get()->bypass_alignment() != 0; })

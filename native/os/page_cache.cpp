@@ -1,16 +1,20 @@
 // Looking into the kernel's page cache, and filling it. Both affect speed only.
 #include "os/page_cache.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/uio.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
 #include <random>
+#include <utility>
 
 #include "failure.h"
+#include "os/filesystem.h"
 #include "os/pages.h"
 
 #ifndef MADV_POPULATE_READ
@@ -44,6 +48,19 @@ std::optional<bool> readable_without_disk(const File& file, std::uint64_t offset
     return result == 1 && blocks_read_by_this_thread() == blocks_before;
 }
 
+// Asked for every chunk, so a thread remembers its last filesystem and spares it the round trip.
+bool is_local(const File& file) {
+    thread_local std::optional<std::pair<std::uint32_t, std::uint32_t>> last_device;
+    thread_local bool local = false;
+    struct statx status{};
+    if (statx(file.descriptor(), "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, 0, &status) != 0) {
+        return on_local_filesystem(file);
+    }
+    std::pair<std::uint32_t, std::uint32_t> device{status.stx_dev_major, status.stx_dev_minor};
+    if (device != std::exchange(last_device, device)) local = on_local_filesystem(file);
+    return local;
+}
+
 }  // namespace
 
 std::optional<double> cached_share(const File& file) {
@@ -75,6 +92,8 @@ CachedPages::CachedPages(const File& file, std::uint64_t offset, std::uint64_t b
     : mapping_(round_up(offset % huge_page_bytes + bytes, huge_page_bytes), PROT_READ, MAP_SHARED,
                file.descriptor(), round_down(offset, huge_page_bytes)) {
     if (!mapping_ || !mapping_.advise(MADV_DONTFORK)) throw system_failure("mmap", errno);
+    // Such a mount must be able to drop its pages when another machine writes to the file.
+    if (!is_local(file)) throw misuse("they are on a FUSE or network mount");
     begin_ = mapping_.data() + round_down(offset % huge_page_bytes, page_bytes());
     size_ = round_up(offset % page_bytes() + bytes, page_bytes());
     // Here, since the driver would do it under its lock. An old kernel leaves it to the driver.
@@ -85,16 +104,23 @@ CachedPages::CachedPages(const File& file, std::uint64_t offset, std::uint64_t b
 
 void CachedPages::leave_resident_set() const { mapping_.advise(MADV_DONTNEED); }
 
-std::uint64_t fill_cache(const File& file, std::uint64_t offset, std::uint64_t bytes) {
+void fill_cache(const File& file, std::uint64_t offset, std::uint64_t bytes) {
+    if (!is_local(file)) return;
     // The mapping is never touched: where a touch would raise SIGBUS, populating just fails, and
     // the read that follows reports why. One page at a time keeps the resident size small.
-    std::uint64_t page = round_down(offset, huge_page_bytes);
-    for (; page < offset + bytes; page += huge_page_bytes) {
+    for (std::uint64_t page = round_down(offset, huge_page_bytes); page < offset + bytes;
+         page += huge_page_bytes) {
         Mapping window(page_bytes(), PROT_READ, MAP_SHARED, file.descriptor(), page);
-        if (!window.advise(MADV_HUGEPAGE) || !window.advise(MADV_POPULATE_READ)) break;
+        if (!window.advise(MADV_HUGEPAGE) || !window.advise(MADV_POPULATE_READ)) return;
     }
-    std::uint64_t whole = std::min(page, round_down(file.size(), huge_page_bytes));
-    return std::clamp(whole, offset, offset + bytes) - offset;
+}
+
+void read_into_cache(const File& file, std::uint64_t offset, std::uint64_t bytes) {
+    fill_cache(file, offset, bytes);
+    std::vector<std::byte> unused(1 << 20);
+    for (std::uint64_t at = 0; at < bytes; at += unused.size()) {
+        file.read(offset + at, unused.data(), std::min<std::uint64_t>(unused.size(), bytes - at));
+    }
 }
 
 }  // namespace tensorlift

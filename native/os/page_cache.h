@@ -11,9 +11,15 @@ namespace tensorlift {
 // The share of the file that is cached, from a sample. Nothing where the kernel does not say.
 std::optional<double> cached_share(const File& file);
 
-// Caches a range in huge pages, from which every later read is about twice as fast.
-// Returns how many of the first bytes lie in whole huge pages that it has cached.
-std::uint64_t fill_cache(const File& file, std::uint64_t offset, std::uint64_t bytes);
+// Caches a range in huge pages, from which every later read is about twice as fast. It leaves
+// FUSE and network mounts to plain reads, whose requests are the ones that those are tuned for.
+void fill_cache(const File& file, std::uint64_t offset, std::uint64_t bytes);
+
+// Filling reads whole huge pages, which a small read should not wait for.
+constexpr std::uint64_t least_fill_bytes = 256 << 10;
+
+// Fills the cache, and then reads what that has left out, with no use for the bytes.
+void read_into_cache(const File& file, std::uint64_t offset, std::uint64_t bytes);
 
 // A read-only mapping of whole pages of a file, for a driver to pin. The CPU must never touch it:
 // that would raise SIGBUS if the file had shrunk.
@@ -33,8 +39,5 @@ private:
     std::byte* begin_;
     std::size_t size_;
 };
-
-// Filling reads whole huge pages, which a small read should not wait for.
-constexpr std::uint64_t least_fill_bytes = 256 << 10;
 
 }  // namespace tensorlift

@@ -44,7 +44,7 @@ def test_it_needs_no_framework_or_driver_and_does_not_hold_up_the_exit(model_fil
         import sys, threading, tensorlift
         from tensorlift._pump import File
         File.cached_share, reached = lambda file: 0, threading.Event()
-        File.fill_cache = lambda *_: (reached.set(), threading.Event().wait())
+        File.read_into_cache = lambda *_: (reached.set(), threading.Event().wait())
         future = tensorlift.warm(sys.argv[1])
         reached.wait()
         assert not future.done() and not {"torch", "numpy", "jax"} & set(sys.modules)

@@ -15,7 +15,7 @@ from tensorlift._load.into.target import Target
 from tensorlift._load.plan import CacheUse, LoadPlan, Planner, Route
 from tensorlift._load.request import Request, Select
 from tensorlift._load.run import LoadRun, Run, direct_route_for
-from tensorlift._progress import Reporter, progress_bar
+from tensorlift._progress import Progress, Reporter, progress_bar
 from tensorlift._pump import IO, DirectRoute
 from tensorlift._pump.native import pinning_ring
 from tensorlift._pump.settings import choose_settings
@@ -131,7 +131,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         select: Select = None,
         framework: str = "torch",
         verify: bool = False,
-        progress: bool = False,
+        progress: Progress = False,
     ) -> dict[str, Tensor]:
         """Loads tensors. The arguments are those of `tensorlift.load`."""
         started, planner = time.perf_counter(), Planner(self._io)
@@ -155,7 +155,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         select: Select = None,
         framework: str = "torch",
         verify: bool = False,
-        progress: bool = False,
+        progress: Progress = False,
     ) -> Generator[tuple[str, Tensor], None, None]:
         """Yields tensors as they arrive. The arguments are those of `tensorlift.stream`."""
         if not isinstance(read_ahead_bytes, numbers.Real) or not read_ahead_bytes >= 0:
@@ -189,7 +189,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         rename: Rename = None,
         device: object = None,
         verify: bool = False,
-        progress: bool = False,
+        progress: Progress = False,
     ) -> IncompatibleKeys:
         """Fills tensors in place. The arguments are those of `tensorlift.load_into`."""
         started, planner = time.perf_counter(), Planner(self._io)
@@ -246,8 +246,8 @@ def _pinning_early(
     return nullcontext()
 
 
-def _showing(progress: bool, plan: LoadPlan) -> AbstractContextManager[Reporter]:
-    return progress_bar(progress, "Loading", plan.nbytes) if progress else nullcontext()
+def _showing(progress: Progress, plan: LoadPlan) -> AbstractContextManager[Reporter]:
+    return nullcontext() if progress is False else progress_bar(progress, "Loading", plan.nbytes)
 
 
 def _report_of(

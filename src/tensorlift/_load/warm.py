@@ -13,7 +13,6 @@ from tensorlift._storage.resolve import Location, resolve
 
 # Of one call to the system. A thread needs Python between two, and may wait 5 ms for it.
 _RANGE_BYTES = 64 << 20
-_READ_BYTES = 8 << 20
 
 
 def warm(location: Location, *, variant: str | None = None) -> Future[None]:
@@ -48,12 +47,4 @@ def _fill(sources: Sequence[LocalSource]) -> None:
         if source.file.cached_share() != 1
         for offset in range(0, source.size, _RANGE_BYTES)
     ]
-    side_by_side(lambda it: _fill_range(*it), ranges)
-
-
-def _fill_range(file: File, offset: int, nbytes: int) -> None:
-    filled = file.fill_cache(offset, nbytes)
-    # Plain reads cache the rest: the end of the file, or all of it on a network mount.
-    buffer = memoryview(bytearray(min(nbytes - filled, _READ_BYTES)))
-    for at in range(filled, nbytes, _READ_BYTES):
-        file.read_into(offset + at, buffer[: nbytes - at], (), None)
+    side_by_side(lambda it: File.read_into_cache(*it), ranges)

@@ -57,9 +57,9 @@ class File:
     def can_bypass_cache(self) -> bool:
         return self.handle.can_bypass_cache()
 
-    def fill_cache(self, offset: int, nbytes: int) -> int:
-        """Caches a range in huge pages. Returns how many of its bytes that surely covered."""
-        return self.handle.fill_cache(offset, nbytes)
+    def read_into_cache(self, offset: int, nbytes: int) -> None:
+        with self._explaining("load", "its tensors"):
+            self.handle.read_into_cache(offset, nbytes)
 
     def read_header(self, offset: int, target: bytearray) -> None:
         with self._explaining("load", "its header"):
