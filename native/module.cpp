@@ -178,7 +178,8 @@ void bind_file(nb::module_& module) {
         .def("read_into", read_into)
         .def("map_privately", map_privately)
         .def("cached_share", [](const FileHandle& self) { return cached_share(*self.get()); })
-        .def("read_into_cache", [](const FileHandle& self, std::uint64_t offset, std::uint64_t bytes) {
+        .def("read_into_cache",
+             [](const FileHandle& self, std::uint64_t offset, std::uint64_t bytes) {
                  without_gil([&, file = self.get()] { read_into_cache(*file, offset, bytes); });
              })
         .def("can_bypass_cache",

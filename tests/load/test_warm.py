@@ -33,6 +33,15 @@ def test_files_that_do_not_fit_are_left_alone(tmp_path, cold_files, monkeypatch)
     assert disk.cached_share(cold_files) < 0.5
 
 
+def test_pipeline_stands_for_its_components(tmp_path, tensors):
+    (tmp_path / "model_index.json").write_text("{}")
+    for part in ("unet", "vae"):
+        tensorlift.save(tensors, tmp_path / part, stem="diffusion_pytorch_model")
+    disk.evict(files := list(map(str, tmp_path.glob("*/*.safetensors"))))
+    tensorlift.warm(tmp_path).result()
+    assert (len(files), disk.cached_share(files)) == (2, 1)
+
+
 def test_errors_go_to_the_future(tmp_path):
     future = tensorlift.warm(tmp_path / "absent")
     with pytest.raises(FileNotFoundError, match="absent"):

@@ -20,6 +20,8 @@ from tensorlift._bench import drop_in, peers, s3_server
 from tensorlift._bench.contenders import LOAD, Contender, Task, Tensors
 from tensorlift._bench.digest import digests_of_tensors
 from tensorlift._bench.s3_server import BUCKET, Relay
+from tensorlift._os import page_cache
+from tensorlift._os.files import write_at
 
 RANKS = 4
 
@@ -33,7 +35,7 @@ def served(program: Path, folder: Path, files: Sequence[str]) -> Iterator[int]:
         store = _store(s3_server.client_environment(port))
         for file in map(Path, files):
             store.put(file.name, file, chunk_size=64 << 20)
-        os.sync()
+        page_cache.flush_all()
         yield port
 
 
@@ -70,7 +72,7 @@ def _download_and_load(task: Task) -> Tensors:
 
             def fetch(start: int, key: str = key, size: int = size) -> None:
                 content = store.get_range(key, start=start, end=min(size, start + _DOWNLOAD_BYTES))
-                os.pwrite(copy.fileno(), content, start)
+                write_at(copy.fileno(), memoryview(content), start)
 
             list(pool.map(fetch, range(0, size, _DOWNLOAD_BYTES)))
             tensors |= {name: tensor.clone() for name, tensor in load_file(copy.name).items()}

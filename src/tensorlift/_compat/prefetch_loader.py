@@ -125,7 +125,7 @@ def prefetch(
         name: reader.region_of(name, target, plan[name]) if plan and plan[name] else None
         for name in names
     }
-    # safetensors' default stands for ours.
+    # A caller who leaves safetensors' default gets our own choice.
     io = IO(threads=None if threads == DEFAULT_THREADS else min(max(threads, 1), 256))
     return PrefetchLoader(names, LoadRun(reader.plan(regions, target, io)))
 

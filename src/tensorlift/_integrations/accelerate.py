@@ -1,4 +1,4 @@
-"""accelerate. It names the device when it opens a file, and so is served as safetensors' caller."""
+"""accelerate. It gives safetensors the device, so `enable`'s patch of safetensors speeds it up."""
 
 from types import ModuleType
 

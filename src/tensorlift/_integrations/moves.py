@@ -1,4 +1,4 @@
-"""Making a model class's `to` and `cuda` take the ring."""
+"""Patching a model class, so that its `to` and `cuda` copy through the pump."""
 
 import functools
 from collections.abc import Callable

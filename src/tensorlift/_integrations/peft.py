@@ -1,4 +1,4 @@
-"""peft. It names the device when it loads an adapter, and so is served as safetensors' caller."""
+"""peft. Its adapters load through the patch of safetensors, and its models get the fast `to`."""
 
 import sys
 from types import ModuleType

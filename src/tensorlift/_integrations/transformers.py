@@ -1,4 +1,4 @@
-"""transformers. Its `save_file`, and the GPU handles of 4.57, are served as safetensors'."""
+"""transformers: `from_pretrained` and `to`. Its saves go through the patch of safetensors."""
 
 import functools
 import sys

@@ -1,4 +1,4 @@
-"""`Checkpoint`, whose methods take a load through its stages: request, plan, run and report."""
+"""`Checkpoint`: a resolved location, whose methods plan a load and run it."""
 
 import numbers
 import threading

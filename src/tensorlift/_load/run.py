@@ -28,7 +28,7 @@ class Run(Protocol):
         """One complete tensor for each of the plan's reads."""
 
 
-class Copies(Protocol):
+class Landing(Protocol):
     """One way for the bytes of a step to reach its tensors."""
 
     def begin(self, step: Step) -> CopyTable | None:
@@ -167,7 +167,7 @@ class LoadRun:
     def _begin_steps(self, asked: bool = False) -> None:
         """`asked` says that the caller is waiting for the next tensor."""
         while self._waiting and self._may_begin(step := self._waiting[0], asked):
-            table = self._copies_for(step).begin(step)
+            table = self._landing_for(step).begin(step)
             if table is None:
                 return
             self._ahead_bytes += step.new_bytes
@@ -185,7 +185,7 @@ class LoadRun:
         return fits or not (self._running or self._ready)
 
     def _end_step(self, step: Step, table: CopyTable) -> None:
-        filled = self._copies_for(step).end(step, table)
+        filled = self._landing_for(step).end(step, table)
         if self._verifier:
             damaged = self._verifier.check(step, table, self._job.checksums(self._ended_steps))
             filled = [(read, tensor) for read, tensor in filled if read not in damaged]
@@ -193,7 +193,7 @@ class LoadRun:
         step.reads[0].shard.source.check_unchanged()
         self._ready += ((read, self._outputs.finish(read, tensor)) for read, tensor in filled)
 
-    def _copies_for(self, step: Step) -> Copies:
+    def _landing_for(self, step: Step) -> Landing:
         return self._scratch if self._scratch and step.pieces else self._straight
 
     def _settle(self) -> None:

@@ -7,6 +7,10 @@ def flush(descriptor: int) -> None:
     os.fdatasync(descriptor)
 
 
+def flush_all() -> None:
+    os.sync()
+
+
 def evict(path: str) -> None:
     with open(path, "rb") as file:
         flush(file.fileno())

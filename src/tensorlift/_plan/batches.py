@@ -1,4 +1,7 @@
-"""Splitting a load into batches, so that allocating one overlaps with copying the one before."""
+"""Grouping a load's tensors into batches, each of which becomes one table of copies.
+
+Allocating one batch then overlaps with copying the one before.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

@@ -21,8 +21,8 @@ from tensorlift._text import URL_START, listed, printable, quoted, without_secre
 from tensorlift.errors import FormatError, TransferError, _os_error
 
 Path: TypeAlias = str | os.PathLike[str]
-Content: TypeAlias = bytes | bytearray | memoryview
-Location: TypeAlias = Path | Content | Sequence[Path | Content]
+Buffer: TypeAlias = bytes | bytearray | memoryview
+Location: TypeAlias = Path | Buffer | Sequence[Path | Buffer]
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _COMPARED_BYTES = 16 << 20
@@ -106,7 +106,7 @@ def resolve_entry(tree: Tree, key: str, known_as: str, parse: type[Header] = Hea
     return shards
 
 
-def open_shard(file: Path | Content) -> Shard:
+def open_shard(file: Path | Buffer) -> Shard:
     """Exactly one local safetensors file, whatever its name."""
     source = _open_locally(file)
     try:
@@ -143,7 +143,7 @@ def local_path(path: Path) -> str:
     return text
 
 
-def _open_locally(file: Path | Content) -> Source:
+def _open_locally(file: Path | Buffer) -> Source:
     if isinstance(file, bytes | bytearray | memoryview):
         return LocalSource.from_bytes(file)
     return LocalSource.from_path(local_path(file))
@@ -168,9 +168,10 @@ class _Resolver:
         if tree.is_file(key):
             self._check_no_choice(tree.name(key))
             return self.open_entry(tree, key, key)
-        if (names := tree.names(key)) is None:
-            return self._open_unlisted(tree, key)
-        listing = tree.listing(key, names)
+        # Where folders are only the beginnings of keys, an empty one does not exist.
+        if not (names := tree.names(key)) and not isinstance(tree, LocalTree):
+            return self._open_unlisted(tree, key, may_be_folder=names is None)
+        listing = tree.listing(key, names or ())
         choice = listing.choose(self._variant, self._stem, lambda: tree.config(key))
         try:
             shards = self.open_entry(tree, tree.inside(key, choice.candidate.entry), key)
@@ -187,7 +188,7 @@ class _Resolver:
             return self._open_index(tree, key, known_as)
         return _named(tree, known_as, [self._shard(tree.open(key))])
 
-    def open_list(self, location: Content | Sequence[Path | Content]) -> Shards:
+    def open_list(self, location: Buffer | Sequence[Path | Buffer]) -> Shards:
         if isinstance(location, bytes | bytearray | memoryview):
             location = [location]
         if not isinstance(location, Sequence):
@@ -197,7 +198,7 @@ class _Resolver:
         if not location:
             raise ValueError("the list of files is empty")
         remote = self._store is not None or any(map(is_url, location))
-        given = cast(Sequence[Path | Content], location)
+        given = cast(Sequence[Path | Buffer], location)
         with _opening(len(given), None):
             if remote:
                 files = side_by_side(self._open_listed, given)
@@ -206,7 +207,7 @@ class _Resolver:
         others = f" and {len(files) - 1} more" if len(files) > 1 else ""
         return Shards(files[0].source.name + others, files)
 
-    def _open_listed(self, file: Path | Content) -> Shard:
+    def _open_listed(self, file: Path | Buffer) -> Shard:
         if self._store is None and not is_url(file):
             return self._shard(_open_locally(file))
         if not isinstance(file, str | os.PathLike):
@@ -222,7 +223,7 @@ class _Resolver:
                     "folder"
                 )
 
-    def _open_unlisted(self, tree: Tree, key: str) -> Shards:
+    def _open_unlisted(self, tree: Tree, key: str, may_be_folder: bool) -> Shards:
         """Tries the key as a file, and then as a folder with one of the usual names in it."""
         cause = "No checkpoint is there under a usual name. Pass the address of its file or index"
         failure = _os_error(errno.ENOENT, cause, tree.name(key))
@@ -232,7 +233,7 @@ class _Resolver:
             except (FormatError, TransferError) as error:
                 failure = error
         stems = USUAL_STEMS if self._stem is None else [self._stem]
-        for stem in stems:
+        for stem in stems if may_be_folder else ():
             naming = Naming.checked(stem, self._variant)
             for name in dict.fromkeys([naming.single, naming.index, naming.older_index]):
                 try:
@@ -248,7 +249,9 @@ class _Resolver:
             try:
                 return self._shard(tree.open(tree.beside(key, file)))
             except FileNotFoundError as error:
-                cause = f"The index {quoted(source.name)} {MISSING_SHARD}. {error.strerror}"
+                cause = f"The index {quoted(source.name)} {MISSING_SHARD}"
+                if error.strerror != os.strerror(errno.ENOENT):
+                    cause += f". {error.strerror}"
                 raise type(error)(errno.ENOENT, cause, error.filename) from None
 
         with closing(tree.open(key)) as source:

@@ -59,7 +59,7 @@ class Tree(ABC):
 
     @abstractmethod
     def names(self, folder: str) -> list[str] | None:
-        """What a folder holds. None where there is no such folder, or it cannot be listed."""
+        """What a folder holds. None where it cannot be listed, or is no folder."""
 
     def folders(self, folder: str) -> list[str]:
         """The names of the folders in a folder, where it can be listed."""
@@ -94,6 +94,8 @@ class Tree(ABC):
         """Empty for a broken index, whose fault is reported to whoever opens it."""
         try:
             return self.files_of_index(self.inside(folder, index))
+        except PermissionError:
+            raise  # A sound index may say that a file which looks whole is only one of its shards.
         except (OSError, FormatError):
             return []
 

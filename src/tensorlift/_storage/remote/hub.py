@@ -65,9 +65,9 @@ class HubTree(RemoteTree):
             cached = self._cached(folder)
             if not cached.exists():
                 raise self._not_cached(self.name(folder))
-            return os.listdir(cached) or None if cached.is_dir() else None
+            return os.listdir(cached) if cached.is_dir() else []
         inside = (it for it in self._files if posixpath.dirname(it) == folder)
-        return list(map(posixpath.basename, inside)) or None
+        return list(map(posixpath.basename, inside))
 
     def folders(self, folder: str) -> list[str]:
         if self._files is None:

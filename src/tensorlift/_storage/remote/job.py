@@ -95,6 +95,7 @@ class RemoteJob:
             self._changed.wait_for(lambda: not self._writers)
         for batch in self._batches:
             batch.table = None
+        self._failure = None
         self._buffers.clear()
 
     def _tasks_for(self, batch: _Batch, table: CopyTable) -> list[Callable[[], None]]:
@@ -115,7 +116,8 @@ class RemoteJob:
         except BaseException as error:
             self._requests.drop_waiting()
             with self._changed:
-                self._failure = self._failure or error
+                # After a close nobody asks, and its traceback would keep the tensors alive.
+                self._failure = None if self._closed else self._failure or error
                 self._changed.notify_all()
         else:
             with self._changed:

@@ -93,7 +93,7 @@ class StoreTree(RemoteTree):
             )
         except PermissionError:
             return None  # The right to read does not bring the right to list.
-        return [posixpath.basename(it["path"]) for it in found["objects"]] or None
+        return [posixpath.basename(it["path"]) for it in found["objects"]]
 
     def folders(self, folder: str) -> list[str]:
         if isinstance(self.store, obstore().store.HTTPStore):
