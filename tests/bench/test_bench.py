@@ -32,6 +32,8 @@ def test_json_table_and_plot_of_a_real_run(model_file, tmp_path):
         "--repeats",
         2,
         "--json",
+        "--cpus",
+        1,
         *loaders,
         "--plot",
         tmp_path / "p.svg",
@@ -44,6 +46,7 @@ def test_json_table_and_plot_of_a_real_run(model_file, tmp_path):
     for row in job["rows"]:
         assert (row["bytes_correct"], len(row["seconds"])) == (True, 2)
         assert min(row["seconds"]) <= row["median_seconds"] <= max(row["seconds"])
+        assert (job["cpus"], row["cpu_seconds"] > 0, row["pinned_cache_bytes"]) == (1, True, 0)
     assert ("No GPU" in str(next(render(results)))) == (not torch.cuda.is_available())
 
 

@@ -1,7 +1,6 @@
 """Loading from real servers."""
 
 import json
-import json
 import os
 import signal
 import sys
@@ -234,7 +233,7 @@ def test_index_that_may_not_be_read_leaves_no_shard_to_pass_for_the_whole(s3):
     for name in ("model", "model.mtp"):
         tensorlift.save({name: torch.ones(1)}, f"{s3.url}/m/{name}.safetensors")
     index = {"weight_map": {name: f"{name}.safetensors" for name in ("model", "model.mtp")}}
-    s3.store.put(f"{s3.key}/m/model.safetensors.index.json", json.dumps(index).encode())
+    s3.store.put("m/model.safetensors.index.json", json.dumps(index).encode())
     assert set(tensorlift.load(f"{s3.url}/m")) == {"model", "model.mtp"}
     s3.proxy.spoil(403, times=100, when=lambda request: request.path.endswith(".json"))
     with pytest.raises(PermissionError, match=r"index\.json"):

@@ -14,16 +14,16 @@ from tensorlift._bench.contenders import Contender, Task, Tensors
 from tensorlift._bench.saving import load_saved
 
 
-def _import_host(enabled: bool, task: Task) -> None:
+def _import_library(enabled: bool, task: Task) -> None:
     config = json.loads(Path(task.location, "config.json").read_text())
     if "_class_name" in config:
-        host, name, options = "diffusers", config["_class_name"], {"torch_dtype": torch.bfloat16}
+        library, name, options = "diffusers", config["_class_name"], {"torch_dtype": torch.bfloat16}
     else:
-        host, name, options = "transformers", config["architectures"][0], {}
-    model_class = getattr(importlib.import_module(host), name)
+        library, name, options = "transformers", config["architectures"][0], {}
+    model_class = getattr(importlib.import_module(library), name)
     task.state["load"] = partial(model_class.from_pretrained, task.location, **options)
-    if enabled and host not in tensorlift.enable().hosts:
-        raise RuntimeError(f"tensorlift is not attached to {host}")
+    if enabled and library not in tensorlift.enable().hosts:
+        raise RuntimeError(f"tensorlift is not attached to {library}")
 
 
 def _with_device_map(task: Task) -> Any:
@@ -50,7 +50,7 @@ def _save(task: Task) -> None:
 
 def _pair(setting: str, run: Callable[[Task], Any], **steps: Any) -> list[Contender]:
     return [
-        Contender(loader, setting, run, start=partial(_import_host, enabled), **steps)
+        Contender(loader, setting, run, start=partial(_import_library, enabled), **steps)
         for loader, enabled in (("tensorlift.enable", True), ("the host alone", False))
     ]
 

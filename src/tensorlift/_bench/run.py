@@ -2,6 +2,7 @@
 
 import errno
 import fnmatch
+import itertools
 import platform
 import shutil
 import tempfile
@@ -37,7 +38,7 @@ def run_benchmark(
     jobs: Sequence[str],
     loaders: Sequence[str],
     repeats: int,
-    cpus: int | None,
+    cpus: Sequence[int],
     scratch: Path,
     prefetch_from: Path | None,
     announce: Callable[[str], None],
@@ -45,8 +46,8 @@ def run_benchmark(
     minio: Path | None = None,
 ) -> dict[str, Any]:
     """`download` copies the checkpoint at a URL into a folder."""
-    if cpus and cpus > usable_cpus():
-        raise ValueError(f"--cpus is {cpus}, and this process may use only {usable_cpus()}")
+    if not all(1 <= count <= usable_cpus() for count in cpus):
+        raise ValueError(f"--cpus takes 1 to {usable_cpus()}, which is what this process may use")
     gpu = torch.cuda.is_available()
     import_from = str(prefetch_from.resolve()) if prefetch_from else None
     versions = installed_versions(import_from)
@@ -84,14 +85,14 @@ def run_benchmark(
         if from_s3 and minio:
             folder = Path(servers.enter_context(_scratch_folder(scratch)))
             port = servers.enter_context(remote.served(minio, folder, files))
-        for job, field in fields:
+        for (job, field), count in itertools.product(fields, cpus or [None]):
             field = [contender for contender in field if has_checksums or contender is not VERIFY]
             digests, kept = expected[job.cut]
             with ExitStack() as held:
                 writes = "save" in job.name or job.cache == "s3"
                 output = held.enter_context(_scratch_folder(scratch)) if writes else ""
                 task, relay = (
-                    Task(location, files, job.device, kept, output, len(digests), cpus),
+                    Task(location, files, job.device, kept, output, len(digests), count),
                     None,
                 )
                 if job.cache == "s3":
@@ -101,11 +102,12 @@ def run_benchmark(
                 at_once = _at_once(nbytes, gpu)
                 rounds = Rounds(job, task, digests, at_once, import_from, announce, relay)
                 rows = [row.summary() for row in rounds.run(field, repeats)]
-            facts = {"job": job.name, "title": job.title, "device": job.device, "bytes": kept}
-            results.append(facts | {"rows": rows})
+            title = f"{job.title}, on {count} CPU{'s' * (count > 1)}" if count else job.title
+            facts = {"job": job.name, "title": title, "device": job.device, "bytes": kept}
+            results.append(facts | {"cpus": count or usable_cpus(), "rows": rows})
 
     return {
-        "machine": _machine(gpu, cpus),
+        "machine": _machine(gpu),
         "versions": {"tensorlift": tensorlift.__version__, "torch": torch.__version__, **versions},
         "checkpoint": {
             "name": name,
@@ -183,11 +185,11 @@ def _at_once(nbytes: int, gpu: bool) -> int:
     return max(1, min(2 * usable_cpus(), spare // _PROCESS_BYTES))
 
 
-def _machine(gpu: bool, cpus: int | None) -> dict[str, Any]:
+def _machine(gpu: bool) -> dict[str, Any]:
     return {
         "gpu": torch.cuda.get_device_name(0) if gpu else None,
         "cpu": cpu_model(),
-        "cpus": cpus or usable_cpus(),
+        "cpus": usable_cpus(),
         "memory_bytes": total_memory(),
         "kernel": platform.release(),
     }

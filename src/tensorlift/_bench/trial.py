@@ -102,14 +102,16 @@ def _gpu_peak(figures: dict[str, Any], on_gpu: bool, watch: bool) -> Iterator[No
     over = threading.Event()
 
     def sample() -> None:
-        while watch and not over.wait(0.02):
+        while not over.wait(0.02):
             free.append(torch.cuda.mem_get_info()[0])
 
     watcher = threading.Thread(target=sample, daemon=True)
-    watcher.start()
+    if watch:  # Only in the warm-up, since a second thread also rules out the direct route.
+        watcher.start()
     yield
     over.set()
-    watcher.join()
+    if watch:
+        watcher.join()
     figures["gpu_allocated_bytes"] = torch.cuda.max_memory_allocated() - allocated
     figures["gpu_reserved_bytes"] = torch.cuda.max_memory_reserved() - reserved
     figures["gpu_bytes"] = max(

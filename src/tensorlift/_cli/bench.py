@@ -69,7 +69,8 @@ def bench(
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed rounds after the warm-up.")] = 3,
     cpus: Annotated[
-        int | None, typer.Option(min=1, help="Give each timed run only this many CPUs.")
+        list[int] | None,
+        typer.Option(metavar="N", help="Give each timed run only N CPUs; repeatable."),
     ] = None,
     scratch: Annotated[
         Path,
@@ -113,7 +114,7 @@ def bench(
             jobs=job or [],
             loaders=loader or [],
             repeats=repeats,
-            cpus=cpus,
+            cpus=cpus or [],
             scratch=scratch,
             prefetch_from=prefetch_from,
             minio=minio,
