@@ -64,6 +64,7 @@ def _sharing_direct_route(load: Callable[..., Any]) -> Callable[..., Any]:
         values = (*args, *kwargs.values())
         slices = (it for given in values if type(given) is dict for it in given.values())
         nbytes = sum(it.nbytes for it in slices if isinstance(it, IntegratedSlice))
+        # No slice knows its GPU yet, and any of torch's devices can tell whether NCCL is in use.
         with direct_route(IO(), [open_device("torch", "cpu")], nbytes) as direct:
             token = _direct.set(direct)
             try:

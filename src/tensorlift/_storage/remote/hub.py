@@ -67,7 +67,7 @@ class HubTree(RemoteTree):
                 raise self._not_cached(self.name(folder))
             return os.listdir(cached) if cached.is_dir() else []
         inside = (it for it in self._files if posixpath.dirname(it) == folder)
-        return list(map(posixpath.basename, inside))
+        return list(map(posixpath.basename, inside)) if self._files else None
 
     def folders(self, folder: str) -> list[str]:
         if self._files is None:
