@@ -18,7 +18,10 @@ from tensorlift._plan.regions import Part
 from tensorlift._pump import IO
 from tensorlift._pump import release as _release
 from tensorlift._save.api import save
+from tensorlift._save.background import release_snapshot as _release_snapshot
 from tensorlift._save.writer import Writer
+from tensorlift._state.api import load_state, save_state
+from tensorlift._state.history import History
 from tensorlift.errors import (
     ChecksumError,
     FormatError,
@@ -36,6 +39,7 @@ __all__ = [
     "ChecksumError",
     "Enabled",
     "FormatError",
+    "History",
     "MismatchError",
     "Part",
     "PrefetchLoader",
@@ -52,10 +56,12 @@ __all__ = [
     "enable",
     "load",
     "load_into",
+    "load_state",
     "move",
     "release",
     "safe_open",
     "save",
+    "save_state",
     "serialize",
     "serialize_file",
     "stream",
@@ -71,9 +77,10 @@ def __getattr__(name: str) -> object:
 
 
 def release() -> None:
-    """Frees the pinned ring and the threads, once no call is using them.
+    """Frees the pinned ring, the threads and `save_state`'s snapshot, once no call is using them.
 
     The next call makes them again.
     """
     _stop_prefetching()
+    _release_snapshot()
     _release()

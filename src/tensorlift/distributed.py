@@ -4,7 +4,7 @@ When one rank fails, every rank raises, naming that rank and the cause.
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from tensorlift._distributed.group import Ranks
 from tensorlift._distributed.load import SharedCheckpoint
 from tensorlift._distributed.save import save_locally, save_to_bucket
 from tensorlift._distributed.shard_map import ShardMap
+from tensorlift._distributed.state import merge_state
 from tensorlift._frameworks import Tensor
 from tensorlift._load.checkpoint import Checkpoint
 from tensorlift._load.into.match import IncompatibleKeys, Rename
@@ -23,6 +24,7 @@ from tensorlift._pump import IO
 from tensorlift._pump.settings import checked_io
 from tensorlift._save.older_weights import warn_of_older_weights
 from tensorlift._save.plan import DEFAULT_SHARD_BYTES, copy_metadata, lay_out
+from tensorlift._state.restore import restore
 from tensorlift._storage.destination import find_destination
 from tensorlift._storage.local.sink import LocalDestination
 from tensorlift._storage.remote.sink import BucketDestination
@@ -30,7 +32,7 @@ from tensorlift._storage.remote.threads import Requests, result_of
 from tensorlift._storage.resolve import Location, resolve
 from tensorlift._text import printable
 
-__all__ = ["load", "load_into", "save"]
+__all__ = ["load", "load_into", "load_state", "save", "save_state"]
 
 _Result = TypeVar("_Result")
 
@@ -170,6 +172,47 @@ def save(
                 )
 
     ranks.together(lambda: write(metadata, io))
+
+
+def save_state(
+    state: Any,
+    location: str | os.PathLike[str],
+    *,
+    group: Any = None,
+    metadata: Mapping[str, str] | None = None,
+    **options: Any,
+) -> None:
+    """`tensorlift.save_state` of a state whose tensors may be DTensors. See `save` for the rest.
+
+    The ranks' dicts are merged. Any other leaf must be equal on all ranks that have it.
+    """
+    ranks = Ranks(group, "saving")
+    tensors, metadata = ranks.together(lambda: merge_state(ranks, state, location, metadata))
+    save(tensors, location, group=group, metadata=metadata, **options)
+
+
+def load_state(
+    location: Location,
+    *,
+    group: Any = None,
+    select: Iterable[Any] | None = None,
+    into: Any = None,
+    device: object = None,
+    verify: bool = False,
+    progress: Progress = False,
+    variant: str | None = None,
+    stem: str | None = None,
+    store: Any = None,
+    io: IO | None = None,
+) -> Any:
+    """`tensorlift.load_state`, shared like `load`. Any number of ranks may have saved it."""
+
+    def read(checkpoint: Checkpoint) -> Any:
+        return restore(
+            checkpoint, select=select, into=into, device=device, verify=verify, progress=progress
+        )
+
+    return _read_together(read, group, location, variant, stem, store, io)
 
 
 def _read_together(

@@ -1,8 +1,12 @@
 """Host memory straight from the system, and how much of it this process has."""
 
+import ctypes
 import mmap
 import os
+import weakref
 from pathlib import Path
+
+_withheld: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def allocate(nbytes: int, *, huge_pages: bool = False, populate: bool = False) -> mmap.mmap:
@@ -11,6 +15,21 @@ def allocate(nbytes: int, *, huge_pages: bool = False, populate: bool = False) -
     if huge_pages and os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def withhold_from_children(memory: mmap.mmap) -> None:
+    """A fork would copy its pages, at once if they are pinned and else when they are written."""
+    memory.madvise(mmap.MADV_DONTFORK)
+    _withheld.add(memory)
+
+
+def _never_unmap_withheld() -> None:
+    """In a child, their addresses are free, and may come to hold something else."""
+    for memory in _withheld:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+
+
+os.register_at_fork(after_in_child=_never_unmap_withheld)
 
 
 def reset_peak_resident() -> int | None:

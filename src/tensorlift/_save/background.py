@@ -1,78 +1,100 @@
-"""`save(wait=False)`: a snapshot in host memory, which a thread then writes out."""
+"""`save(wait=False)`: taking a snapshot, and writing it out on a thread.
+
+Background saves take turns, so a process has at most one snapshot.
+"""
 
 import logging
 import os
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
+from contextvars import ContextVar
 
 from tensorlift._frameworks import Outgoing
-from tensorlift._os import memory
-from tensorlift._os.machine import available_memory
 from tensorlift._progress import Reporter
-from tensorlift._pump import File
-from tensorlift._save.copier import PART_BYTES, Copier
 from tensorlift._save.plan import SavePlan
 from tensorlift._save.run import TensorContent
-from tensorlift._text import printable
-from tensorlift.errors import TransferError, _both
+from tensorlift._save.snapshot import Snapshot, room_for
 
-_running: set[futures.Future[None]] = set()
-os.register_at_fork(after_in_child=_running.clear)
+_keeping = ContextVar("keeping", default=False)
+
+
+class _Turns:
+    def __init__(self) -> None:
+        self.taking = threading.RLock()  # A signal's handler may save in the middle of a save.
+        self.running: set[futures.Future[None]] = set()
+        self.kept: Snapshot | None = None  # Between two saves.
+        self.releases = 0
+        self.changing = threading.RLock()  # Guards those two.
+
+
+_turns = _Turns()
+os.register_at_fork(after_in_child=_turns.__init__)  # type: ignore[misc]
+
+
+@contextmanager
+def keeping_snapshot() -> Iterator[None]:
+    """A background save that starts in here leaves its memory for the next one."""
+    token = _keeping.set(True)
+    try:
+        yield
+    finally:
+        _keeping.reset(token)
+
+
+def release_snapshot() -> None:
+    """One that is being written is freed when its save ends."""
+    with _turns.changing:
+        _turns.releases += 1
+        _swap_kept(None)
 
 
 def save_in_background(
     plan: SavePlan, tensors: Mapping[str, Outgoing], report: Reporter
 ) -> futures.Future[None]:
-    # Or a loop that saves faster than the disk would pile up copies in memory.
-    futures.wait(_running.copy())
-    with ExitStack() as held:
-        # Opened now, so that saves land in the order of their calls and bad paths raise here.
-        sink = held.enter_context(closing(plan.open_sink()))
-        snapshot = held.enter_context(closing(_Snapshot(plan)))
-        snapshot.take(tensors, report)
+    with _turns.taking, ExitStack() as held:
+        futures.wait(_turns.running.copy())
+        snapshot, keep = held.enter_context(_lent(room_for(tensors), plan.destination.name))
+        with snapshot.taking(tensors, plan.io, report, pin=keep):
+            # Opened now, so that saves land in the order of their calls and bad paths raise here.
+            sink = held.enter_context(closing(plan.open_sink()))
         sink.hand_over()
         handed_over = held.pop_all()
 
-    def finish() -> None:
-        with handed_over:
-            sink.write(snapshot)
-            sink.commit()
+        def finish() -> None:
+            with handed_over:
+                sink.write(TensorContent(plan, snapshot.tensors, None))
+                sink.commit()
 
-    return _finish_later(finish, plan.destination.name)
-
-
-class _Snapshot:
-    """The `Content` of a save as a copy of each file in host memory."""
-
-    def __init__(self, plan: SavePlan) -> None:
-        self._plan = plan
-        self._images = _allocate([layout.size for layout in plan.layouts], plan.destination.name)
-
-    def take(self, tensors: Mapping[str, Outgoing], report: Reporter) -> None:
-        files = [File.in_memory(self._plan.destination.name, image) for image in self._images]
-        TensorContent(self._plan, tensors, report).write_into(files)
-
-    def write_into(self, files: Sequence[File]) -> None:
-        Copier(self._plan.io, durable=self._plan.durable).seal(files, self._images)
-
-    def parts(self, number: int) -> Iterator[bytes]:
-        for at in range(0, len(self._images[number]), PART_BYTES):
-            yield bytes(self._images[number][at : at + PART_BYTES])
-
-    def close(self) -> None:
-        self._images.clear()
+        return _finish_later(finish, plan.destination.name)
 
 
-def _allocate(sizes: Sequence[int], location: str) -> list[memoryview]:
-    if sum(sizes) > (free := available_memory()):
-        raise _both(TransferError, MemoryError)(
-            f"{printable(location)}: wait=False needs {sum(sizes):,} bytes of host memory, and "
-            f"{free:,} are free. Save with wait=True, which needs no copy."
-        )
-    return [memoryview(memory.allocate(size, huge_pages=True)) for size in sizes]
+@contextmanager
+def _lent(nbytes: int, location: str) -> Iterator[tuple[Snapshot, bool]]:
+    """The kept snapshot if it is large enough, or else a new one, and whether it will be kept."""
+    with _turns.changing:
+        snapshot, _turns.kept, releases = _turns.kept, None, _turns.releases
+    keep = True
+    if snapshot is None or snapshot.nbytes < nbytes:
+        if snapshot:
+            snapshot.close()
+        keep = _keeping.get()
+        # With room to spare, a state that grows a little does not start anew each time.
+        snapshot = Snapshot(nbytes + nbytes // 64 * keep, location)
+    try:
+        yield snapshot, keep
+    finally:
+        snapshot.tensors.clear()
+        with _turns.changing:
+            _swap_kept(snapshot) if keep and releases == _turns.releases else snapshot.close()
+
+
+def _swap_kept(snapshot: Snapshot | None) -> None:
+    old, _turns.kept = _turns.kept, snapshot
+    if old:
+        old.close()
 
 
 def _finish_later(finish: Callable[[], None], location: str) -> futures.Future[None]:
@@ -100,6 +122,6 @@ def _finish_later(finish: Callable[[], None], location: str) -> futures.Future[N
         threading.Thread(target=run, name="tensorlift save", daemon=False).start()
     except RuntimeError:
         run()
-    _running.add(future)
-    future.add_done_callback(_running.discard)
+    _turns.running.add(future)
+    future.add_done_callback(_turns.running.discard)
     return future

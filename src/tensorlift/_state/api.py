@@ -1,0 +1,84 @@
+"""`save_state` and `load_state`."""
+
+import os
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from typing import Any, Literal, overload
+
+from tensorlift._load import api as loading
+from tensorlift._progress import Progress
+from tensorlift._pump import IO
+from tensorlift._save.api import save
+from tensorlift._save.background import keeping_snapshot
+from tensorlift._state.flatten import Flattened, metadata_with
+from tensorlift._state.restore import restore
+from tensorlift._storage.destination import SaveLocation
+from tensorlift._storage.resolve import Location
+from tensorlift._text import without_secrets
+
+
+@overload
+def save_state(
+    state: Any, location: SaveLocation, *, wait: Literal[False], **options: Any
+) -> Future[None]: ...
+@overload
+def save_state(
+    state: Any, location: SaveLocation, *, wait: bool = ..., **options: Any
+) -> Future[None] | None: ...
+def save_state(
+    state: Any,
+    location: SaveLocation,
+    *,
+    wait: bool = True,
+    metadata: Mapping[str, str] | None = None,
+    **options: Any,
+) -> Future[None] | None:
+    """Saves nested state as one checkpoint, with no pickle. The other keywords are `save`'s.
+
+    Args:
+        state: A tree of dicts, lists and tuples. Its leaves are tensors, NumPy arrays and scalars,
+            None, bool, int, float, str, bytes, and torch's dtype, device and Size. An object with
+            a `state_dict()` stands for its result.
+        wait: With False, copies the tensors to host memory and returns a future. That memory stays
+            for the next such save, until `release()`.
+    """
+    name = name_of(location)
+    flat = Flattened(state, name)
+    metadata = metadata_with(flat.tree, metadata, name)
+    with keeping_snapshot():
+        return save(flat.tensors, location, wait=wait, metadata=metadata, **options)
+
+
+def load_state(
+    location: Location,
+    *,
+    select: Iterable[Any] | None = None,
+    into: Any = None,
+    device: object = None,
+    verify: bool = False,
+    progress: Progress = False,
+    variant: str | None = None,
+    stem: str | None = None,
+    store: Any = None,
+    io: IO | None = None,
+) -> Any:
+    """Returns the tree that `save_state` saved. See `load` for the other arguments.
+
+    Args:
+        select: The top-level keys to read and return. The default is all.
+        into: A tree of the same shape, or a part of one. Its tensors and modules are filled in
+            place, and its other objects get `load_state_dict`. The result has them in their places.
+        device: For new tensors that were saved from an accelerator. The default is the device
+            that they were saved from. Those saved from the CPU stay there.
+    """
+    with loading.open(location, variant=variant, stem=stem, store=store, io=io) as checkpoint:
+        return restore(
+            checkpoint, select=select, into=into, device=device, verify=verify, progress=progress
+        )
+
+
+def name_of(location: Any) -> str:
+    """For messages that come before the save has looked at its location."""
+    if isinstance(location, str | os.PathLike):
+        return without_secrets(os.fsdecode(location))
+    return f"<{type(location).__name__}>"

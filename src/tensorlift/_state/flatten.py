@@ -1,0 +1,160 @@
+"""From a state to its named tensors and its tree as JSON. Whatever would not return is refused."""
+
+import base64
+import math
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from tensorlift._format.entries import METADATA_KEY
+from tensorlift._frameworks import UnsupportedError, declare, is_instance
+from tensorlift._save.plan import copy_metadata
+from tensorlift._state.format import (
+    DICTS,
+    MAX_DEPTH,
+    MAX_TREE_BYTES,
+    MAX_VALUES,
+    STATE_KEY,
+    VERSION,
+    Node,
+    Path,
+    spelled,
+)
+from tensorlift._text import printable
+
+_TAGS = {kind: tag for tag, kind in DICTS.items()}
+_PLAIN = (bool, int, float, str, bytes, dict, list, tuple)
+_EXACT_IN_JSON = 1 << 53
+_TOO_LARGE = "Put long lists of numbers, and long bytes, into tensors or arrays"
+
+
+def metadata_with(tree: Node, metadata: Mapping[str, str] | None, location: str) -> dict[str, str]:
+    text = msgspec.json.encode({"version": VERSION, "tree": tree})
+    if len(text) > MAX_TREE_BYTES:
+        raise ValueError(
+            f"{printable(location)}: cannot save the state: without its tensors it takes "
+            f"{len(text):,} bytes, and the limit is {MAX_TREE_BYTES:,}. {_TOO_LARGE}."
+        )
+    return {**(copy_metadata(metadata, location) or {}), STATE_KEY: text.decode()}
+
+
+class Flattened:
+    def __init__(self, state: Any, location: str) -> None:
+        self._location = location
+        self._values = self._characters = 0
+        self._repeats: dict[str, int] = {}
+        self.tensors: dict[str, Any] = {}
+        self.tree = self._node(state, ())
+
+    def _node(self, value: Any, path: Path, depth: int = 0) -> Node:
+        self._values += 1
+        kind = type(value)
+        if value is None or kind is bool:
+            return value
+        if kind is int:
+            if abs(value) < _EXACT_IN_JSON:
+                return value
+            self._count(value.bit_length() // 4, path)
+            return {"int": f"{value:x}"}
+        if kind is float:
+            return value if math.isfinite(value) else {"float": struct.pack(">d", value).hex()}
+        if kind is str:
+            return self._text(value, path)
+        if kind is bytes:
+            self._count(len(value), path)
+            return {"bytes": base64.b64encode(value).decode()}
+        if depth > MAX_DEPTH:
+            raise self._refusal(path, f"it is over {MAX_DEPTH} levels deep, or contains itself")
+        if kind in (list, tuple):
+            self._check_room(len(value), path)
+            items = [self._node(it, (*path, at), depth + 1) for at, it in enumerate(value)]
+            return items if kind is list else {"tuple": items}
+        if kind in _TAGS:
+            return self._dict(value, path, depth + 1)
+        try:
+            if (leaf := self._leaf_of_a_framework(value, path)) is not None:
+                return leaf
+        except UnsupportedError as error:
+            raise self._refusal(path, str(error)) from None
+        if callable(getattr(value, "state_dict", None)) and not isinstance(value, type):
+            return self._node(value.state_dict(), path, depth + 1)
+        plain = next((it.__name__ for it in _PLAIN if isinstance(value, it)), None)
+        advice = f"a plain {plain}" if plain else "numbers, strings, lists, dicts or tensors"
+        cause = f"its type, {printable(kind.__name__)}, cannot be stored. Turn it into {advice}"
+        raise self._refusal(path, cause, TypeError)
+
+    def _dict(self, value: Any, path: Path, depth: int) -> Node:
+        self._check_room(2 * len(value), path)
+        pairs = []
+        for key, item in value.items():
+            if not _is_key(key):
+                cause = f"one of its keys has the type {printable(type(key).__name__)}"
+                raise self._refusal(path, cause, TypeError)
+            pairs.append([self._node(key, path, depth), self._node(item, (*path, key), depth)])
+        node: dict[str, Node] = {_TAGS[type(value)]: pairs}
+        # A module's `load_state_dict` reads the versions of its parts from here.
+        if "ordered_dict" in node and hasattr(value, "_metadata"):
+            node["metadata"] = self._node(value._metadata, (*path, "_metadata"), depth)
+        return node
+
+    def _leaf_of_a_framework(self, value: Any, path: Path) -> Node:
+        if is_instance(value, "torch", "Tensor"):
+            from tensorlift._frameworks.torch.training import check_can_save, local_device
+
+            check_can_save(value)
+            return {"tensor": self._name(value, path), "device": local_device(value).name}
+        if is_instance(value, "torch", "dtype"):
+            return {"torch.dtype": str(value).removeprefix("torch.")}
+        if is_instance(value, "torch", "device"):
+            return {"torch.device": str(value)}
+        if is_instance(value, "torch", "Size"):
+            return {"torch.Size": list(value)}
+        if is_instance(value, "numpy", "ndarray", "generic"):
+            spec, _ = declare(value.dtype, value.shape)
+            if is_instance(value, "numpy", "generic"):
+                return {"scalar": value.tobytes().hex(), "dtype": spec.dtype}
+            return {"array": self._name(value, path)}
+        return None
+
+    def _name(self, tensor: Any, path: Path) -> str:
+        name = wanted = ".".join(map(_word, path)) or "state"
+        # The keys 1 and "1" give one name, and so do "a.b" and "b" within "a".
+        while name in self.tensors or name == METADATA_KEY:
+            self._repeats[wanted] = self._repeats.get(wanted, 1) + 1
+            name = f"{wanted}~{self._repeats[wanted]}"
+        self.tensors[self._text(name, path)] = tensor
+        return name
+
+    def _text(self, text: str, path: Path) -> str:
+        self._count(len(text), path)
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise self._refusal(path, "it holds a string that is not Unicode") from None
+        return text
+
+    def _count(self, characters: int, path: Path) -> None:
+        self._characters += characters
+        if self._characters > MAX_TREE_BYTES:
+            cause = f"without its tensors, a state may take {MAX_TREE_BYTES:,} bytes"
+            raise self._refusal(path, f"{cause}. {_TOO_LARGE}")
+
+    def _check_room(self, values: int, path: Path) -> None:
+        if self._values + values > MAX_VALUES:
+            raise self._refusal(path, f"a state may have {MAX_VALUES:,} values. {_TOO_LARGE}")
+
+    def _refusal(self, path: Path, cause: str, kind: type[Exception] = ValueError) -> Exception:
+        return kind(f"{printable(self._location)}: cannot save {spelled(path)}: {cause}.")
+
+
+def _is_key(key: object) -> bool:
+    """A tensor or an object would come back as something that no longer finds its item."""
+    if type(key) is tuple:
+        return all(map(_is_key, key))
+    return not (is_instance(key, "torch", "Tensor") or hasattr(key, "state_dict"))
+
+
+def _word(key: object) -> str:
+    return hex(key) if type(key) is int and abs(key) >= _EXACT_IN_JSON else str(key)
