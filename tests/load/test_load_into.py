@@ -62,7 +62,7 @@ def test_module_keeps_its_parameters_and_both_ties_are_filled(saved, tie):
 
 
 def test_tie_that_only_the_target_has(tmp_path):
-    state = network(0, tie=False).state_dict()
+    state = {name: tensor.clone() for name, tensor in network(0).state_dict().items()}
     for left_out in ([], ["0.weight"], ["2.weight", "1.num_batches_tracked"]):
         stored = {name: tensor for name, tensor in state.items() if name not in left_out}
         ours, theirs = network(1), network(1)
@@ -151,7 +151,8 @@ def test_unsaved_meta_buffer_is_warned_of(saved):
 
 def test_every_mismatch_is_listed_and_nothing_is_written(tmp_path):
     model = network(1)
-    state = network(0, tie=False).state_dict() | {"2.bias": torch.ones(8), "extra": torch.ones(1)}
+    state = network(0).state_dict() | {"2.bias": torch.ones(8), "extra": torch.ones(1)}
+    state["2.weight"] = state["2.weight"].clone()
     state["1.bias"] = torch.ones(4, dtype=torch.complex64)
     del state["1.weight"]
     path = write_file(tmp_path / "w.safetensors", state)

@@ -3,6 +3,8 @@
 import functools
 import inspect
 import sys
+from collections.abc import Callable
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -32,4 +34,18 @@ def attach(modeling: ModuleType, patches: Patches) -> None:
             return original(*args, **kwargs)
 
     patches.rebind(original, load_model_dict_into_meta)
+    if sharded := getattr(loading, "_load_shard_file_tp", None):  # Older versions have none.
+        patches.rebind(sharded, _through_the_ring(sharded, patches))
     attach_moves(model_class, patches)
+
+
+def _through_the_ring(original: Callable[..., Any], patches: Patches) -> Callable[..., Any]:
+    """A tensor-parallel load cuts each rank's part from the mapping, and moves that itself."""
+
+    @catchable
+    @functools.wraps(original)
+    def load(*args: Any, **kwargs: Any) -> Any:
+        with ring_copies(deferred=True) if patches.active else nullcontext():
+            return original(*args, **kwargs)
+
+    return load

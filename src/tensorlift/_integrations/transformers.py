@@ -1,14 +1,25 @@
 """transformers. Its `save_file`, and the GPU handles of 4.57, are served as safetensors'."""
 
+import dataclasses
 import functools
+import inspect
 import sys
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from tensorlift._integrations.handles import IntegratedOpen, IntegratedSlice, catchable
+from tensorlift._frameworks import is_instance
+from tensorlift._integrations.handles import IntegratedOpen, IntegratedSlice, catchable, pumped_gpu
 from tensorlift._integrations.moves import attach_moves
 from tensorlift._integrations.patches import Patches, check_version, seam
 from tensorlift._move.intercept import ring_copies
+
+_unmapped = ContextVar("unmapped", default=False)
+
+
+class _Open(IntegratedOpen):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | ({"backend": "pread"} if _unmapped.get() else {}))
 
 
 def attach(modeling: ModuleType, patches: Patches) -> None:
@@ -20,6 +31,7 @@ def attach(modeling: ModuleType, patches: Patches) -> None:
         _attach_to_serial_loading(modeling, patches)
     else:
         _attach_to_threaded_loading(modeling, patches)
+        _attach_to_unmapped_loading(modeling, patches)
     attach_moves(model_class, patches)
 
 
@@ -39,10 +51,47 @@ def _attach_to_threaded_loading(modeling: ModuleType, patches: Patches) -> None:
     ) -> Any:
         if isinstance(tensor, IntegratedSlice):
             tensor = tensor.bound_for(device, dtype)
+        elif is_instance(tensor, "torch", "Tensor") and pumped_gpu(device):
+            # From a state dict or a pickle. Without a pool, the original returns its job.
+            job = original(None, tensor, device, dtype, *args, **kwargs)
+            if not callable(job):
+                return job
+            job = catchable(ring_copies(deferred=False)(job))
+            return thread_pool.submit(job) if thread_pool else job
         return original(thread_pool, tensor, device, dtype, *args, **kwargs)
 
     patches.set(core, "spawn_materialize", spawn_materialize)
-    patches.set(modeling, "safe_open", IntegratedOpen)
+    patches.set(modeling, "safe_open", _Open)
+
+
+def _attach_to_unmapped_loading(modeling: ModuleType, patches: Patches) -> None:
+    """`disable_mmap`, which a Hub mount implies, would read each file whole and then copy it.
+
+    Plain reads keep the same promise, so such a load takes the usual way with those.
+    """
+    original = getattr(modeling.PreTrainedModel, "_load_pretrained_model", None)
+    is_mounted = getattr(modeling, "_is_on_hf_mount", None)
+    if not (original and is_mounted):  # Older versions always map.
+        return
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def load(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        files: Any = call.arguments.get("checkpoint_files")
+        config: Any = call.arguments.get("load_config")
+        ours = files and str(files[0]).endswith(".safetensors") and hasattr(config, "disable_mmap")
+        if not (patches.active and ours and (config.disable_mmap or any(map(is_mounted, files)))):
+            return original(*args, **kwargs)
+        call.arguments["load_config"] = dataclasses.replace(config, disable_mmap=False)
+        token = _unmapped.set(True)
+        try:
+            return original(*call.args, **call.kwargs)
+        finally:
+            _unmapped.reset(token)
+
+    patches.set(modeling.PreTrainedModel, "_load_pretrained_model", staticmethod(load))
+    patches.set(modeling, "_is_on_hf_mount", lambda path: not _unmapped.get() and is_mounted(path))
 
 
 def _attach_to_serial_loading(modeling: ModuleType, patches: Patches) -> None:

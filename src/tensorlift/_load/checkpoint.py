@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any, Self, cast
 
 from tensorlift._frameworks import Device, Tensor
-from tensorlift._load.into.fill import fill, reads_into
+from tensorlift._load.into.fill import Filling
 from tensorlift._load.into.match import IncompatibleKeys, Matching, Rename
+from tensorlift._load.into.stored import StoredTensors
 from tensorlift._load.into.target import Target
 from tensorlift._load.plan import CacheUse, LoadPlan, Planner, Route
 from tensorlift._load.request import Request, Select
@@ -195,12 +196,14 @@ class Checkpoint(Mapping[str, TensorInfo]):
             filled = Target(target)
             request = Request(self._shards, select, device, "numpy" if device is None else "torch")
             with _pinning_early(planner, request, filled.first_device()):
-                matching = Matching(filled, request, rename, can_create=device is not None)
+                stored = StoredTensors(request, planner, verify)
+                matching = Matching(filled, stored, rename, can_create=device is not None)
                 matching.check(strict)
-                reads = reads_into(matching.pairs, request, planner)
-                plan = planner.plan(list(reads), verify=verify)
+                filling = Filling(filled, matching, request, planner)
+                plan = planner.plan(list(filling.reads), verify=verify)
                 with _showing(progress, plan) as reporter:
-                    fill(filled, reads, self._run(planner, plan, reporter))
+                    filling.finish(self._run(planner, plan, reporter))
+        plan = plan._replace(nbytes=plan.nbytes + stored.bytes_read)
         self._report = _report_of(planner, request, plan, started)
         return matching.keys
 

@@ -10,6 +10,8 @@ from tensorlift._frameworks.borrowed import TargetTensor, layout_of
 from tensorlift._frameworks.device import UnsupportedError
 from tensorlift._frameworks.torch.dtensor import is_sharded, local_part
 from tensorlift._frameworks.torch.saving import check_has_data, check_plain
+from tensorlift._plan.boxes import index_of, shape_of
+from tensorlift._plan.tiles import Tile
 
 
 def describe_target(tensor: torch.Tensor) -> TargetTensor:
@@ -79,8 +81,57 @@ def replace_members(module: torch.nn.Module, made: Mapping[int, torch.Tensor]) -
             members[name] = made[id(tensor)]
 
 
-def unsaved_meta_buffers(module: torch.nn.Module, state: Mapping[str, Any]) -> list[str]:
-    return [name for name, it in module.named_buffers() if it.is_meta and name not in state]
+def slots_of(module: torch.nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
+    """For each name, the dictionary and the key under which a module holds that tensor."""
+    return {
+        f"{path}.{name}".removeprefix(".").replace("_checkpoint_wrapped_module.", ""): (slots, name)
+        for path, part in module.named_modules(remove_duplicate=False)
+        for slots in (part._parameters, part._buffers)
+        for name in slots
+    }
+
+
+def blank_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Of the same kind and on the same device, with memory of its own."""
+    if tensor.is_meta or is_sharded(tensor):
+        blank = torch.empty_like(tensor, dtype=dtype)
+    else:
+        blank = adapter.device_of(tensor).empty_like(tensor)
+    if is_sharded(tensor):
+        return torch.nn.Parameter(blank, tensor.requires_grad)
+    return in_place_of(tensor, blank)
+
+
+def view_for(tensor: torch.Tensor, tile: Tile) -> torch.Tensor:
+    """The tile's place in a tensor, in the shape of its source."""
+    index = [
+        it if axis is not None else it.start
+        for it, axis in zip(index_of(tile.place), tile.axes, strict=True)
+    ]
+    axes = [axis for axis in tile.axes if axis is not None]
+    view = tensor.detach()[tuple(index)].permute([axes.index(it) for it in range(len(axes))])
+    assert view.shape == shape_of(tile.source)
+    return view
+
+
+def write(target: TargetTensor, values: torch.Tensor) -> None:
+    """Of a DTensor's values, only this rank's part is written."""
+    if target.part_of and target.value.numel():
+        values = values[index_of(target.part_of[1])]
+    if target.value.numel():
+        with torch.inference_mode():
+            target.value.detach().copy_(values.reshape(target.shape))
+
+
+def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    first, second = (it.contiguous().view(-1).view(torch.uint8) for it in (one, other))
+    return torch.equal(first, second.to(first.device))
+
+
+def unsaved_meta_buffers(
+    module: torch.nn.Module, state: Mapping[str, Any]
+) -> dict[str, torch.Tensor]:
+    return {name: it for name, it in module.named_buffers() if it.is_meta and name not in state}
 
 
 def _members(module: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, torch.Tensor]]:

@@ -1,41 +1,118 @@
 """The reads that fill a target, and what a caller is told when they fail midway."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tensorlift._format.dtypes import CODES
-from tensorlift._load.into.match import Pair
+from tensorlift._frameworks import PLACING_ERRORS, Device, Tensor, cannot_place, open_device
+from tensorlift._load.into.match import Matching
+from tensorlift._load.into.pairs import ConvertedPair, Pair
 from tensorlift._load.into.target import Target
 from tensorlift._load.plan import Into, Planner, Read
-from tensorlift._load.request import Request
+from tensorlift._load.request import Request, selected_region
 from tensorlift._load.run import Run
+from tensorlift._plan.boxes import index_of
+from tensorlift._plan.tiles import narrowed
 from tensorlift._text import listed
+from tensorlift.errors import MismatchError
 
 
-def reads_into(pairs: Sequence[Pair], request: Request, planner: Planner) -> dict[Read, list[str]]:
-    """Each read with its names in the target, wave after wave and in the order of the data."""
-    request.devices.check_covers(it.names[0] for it in pairs if it.tensor.device.kind == "meta")
-    return {
-        _read(pair, number, request, planner): pair.names
-        for number, wave in enumerate(_waves(pairs))
-        for pair in sorted(wave, key=lambda pair: request.shards.position(pair.stored))
-    }
+class Filling:
+    def __init__(
+        self, target: Target, matching: Matching, request: Request, planner: Planner
+    ) -> None:
+        self._target, self._matching, self._request = target, matching, request
+        self._created: dict[str, Tensor] = {}
+        self._to_compute: dict[Any, list[ConvertedPair]] = {}  # By the call that computes them.
+        self._in_parts: list[str] = []  # Names that no single read completes.
+        on_meta = [it.names[0] for it in matching.pairs if it.tensor.device.kind == "meta"]
+        self._creates = bool(on_meta)
+        request.devices.check_covers(on_meta)
+        pairs: list[Pair] = []
+        for pair in matching.pairs:
+            pairs += [pair] if isinstance(pair, Pair) else self._tiles(pair)
+        # Each read with its names in the target, wave after wave and in the order of the data.
+        self.reads = {
+            _read(pair, number, request, planner): pair.names
+            for number, wave in enumerate(_waves(pairs))
+            for pair in sorted(wave, key=lambda pair: request.shards.position(pair.source))
+        }
 
+    def finish(self, run: Run) -> None:
+        """Takes the run of `reads`."""
+        target, reads = self._target, self.reads
+        target.mark_changed(read.into.tensor for read in reads if read.into)
+        try:
+            tensors = run.take_all()
+            for pairs in self._to_compute.values():
+                self._compute(pairs)
+        except BaseException as error:
+            damaged = [*self._in_parts, *(name for read in run.unreliable for name in reads[read])]
+            damaged = [name for name in damaged if name not in self._created]
+            in_place = any(it.tensor.device.kind != "meta" for it in self._matching.pairs)
+            _tell_of_damage(error, target.sharing_memory(damaged), in_place)
+            self._created.clear()
+            raise
+        created = ((read, it) for read, it in zip(reads, tensors, strict=True) if not read.into)
+        target.install(self._created | {name: it for read, it in created for name in reads[read]})
+        self._matching.ties.forget_broken()
+        if self._creates:
+            target.compute_the_rest(self._matching.ignored, self._place)
 
-def fill(target: Target, reads: Mapping[Read, list[str]], run: Run) -> None:
-    target.mark_changed(read.into.tensor for read in reads if read.into)
-    try:
-        tensors = run.take_all()
-    except BaseException as error:
-        damaged = target.sharing_memory([name for read in run.unreliable for name in reads[read]])
-        _tell_of_damage(error, damaged, any(read.into for read in reads))
-        raise
-    created = ((read, it) for read, it in zip(reads, tensors, strict=True) if not read.into)
-    target.install({name: tensor for read, tensor in created for name in reads[read]})
+    def _tiles(self, pair: ConvertedPair) -> Iterator[Pair]:
+        """The stored tensors that make up a converted one, each with its view of that."""
+        from tensorlift._frameworks.torch.targets import describe_target, view_for
+
+        tensor, tiles = pair.tensor, pair.source.tiles
+        if tensor.device.kind == "meta":
+            tensor = describe_target(self._create(pair))
+            if tensor.device.kind == "meta":
+                return
+        if tiles is None:
+            self._to_compute.setdefault(pair.source.compute, []).append(
+                pair._replace(tensor=tensor)
+            )
+            return
+        self._in_parts += pair.names
+        for dim, own in enumerate(tensor.part_of[1] if tensor.part_of else ()):
+            tiles = narrowed(tiles, dim, own)
+        for tile in tiles:
+            shard = self._request.shards.holding[tile.stored]
+            region = selected_region(shard, tile.stored, tensor.device, index_of(tile.source))
+            yield Pair(
+                pair.names, tile.stored, region, describe_target(view_for(tensor.value, tile))
+            )
+
+    def _create(self, pair: ConvertedPair) -> Tensor:
+        device: Any = self._request.devices[pair.names[0]]
+        try:
+            tensor = device.empty_like(pair.tensor.value)
+        except PLACING_ERRORS as error:
+            raise cannot_place(self._request.shards.name, pair.names[0], device, error) from error
+        self._created |= dict.fromkeys(pair.names, tensor)
+        return tensor
+
+    def _compute(self, pairs: Sequence[ConvertedPair]) -> None:
+        """One conversion's tensors are in host memory at a time."""
+        from tensorlift._frameworks.torch.targets import write
+
+        results = pairs[0].source.compute()
+        self._target.mark_changed(pair.tensor.value for pair in pairs)
+        for pair in pairs:
+            write(pair.tensor, results[pair.source.key])
+
+    def _place(self, name: str) -> Device:
+        """A device map need not cover what the file does not hold."""
+        try:
+            self._request.devices.check_covers([name])
+        except MismatchError:
+            return open_device("torch", "cpu")
+        return self._request.devices[name]
 
 
 def _read(pair: Pair, wave: int, request: Request, planner: Planner) -> Read:
-    shard, device = request.shards.holding[pair.stored], pair.tensor.device
-    stored, wanted = shard.header.entries[pair.stored].dtype, CODES.get(pair.tensor.dtype)
+    shard, device = request.shards.holding[pair.source], pair.tensor.device
+    stored, wanted = shard.header.entries[pair.source].dtype, CODES.get(pair.tensor.dtype)
     cast = None if wanted == stored else wanted
     if device.kind == "meta":
         device, into = request.devices[pair.names[0]], None
@@ -45,7 +122,7 @@ def _read(pair: Pair, wave: int, request: Request, planner: Planner) -> Read:
         into = Into(pair.tensor.value, pair.tensor.span.start, wave)
     else:
         cast, into = None, Into(pair.tensor.value, None, wave)  # The framework's copy casts.
-    return planner.read(shard, pair.stored, device, pair.region, cast=cast, into=into)
+    return planner.read(shard, pair.source, device, pair.region, cast=cast, into=into)
 
 
 def _waves(pairs: Sequence[Pair]) -> list[list[Pair]]:

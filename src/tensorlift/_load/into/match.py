@@ -1,19 +1,24 @@
 """Pairing a checkpoint's tensors with a target's. Every mismatch is found before any write."""
 
-from collections.abc import Callable, Hashable, Mapping
-from typing import NamedTuple, TypeAlias
+import warnings
+from collections.abc import Hashable
+from typing import NamedTuple
 
 from tensorlift._format.dtypes import CODES, DTYPES
 from tensorlift._frameworks import TargetTensor, UnsupportedError
+from tensorlift._frameworks.sources import Converted, Source
+from tensorlift._load.into.naming import Naming
+from tensorlift._load.into.naming import Rename as Rename
+from tensorlift._load.into.pairs import ConvertedPair, Pair
+from tensorlift._load.into.stored import StoredTensors
 from tensorlift._load.into.target import Target
-from tensorlift._load.request import Request, selected_region
+from tensorlift._load.into.ties import Ties
+from tensorlift._load.request import selected_region
 from tensorlift._plan import boxes
 from tensorlift._plan.regions import Region
 from tensorlift._plan.spans import Spans
-from tensorlift._text import printable, quoted
+from tensorlift._text import listed, printable, quoted
 from tensorlift.errors import MismatchError
-
-Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None] | None
 
 
 class IncompatibleKeys(NamedTuple):
@@ -23,76 +28,83 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-class Pair(NamedTuple):
-    names: list[str]  # In the target. More than one where they are tied.
-    stored: str  # In the file.
-    region: Region
-    tensor: TargetTensor
-
-
 class Matching:
-    def __init__(self, target: Target, request: Request, rename: Rename, can_create: bool) -> None:
+    def __init__(
+        self, target: Target, stored: StoredTensors, rename: Rename, can_create: bool
+    ) -> None:
         """`can_create` says that tensors on the meta device have somewhere to go."""
-        self._target, self._shards, self._indices = target, request.shards, request.indices
-        self._rename, self._can_create = _as_function(rename), can_create
-        self._problems: list[str] = []
-        self._pairs: dict[Hashable, Pair] = {}
-        self._refused: set[str] = set()
-        sources = self._sources()
-        # Of several tensors for one place the last wins, as in `load_state_dict`.
-        for name in target.state:
-            if name in sources:
-                self._pair(name, sources[name])
-        missing = self._fill_ties([name for name in target.state if name not in sources])
+        self._target, self._can_create = target, can_create
+        self._shards, self._indices = stored.request.shards, stored.request.indices
+        self.ties = Ties(target, stored)
+        self.ties.restore()
+        _keep_precision(target)
+        self._naming = naming = Naming(target, stored, rename)
+        while self.ties.untie_differing(self._pair_all()):
+            pass
+        absent = [it for it in target.state if it not in naming.sources and it not in naming.failed]
+        missing = self._fill_ties(absent)
+        self.ignored = naming.ignored(missing)  # Absent, as the model expects them to be.
         self.keys = IncompatibleKeys(
-            missing, [name for name in sources if name not in target.state]
+            [name for name in missing if name not in self.ignored], naming.unexpected
         )
 
     @property
-    def pairs(self) -> list[Pair]:
+    def pairs(self) -> list[Pair | ConvertedPair]:
         """In the order of the target."""
         return list(self._pairs.values())
 
     def check(self, strict: bool) -> None:
-        problems = list(self._problems)
+        problems = [*self._naming.problems, *self._problems]
+        doubts = [*self._naming.doubts, *self.ties.conflicts]
+        location = printable(self._shards.name)
         if strict:
+            problems += doubts
             kinds = ("Missing from the checkpoint", "Not in the target")
-            for kind, names in zip(kinds, self.keys, strict=True):
+            for kind, names in zip(kinds, (self.keys[0], self._naming.strays()), strict=True):
                 if names:
                     problems.append(f"{kind}: {', '.join(map(quoted, names))}.")
         if problems:
-            start = (
-                f"{printable(self._shards.name)}: it does not fit the target, which is unchanged."
-            )
+            start = f"{location}: it does not fit the target, which is unchanged."
             raise MismatchError("\n  ".join([start, *problems]))
+        for doubt in doubts:
+            warnings.warn(f"{location}: {doubt}", UserWarning, stacklevel=4)
 
-    def _sources(self) -> dict[str, str]:
-        sources: dict[str, str] = {}
-        for stored in self._indices:
-            name = self._rename(stored)
-            if name is not None and not isinstance(name, str):
-                raise TypeError(f"rename= must give a str or None, not {type(name).__name__}")
-            if name is not None and (first := sources.setdefault(name, stored)) != stored:
-                both = f"{quoted(first)} and {quoted(stored)}"
-                self._problems.append(f"{quoted(name)}: both {both} are renamed to it.")
-        return sources
+    def _pair_all(self) -> list[Pair | ConvertedPair]:
+        """Returns a pair for each name, also where several names have one place."""
+        self._problems: list[str] = []
+        self._pairs: dict[Hashable, Pair | ConvertedPair] = {}
+        self._refused: set[str] = set()
+        sources = self._naming.sources
+        # Of several tensors for one place the last wins, as in `load_state_dict`.
+        pairs = [self._pair(name, sources[name]) for name in self._target.state if name in sources]
+        return [pair for pair in pairs if pair]
 
-    def _pair(self, name: str, stored: str) -> None:
-        shard = self._shards.holding[stored]
+    def _pair(self, name: str, source: Source) -> Pair | ConvertedPair | None:
+        pair: Pair | ConvertedPair
         try:
             tensor = self._target.describe(name)
-            region = self._region(stored, tensor)
-            _check_fits(shard.header.entries[stored].dtype, region, tensor)
+            earlier = self._pairs.get(tensor.identity)
+            names = [*(earlier.names if earlier else ()), name]
+            if isinstance(source, Converted):
+                _check_converted(source, tensor)
+                pair = ConvertedPair(names, source, tensor)
+            else:
+                pair = Pair(names, source, self._region(source, tensor), tensor)
+                code = self._shards.holding[source].header.entries[source].dtype
+                _check_fits(code, pair.region, tensor)
             if tensor.device.kind == "meta" and not self._can_create:
                 raise UnsupportedError("it is on the meta device; pass device= to create it")
         except (UnsupportedError, MismatchError) as error:
-            cause = str(error).removeprefix(f"{printable(shard.source.name)}: ").removesuffix(".")
+            cause = str(error).removesuffix(".")
+            if isinstance(source, str):
+                file = self._shards.holding[source].source.name
+                cause = cause.removeprefix(f"{printable(file)}: ")
             self._problems.append(f"{quoted(name)}: {cause}.")
             self._refused.add(name)
-            return
-        earlier = self._pairs.pop(tensor.identity, None)
-        names = [*(earlier.names if earlier else ()), name]
-        self._pairs[tensor.identity] = Pair(names, stored, region, tensor)
+            return None
+        self._pairs.pop(tensor.identity, None)
+        self._pairs[tensor.identity] = pair
+        return pair
 
     def _fill_ties(self, names: list[str]) -> list[str]:
         """Returns those that no tie fills, be it the target's own or one that the file records."""
@@ -147,24 +159,44 @@ class Matching:
         return region
 
     def _recorded_ties(self) -> dict[str, str]:
-        ties = {}
+        sources = self._naming.sources
+        ties = {
+            name: source
+            for name, twin in self.ties.declared_twins()
+            if isinstance(source := sources.get(twin), str)
+            and len(self._indices) == len(self._shards.holding)
+        }
         for header in (shard.header for shard in self._shards.files):
             for dropped, kept in (header.metadata or {}).items():
                 if kept in self._indices and dropped not in self._shards.holding:
                     try:
-                        ties[self._rename(dropped) or ""] = kept
+                        ties[self._naming.in_target(dropped)] = kept
                     except LookupError:  # A function need only know the stored names.
                         continue
         return ties
 
 
-def _as_function(rename: Rename) -> Callable[[str], str | None]:
-    if rename is None or isinstance(rename, Mapping):
-        table = rename or {}
-        return lambda name: table.get(name, name)
-    if not callable(rename):
-        raise TypeError(f"rename= takes a mapping or a function, not {type(rename).__name__}")
-    return rename
+def _keep_precision(target: Target) -> None:
+    """transformers creates some weights of a 16-bit model in float32."""
+    if not target.pretrained:
+        return
+    names = [name for name, it in target.state.items() if getattr(it, "is_meta", False)]
+    dtypes = target.pretrained.dtypes([target.names.bare[name] for name in names]) if names else {}
+    for bare, dtype in dtypes.items():
+        old = target.state[name := target.names.real[bare]]
+        if old.dtype != dtype and old.is_floating_point():
+            twins = [it for it in names if target.state[it] is old]
+            target.replace(twins, target.blank_like(name, dtype))
+
+
+def _check_converted(source: Converted, tensor: TargetTensor) -> None:
+    wanted = tensor.part_of[0] if tensor.part_of else tensor.shape
+    if source.shape != wanted and (source.shape, wanted) != ((1,), ()):
+        inputs = list(dict.fromkeys(tile.stored for tile in source.tiles or ()))
+        raise UnsupportedError(
+            f"converting {listed(inputs) or 'the checkpoint'} gives shape {list(source.shape)}, "
+            f"and the target has {list(wanted)}"
+        )
 
 
 def _check_shape(found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
