@@ -18,6 +18,7 @@ RUNNER = """
         getattr(module, scenario)(folder)
 """
 EVERY_VERSION = ["sharded_experts", "disk_offload", "moving_later", "saving", "damaged_shard"]
+EVERY_VERSION += ["filling_models"]
 
 
 def beside_ours(name):
@@ -43,7 +44,15 @@ def run_scenarios(run_python, tmp_path):
 def test_newest_transformers_and_peft(run_scenarios):
     run_scenarios(
         "transformers",
-        [*EVERY_VERSION, "lora_adapter", "tensor_parallel_slices", "to_behaves_as_before"],
+        [
+            *EVERY_VERSION,
+            "lora_adapter",
+            "tensor_parallel_slices",
+            "to_behaves_as_before",
+            "without_mapping",
+            "from_a_state_dict",
+            "filling_sharded_experts",
+        ],
     )
 
 
@@ -60,6 +69,7 @@ def test_hub_models(run_scenarios, oldest):
 
 def test_diffusers_and_accelerate(run_scenarios):
     scenarios = ["model_with_a_device_map", "pipeline_moved_and_saved", "accelerate_state_dict"]
+    scenarios += ["tensor_parallel"]
     run_scenarios("diffusers", scenarios)
 
 

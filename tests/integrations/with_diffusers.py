@@ -1,9 +1,19 @@
+from unittest import mock
+
 import accelerate
 import diffusers
 import safetensors.torch
 import torch
+from support.fake_gpu import ALIASES
 from support.files import assert_same
-from support.libraries import GPU, Meter, both_ways, weight_bytes
+from support.libraries import (
+    GPU,
+    Meter,
+    both_ways,
+    gpu_for_device_maps,
+    one_rank_of_two,
+    weight_bytes,
+)
 
 import tensorlift
 
@@ -55,3 +65,28 @@ def accelerate_state_dict(folder):
             loaded = accelerate.utils.load_state_dict(str(path), devices)
         assert meter.bytes == on_gpu * state["a.weight"].nbytes
         assert_same(loaded, state)
+
+
+def tensor_parallel(folder):
+    if not hasattr(diffusers, "TensorParallelConfig"):
+        return
+    sizes = {"num_attention_heads": 4, "attention_head_dim": 16, "axes_dims_rope": (4, 4, 8)}
+    sizes |= {"joint_attention_dim": 32, "pooled_projection_dim": 32}
+    kind = diffusers.FluxTransformer2DModel
+    kind(num_layers=1, num_single_layers=1, **sizes).save_pretrained(folder)
+
+    def load():
+        parallel = diffusers.TensorParallelConfig(tp_degree=2)
+        model = kind.from_pretrained(folder, parallel_config=parallel)
+        return {name: getattr(it, "_local_tensor", it) for name, it in model.state_dict().items()}
+
+    # diffusers divides the rank by the number of accelerators.
+    one_device = mock.patch("torch.accelerator.device_count", return_value=1)
+    with one_rank_of_two(), gpu_for_device_maps(), one_device:
+        expected = load()
+        ALIASES.add("cpu:0")
+        with tensorlift.enable(), Meter() as meter:
+            found = load()
+        ALIASES.remove("cpu:0")
+    assert_same(found, expected)
+    assert meter.bytes == sum(it.nbytes for it in found.values())

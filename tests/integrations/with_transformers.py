@@ -1,12 +1,22 @@
 import pickle
 from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
 import torch
 import transformers
 from support.files import assert_same
-from support.libraries import GPU, Meter, both_ways, gpu_for_device_maps, weight_bytes
+from support.libraries import (
+    GPU,
+    Meter,
+    both_ways,
+    gpu_for_device_maps,
+    one_rank_of_two,
+    weight_bytes,
+)
+from support.pretrained import assert_as_pretrained, build, save_small
 
 import tensorlift
 
@@ -161,3 +171,67 @@ def to_behaves_as_before(folder):
         assert compiles() == without
         model.to(GPU)
     assert model.lm_head.shared.data_ptr() != model.model.norm.shared.data_ptr()
+
+
+def without_mapping(folder):
+    save_experts(folder)
+    model, meter = with_map(load(folder, disable_mmap=True))
+    assert meter.bytes == pytest.approx(weight_bytes(model), abs=1024)
+    for mounted in (False, True):
+        with (
+            mock.patch.object(transformers.modeling_utils, "_is_on_hf_mount", return_value=mounted),
+            mock.patch.object(transformers.modeling_utils, "_safe_load_bytes") as read_whole,
+            tensorlift.enable(),
+        ):
+            on_cpu = load(folder, disable_mmap=not mounted)()
+        assert not read_whole.called
+        assert str(folder) not in Path("/proc/self/maps").read_text()
+        assert_same(on_cpu.state_dict(), model.state_dict())
+
+
+def from_a_state_dict(folder):
+    saved = save_experts(folder)
+    options = {"config": saved.config, "state_dict": saved.state_dict()}
+    with gpu_for_device_maps() as gpu, tensorlift.enable(), Meter() as meter:
+        # On the fake GPU, a tensor that needs no cast is already where it should be.
+        model = type(saved).from_pretrained(None, device_map=gpu, dtype=torch.half, **options)
+    assert meter.bytes > 0.9 * weight_bytes(saved)
+    assert_same(model.state_dict(), saved.half().state_dict())
+
+
+def filling_models(folder):
+    from accelerate import init_empty_weights
+
+    names = ["MixtralForCausalLM", "LlavaForConditionalGeneration", "T5ForConditionalGeneration"]
+    for name in [*names, "BertForMaskedLM"]:
+        saved = save_small(name, folder / name)
+        stored = tensorlift.load(folder / name)
+        if name == "BertForMaskedLM":
+            stored = {n.replace("Norm.weight", "Norm.gamma"): it for n, it in stored.items()}
+            stored["bert.embeddings.position_ids"] = saved.bert.embeddings.position_ids
+            tensorlift.save(stored, folder / name)
+        model = build(type(saved), folder / name, "cpu")
+        assert_as_pretrained(model, folder / name, tensorlift.load_into(model, folder / name))
+        with init_empty_weights():
+            model = type(saved)(saved.config)
+        assert tensorlift.load_into(model, folder / name, device=GPU) == ([], [])
+        assert_same(model.state_dict(), saved.state_dict())
+        assert len(list(model.parameters())) == len(list(saved.parameters()))
+    base = build(transformers.MixtralModel, folder / names[0], "cpu")
+    assert_as_pretrained(base, folder / names[0], tensorlift.load_into(base, folder / names[0]))
+
+
+def filling_sharded_experts(folder):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    saved = save_small("MixtralForCausalLM", folder)
+    with one_rank_of_two():
+        mesh = init_device_mesh("cpu", (2,))
+        for dim in range(3):
+            model = build(type(saved), folder, "cpu")
+            experts = model.model.layers[0].mlp.experts
+            part = distribute_tensor(experts.gate_up_proj, mesh, [Shard(dim)], src_data_rank=None)
+            experts.gate_up_proj = torch.nn.Parameter(part)
+            tensorlift.load_into(model, folder)
+            expected = saved.model.layers[0].mlp.experts.gate_up_proj.chunk(2, dim)[1]
+            assert torch.equal(experts.gate_up_proj.to_local(), expected)

@@ -78,9 +78,7 @@ def test_filled_model_gives_the_logits_of_from_pretrained(repository, on_meta):
     if not on_meta:
         model.to_empty(device="cpu").tie_weights()
     path = hf_hub_download(repository, "model.safetensors")
-    rename = None if t5 else "transformer.{}".format
-    missing, unused = tensorlift.load_into(model, path, strict=False, rename=rename, device="cpu")
-    assert (missing, len(unused)) == ([], 1 if t5 else 12)
+    assert tensorlift.load_into(model, path, device="cpu") == ([], [])
     # Kernels round differently on the misaligned views that from_pretrained leaves of gpt2.
     expected._apply(torch.clone)
     inputs = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if t5 else {})

@@ -20,6 +20,16 @@ def gpu_for_device_maps():
     ALIASES.remove("cpu")
 
 
+@contextlib.contextmanager
+def one_rank_of_two():
+    """Makes this process rank 1 of a group whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
+    yield
+    torch.distributed.destroy_process_group()
+
+
 class Meter:
     """Counts the bytes that the pump is given for a GPU, in either direction."""
 

@@ -120,6 +120,11 @@ class Target:
             id(self.state[name]): self._torch.in_place_of(self.state[name], data)
             for name, data in created.items()
         }
+        if self.pretrained:  # init_empty_weights leaves a tie as two parameters with one storage.
+            first: dict[int, Tensor] = {}
+            for name, data in created.items():
+                old = id(self.state[name])
+                made[old] = first.setdefault(id(data), made[old])
         if not self._is_module:
             self._target.update({n: made[id(it)] for n, it in self.state.items() if id(it) in made})
             return
