@@ -80,9 +80,10 @@ def tensor_parallel(folder):
         model = kind.from_pretrained(folder, parallel_config=parallel)
         return {name: getattr(it, "_local_tensor", it) for name, it in model.state_dict().items()}
 
-    # diffusers divides the rank by the number of accelerators.
+    # Before and after the load, diffusers insists on a real accelerator.
     one_device = mock.patch("torch.accelerator.device_count", return_value=1)
-    with one_rank_of_two(), gpu_for_device_maps(), one_device:
+    no_forward_hooks = mock.patch("diffusers.hooks.tensor_parallel.apply_tensor_parallel")
+    with one_rank_of_two(), gpu_for_device_maps(), one_device, no_forward_hooks:
         expected = load()
         ALIASES.add("cpu:0")
         with tensorlift.enable(), Meter() as meter:

@@ -151,6 +151,7 @@ def test_rules_that_reuse_a_name_or_do_more_than_rearrange(tmp_path, device):
         core.WeightRenaming("first_norm", "input_layernorm"),
         core.WeightConverter("q_proj.weight", "q_proj.weight", [core.PermuteForRope()]),
         core.WeightConverter("up.weight", "up_proj.weight", [core.Transpose(0, 1)]),
+        core.WeightConverter("down_proj", "down_proj", [core.Transpose(0, 1, check_dims=True)]),
     ]
     register_checkpoint_conversion_mapping("Reordered", rules, overwrite=True)
     saved = Reordered(transformers.LlamaConfig(**TEXT))
@@ -159,7 +160,7 @@ def test_rules_that_reuse_a_name_or_do_more_than_rearrange(tmp_path, device):
     for name, tensor in saved.state_dict().items():
         name = name.replace("input_layernorm", "first_norm").replace("post_attention_", "input_")
         older[name.replace("up_proj", "up")] = torch.rand(
-            tensor.T.shape if "up_" in name else tensor.shape
+            tensor.T.shape if "up_" in name or "down_" in name else tensor.shape
         )
     tensorlift.save(older, tmp_path)
     model = build(Reordered, tmp_path, dtype=torch.half)
