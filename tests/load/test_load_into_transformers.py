@@ -149,7 +149,9 @@ def test_rules_that_reuse_a_name_or_do_more_than_rearrange(tmp_path, device):
     rules = [
         core.WeightRenaming("input_layernorm", "post_attention_layernorm"),
         core.WeightRenaming("first_norm", "input_layernorm"),
-        core.WeightConverter("q_proj.weight", "q_proj.weight", [core.PermuteForRope()]),
+        core.WeightConverter(
+            "q_proj.weight", "q_proj.weight", [core.PermuteForRope(permute_layer_names=["q_proj"])]
+        ),
         core.WeightConverter("up.weight", "up_proj.weight", [core.Transpose(0, 1)]),
         core.WeightConverter("down_proj", "down_proj", [core.Transpose(0, 1, check_dims=True)]),
     ]
