@@ -231,7 +231,7 @@ def test_failure_midway_lists_the_unreliable_tensors(tmp_path, fake_gpu):
     target = {name: fake_gpu.put(torch.zeros_like(tensor)) for name, tensor in stored.items()}
     fake_gpu.fail("cuMemcpyHtoDAsync_v2", after=20)
     with pytest.raises(tensorlift.TransferError, match="now unreliable: 't") as caught:
-        load_into(target, write_file(tmp_path / "w", stored))
+        load_into(target, write_file(tmp_path / "w", stored), io=tensorlift.IO(direct=False))
     assert "t7" in caught.value.unreliable
     for name in stored.keys() - caught.value.unreliable:
         assert torch.equal(target[name], stored[name]) or not target[name].any()

@@ -85,7 +85,8 @@ def run_benchmark(
         if from_s3 and minio:
             folder = Path(servers.enter_context(_scratch_folder(scratch)))
             port = servers.enter_context(remote.served(minio, folder, files))
-        for (job, field), count in itertools.product(fields, cpus or [None]):
+        counts: Sequence[int | None] = cpus or [None]
+        for (job, field), count in itertools.product(fields, counts):
             field = [contender for contender in field if has_checksums or contender is not VERIFY]
             digests, kept = expected[job.cut]
             with ExitStack() as held:

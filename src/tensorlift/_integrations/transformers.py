@@ -4,21 +4,13 @@ import dataclasses
 import functools
 import inspect
 import sys
-<<<<<<< HEAD
 from collections.abc import Callable
-=======
->>>>>>> into
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-<<<<<<< HEAD
-from tensorlift._frameworks import open_device
-from tensorlift._integrations.handles import IntegratedOpen, IntegratedSlice, catchable
-=======
-from tensorlift._frameworks import is_instance
+from tensorlift._frameworks import is_instance, open_device
 from tensorlift._integrations.handles import IntegratedOpen, IntegratedSlice, catchable, pumped_gpu
->>>>>>> into
 from tensorlift._integrations.moves import attach_moves
 from tensorlift._integrations.patches import Patches, check_version, seam
 from tensorlift._load.direct import direct_route
@@ -28,7 +20,6 @@ from tensorlift._pump import IO, DirectRoute
 _LOAD = "convert_and_load_state_dict_in_model"
 
 _direct: ContextVar[DirectRoute | None] = ContextVar("direct", default=None)
-
 _unmapped = ContextVar("unmapped", default=False)
 
 
@@ -65,16 +56,7 @@ def _attach_to_threaded_loading(modeling: ModuleType, patches: Patches) -> None:
         **kwargs: Any,
     ) -> Any:
         if isinstance(tensor, IntegratedSlice):
-<<<<<<< HEAD
             tensor = tensor.bound_for(device, dtype, _direct.get())
-        return original(thread_pool, tensor, device, dtype, *args, **kwargs)
-
-    patches.set(core, "spawn_materialize", spawn_materialize)
-    if load := getattr(modeling, _LOAD, None):
-        patches.set(modeling, _LOAD, _sharing_direct_route(load))
-    patches.set(modeling, "safe_open", IntegratedOpen)
-=======
-            tensor = tensor.bound_for(device, dtype)
         elif is_instance(tensor, "torch", "Tensor") and pumped_gpu(device):
             # From a state dict or a pickle. Without a pool, the original returns its job.
             job = original(None, tensor, device, dtype, *args, **kwargs)
@@ -86,6 +68,8 @@ def _attach_to_threaded_loading(modeling: ModuleType, patches: Patches) -> None:
 
     patches.set(core, "spawn_materialize", spawn_materialize)
     patches.set(modeling, "safe_open", _Open)
+    if load := getattr(modeling, _LOAD, None):
+        patches.set(modeling, _LOAD, _sharing_direct_route(load))
 
 
 def _attach_to_unmapped_loading(modeling: ModuleType, patches: Patches) -> None:
@@ -116,7 +100,6 @@ def _attach_to_unmapped_loading(modeling: ModuleType, patches: Patches) -> None:
 
     patches.set(modeling.PreTrainedModel, "_load_pretrained_model", staticmethod(load))
     patches.set(modeling, "_is_on_hf_mount", lambda path: not _unmapped.get() and is_mounted(path))
->>>>>>> into
 
 
 def _sharing_direct_route(load: Callable[..., Any]) -> Callable[..., Any]:

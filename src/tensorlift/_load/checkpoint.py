@@ -201,20 +201,12 @@ class Checkpoint(Mapping[str, TensorInfo]):
                 stored = StoredTensors(request, planner, verify)
                 matching = Matching(filled, stored, rename, can_create=device is not None)
                 matching.check(strict)
-<<<<<<< HEAD
-                reads = reads_into(matching.pairs, request, planner)
-                plan = planner.plan(list(reads), verify=verify)
-                with _showing(progress, plan) as reporter, direct_route_for(plan) as direct:
-                    fill(filled, reads, self._run(planner, plan, reporter, direct))
-        self._report = _report_of(planner, request, plan, started, direct)
-=======
                 filling = Filling(filled, matching, request, planner)
                 plan = planner.plan(list(filling.reads), verify=verify)
-                with _showing(progress, plan) as reporter:
-                    filling.finish(self._run(planner, plan, reporter))
+                with _showing(progress, plan) as reporter, direct_route_for(plan) as direct:
+                    filling.finish(self._run(planner, plan, reporter, direct))
         plan = plan._replace(nbytes=plan.nbytes + stored.bytes_read)
-        self._report = _report_of(planner, request, plan, started)
->>>>>>> into
+        self._report = _report_of(planner, request, plan, started, direct)
         return matching.keys
 
     def close(self) -> None:
