@@ -15,13 +15,15 @@ _MOST_ROUND_BYTES = 1 << 30
 _SAMPLE_SECONDS = 1
 
 
-def link_rate(device: str) -> float:
+def link_rate(device: str, to_host: bool = False) -> float:
     """Bytes a second, of the best of six large pinned copies."""
     import torch
 
     size = min(1 << 30, torch.cuda.mem_get_info(device)[0] // 4)
     source = torch.ones(size, dtype=torch.uint8, pin_memory=True)
     target = torch.empty_like(source, device=device)
+    if to_host:
+        source, target = target, source
     timings = []
     for _ in range(6):
         started = time.perf_counter()

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import tensorlift
-from tensorlift._bench import checkpoints, remote
+from tensorlift._bench import checkpoints, remote, training
 from tensorlift._bench.contenders import LOAD, LOAD_AGAIN, VERIFY, Contender, Task
 from tensorlift._bench.digest import expected_of_files
 from tensorlift._bench.jobs import Job, make_job
@@ -49,6 +49,13 @@ def run_benchmark(
     if not all(1 <= count <= usable_cpus() for count in cpus):
         raise ValueError(f"--cpus takes 1 to {usable_cpus()}, which is what this process may use")
     gpu = torch.cuda.is_available()
+    if "checkpoint" in jobs:
+        if len(set(jobs)) > 1 or cpus:
+            raise ValueError("the job checkpoint runs alone, and takes no --cpus")
+        shapes = training.shapes_of(locations, variant, shape)
+        with _scratch_folder(scratch) as output:
+            found = training.run(shapes, Path(output), loaders, repeats, announce)
+        return {"machine": _machine(gpu), **found}
     import_from = str(prefetch_from.resolve()) if prefetch_from else None
     versions = installed_versions(import_from)
     has_url = any(map(is_url, locations))

@@ -50,6 +50,8 @@ def _write_disk(task: Task, direct: bool) -> None:
             pool.map(lambda write: write_at(write[1], memoryview(block), write[0]), sorted(writes))
         )
         list(pool.map(sync_file, descriptors))
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def _load_tensors(task: Task) -> None:

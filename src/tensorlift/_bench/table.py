@@ -41,7 +41,7 @@ def _table(job: dict[str, Any]) -> Table:
     nbytes = job["bytes"]
     rows = [row for row in job["rows"] if not row["error"]]
     on_gpu = job["device"] != "cpu"
-    limit = "disk" if job["job"] in ("cold", "save") else "link"
+    limit = "disk" if any(row["loader"] == "disk" for row in rows) else "link"
     floor = min((row["median_seconds"] for row in rows if row["loader"] == limit), default=None)
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)

@@ -27,6 +27,7 @@ class JobName(StrEnum):
     COLD = "cold"
     SMALL_PAGES = "small-pages"
     SAVE = "save"
+    CHECKPOINT = "checkpoint"
     ROWS = "rows"
     COLUMNS = "columns"
     JAX = "jax"
