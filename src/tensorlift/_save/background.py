@@ -55,7 +55,8 @@ def save_in_background(
     plan: SavePlan, tensors: Mapping[str, Outgoing], report: Reporter
 ) -> futures.Future[None]:
     with _turns.taking, ExitStack() as held:
-        futures.wait(_turns.running.copy())
+        while earlier := [it for it in _turns.running.copy() if not it.done()]:
+            futures.wait(earlier)
         snapshot, keep = held.enter_context(_lent(room_for(tensors), plan.destination.name))
         with snapshot.taking(tensors, plan.io, report, pin=keep):
             # Opened now, so that saves land in the order of their calls and bad paths raise here.

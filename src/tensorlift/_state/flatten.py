@@ -49,6 +49,8 @@ class Flattened:
         self.tree = self._node(state, ())
 
     def _node(self, value: Any, path: Path, depth: int = 0) -> Node:
+        if depth > MAX_DEPTH:
+            raise self._refusal(path, f"it is over {MAX_DEPTH} levels deep, or contains itself")
         self._values += 1
         kind = type(value)
         if value is None or kind is bool:
@@ -65,8 +67,6 @@ class Flattened:
         if kind is bytes:
             self._count(len(value), path)
             return {"bytes": base64.b64encode(value).decode()}
-        if depth > MAX_DEPTH:
-            raise self._refusal(path, f"it is over {MAX_DEPTH} levels deep, or contains itself")
         if kind in (list, tuple):
             self._check_room(len(value), path)
             items = [self._node(it, (*path, at), depth + 1) for at, it in enumerate(value)]

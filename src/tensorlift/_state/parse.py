@@ -56,6 +56,8 @@ class _Parser:
         self._seen: set[str] = set()
 
     def value(self, node: Node, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise ValueError(f"it is over {MAX_DEPTH} levels deep")
         if not isinstance(node, list | dict):
             return node
         match node:
@@ -65,9 +67,6 @@ class _Parser:
                 return struct.unpack(">d", bytes.fromhex(digits))[0]
             case {"bytes": str(text)}:
                 return base64.b64decode(text, validate=True)
-        if depth > MAX_DEPTH:
-            raise ValueError(f"it is over {MAX_DEPTH} levels deep")
-        match node:
             case list(items):
                 return [self.value(it, depth + 1) for it in items]
             case {"tuple": list(items)}:

@@ -7,7 +7,8 @@
 """
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from tensorlift._frameworks import (
@@ -19,6 +20,7 @@ from tensorlift._frameworks import (
     is_instance,
 )
 from tensorlift._load.checkpoint import Checkpoint
+from tensorlift._load.into.wrappers import Unwrapped
 from tensorlift._progress import Progress
 from tensorlift._state.format import Path, spelled
 from tensorlift._state.parse import Stored, parse_tree
@@ -121,22 +123,23 @@ class _Pairing:
         if not isinstance(saved, dict):
             return self._differs(saved, module, path)
         own, copies, _ = targets.state_of(module)
-        if missing := [name for name in own if name not in saved]:
+        names = _in_module(saved, own)
+        if missing := sorted(own.keys() - names.values()):
             self._problem(path, f"the checkpoint lacks {listed(missing)}")
-        if unexpected := [str(name) for name in saved if name not in own]:
+        if unexpected := [str(key) for key, name in names.items() if name not in own]:
             self._problem(path, f"the module has no {listed(unexpected)}")
         in_place = {name for name, it in own.items() if _is_tensor(it) and name not in copies}
         if any(getattr(own[name], "is_meta", False) for name in in_place):
             self._problem(path, "it is on the meta device; call its to_empty first")
         if missing or unexpected:
             return None
-
-        def fill(name: str, value: Any) -> Any:
+        its_state: Any = OrderedDict()
+        its_state._metadata = getattr(saved, "_metadata", None)
+        for key, name in names.items():
             if name in in_place:
-                return self._existing(value, own[name], (*path, name))
-            return self._new(value, (*path, name), own[name])
-
-        its_state = _mapped(saved, fill)
+                its_state[name] = self._existing(saved[key], own[name], (*path, key))
+            else:
+                its_state[name] = self._new(saved[key], (*path, key), own[name])
         # torch does not copy a tensor onto itself, so only the rest costs anything.
         if len(in_place) < len(own) or training.loads_in_its_own_way(module):
             self.handovers.append((path, module, its_state))
@@ -246,6 +249,13 @@ class _Pairing:
 
     def _problem(self, path: Path, cause: str) -> None:
         self.problems.append(f"{spelled(path)}: {cause}.")
+
+
+def _in_module(saved: Collection[Any], own: Collection[str]) -> dict[Any, Any]:
+    """Each saved name in the module, of which either may have been compiled or wrapped."""
+    wrapped = Unwrapped(own)
+    names = {it: wrapped.real.get(wrapped.strip(it), it) for it in saved if isinstance(it, str)}
+    return names if len(set(names.values())) == len(saved) else {it: it for it in saved}
 
 
 def _mapped(tree: Any, function: Callable[[Any, Any], Any]) -> Any:
