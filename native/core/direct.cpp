@@ -2,7 +2,6 @@
 #include "core/direct.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <utility>
 
 #include "core/pump.h"
@@ -13,6 +12,8 @@ namespace {
 // Until enough steps have been timed, a fast machine is assumed. In bytes a second.
 constexpr double usual_read_rate = 9e9, usual_pin_rate = 40e9;
 constexpr std::size_t reads_for_a_verdict = 64, pins_for_a_verdict = 16;
+// With this much queued, the link will still be busy when the next window has been pinned.
+constexpr double windows_of_lead = 2.5;
 // Each call to pin has a fixed cost, which a shorter run does not repay.
 constexpr std::uint64_t least_window_bytes = 3 << 20;
 // The driver makes a copy of up to 64 KiB with the CPU, even from pinned memory. From a file that
@@ -40,22 +41,19 @@ bool Rates::pinning_beats(std::size_t readers) const {
 
 // The ring's copies wait while a window is pinned, so beside more readers it is smaller.
 std::uint64_t DirectRoute::window_bytes(std::size_t threads) const {
-    if (kw) return static_cast<std::uint64_t>(kw) << 20;
     return std::min<std::uint64_t>(std::max<std::size_t>(64 / threads, 16) << 20, cap_bytes / 2);
 }
 
 bool Work::goes_direct() const {
     const DirectRoute* route = settings.direct.get();
-    return route && route->open &&
-           (route->always || !route->kp || route->rates.pinning_beats(settings.threads));
+    return route && route->open && (route->always || route->rates.pinning_beats(settings.threads));
 }
 
 Pump::Step Pump::next_direct_step(const Work& work) const {
     if (pinning_ || !work.goes_direct()) return Step::none;
     const DirectRoute& route = *work.settings.direct;
     std::uint64_t window = route.window_bytes(work.settings.threads);
-    // With more queued, the link will still be busy when the next window has been pinned.
-    if (queued_bytes_ >= static_cast<double>(window) * route.kl) return Step::none;
+    if (queued_bytes_ >= static_cast<double>(window) * windows_of_lead) return Step::none;
     std::uint64_t least = route.always ? least_copy_bytes : least_window_bytes;
     if (!work.uncut.front()->starts_with_cached_run(least)) return Step::none;
     bool fits = Window::pinned_bytes() + window + 2 * page_bytes() <= route.cap_bytes;
@@ -97,7 +95,7 @@ std::unique_ptr<Window> Pump::pin_window(Work& work, const Chunk& chunk, Lock& l
     std::uint64_t bytes = chunk.extent();
     ++work.readers;
     attempt([&] { window = std::make_unique<Window>(chunk.batch->file(), chunk.offset, bytes); });
-    driver_is_busy_ = work.settings.direct->kh;
+    driver_is_busy_ = true;
     if (window) attempt([&] { window->pin(*chunk.batch->gpu()); });
     driver_is_busy_ = false;
     --work.readers;
@@ -136,9 +134,6 @@ void Pump::collect_landed(Work& work, Lock& lock) {
 void Pump::end_route(DirectRoute& route) {
     Windows spent;  // Unpinned after the lock is released.
     Lock lock(mutex_);
-    if (knob("KV", 0) && !route.ended)
-        std::fprintf(stderr, "[pin %.1f read %.1f]", route.rates.best_pin_rate_ / 1e9,
-                     route.rates.read_bytes_ / route.rates.read_seconds_ / 1e9);
     route.open = false;
     route.ended = true;
     spent.swap(route.spent);

@@ -10,18 +10,12 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <cstdlib>
 #include <memory>
 #include <vector>
 
 #include "core/window.h"
 
 namespace tensorlift {
-
-inline double knob(const char* name, double usual) {
-    const char* v = std::getenv(name);
-    return v ? std::atof(v) : usual;
-}
 
 using Windows = std::vector<std::unique_ptr<Window>>;
 
@@ -36,6 +30,7 @@ public:
     // With its unpinning, the direct route brings a load to about the rate at which it pins.
     bool pinning_beats(std::size_t readers) const;
 
+private:
     double read_bytes_ = 0, read_seconds_ = 0;
     double best_pin_rate_ = 0;  // The best, since a pin often waits for the driver's lock first.
     std::size_t reads_ = 0, pins_ = 0;
@@ -54,8 +49,6 @@ struct DirectRoute {
     Windows spent;  // Their copies are complete.
     std::uint64_t copied_bytes = 0;
     Rates rates;
-    double kw = knob("KW", 0), kl = knob("KL", 2.5), kh = knob("KH", 1), kc = knob("KC", 4),
-           kp = knob("KP", 1);
 };
 
 }  // namespace tensorlift

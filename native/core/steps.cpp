@@ -167,9 +167,8 @@ std::uint64_t Pump::chunk_limit(const Work& work) const {
     const Batch& batch = *work.uncut.front();
     std::uint64_t limit = work.settings.chunk_bytes;
     if (batch.gpu()) limit = std::min<std::uint64_t>(limit, ring_.slot_bytes());
-    if (work.goes_direct())
-        return std::min<std::uint64_t>(limit, work.settings.direct->kc * (1 << 20));
-    if (batch.gpu() && batch.access() == Access::read) {
+    // Beside the direct route the link has no time to spare, so chunks keep their full size.
+    if (batch.gpu() && batch.access() == Access::read && !work.goes_direct()) {
         // Smaller chunks cost the link time that it then has to spare, and they are read faster.
         if (work.pace.reads_are_behind()) limit = std::min(limit, least_efficient_chunk_bytes);
         // The link waits for the first read, and at the end the readers wait for the link.
