@@ -191,9 +191,7 @@ def interrupt_while_the_disk_is_slow_commits_nothing():
             signal.raise_signal(signal.SIGINT)
             sent.touch()
 
-    slow_disk = mock.patch.object(
-        saving, "os", mock.Mock(wraps=os, O_WRONLY=os.O_WRONLY, fsync=sync_late)
-    )
+    slow_disk = mock.patch.object(saving, "sync_file", sync_late)
     with (
         mock.patch.object(Ranks, "_raise_if_lost", interrupt_once) if RANK else slow_disk,
         pytest.raises(KeyboardInterrupt if RANK else tensorlift.TransferError),
