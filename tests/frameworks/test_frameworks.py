@@ -6,6 +6,8 @@ import pytest
 import torch
 from support.files import DTYPE_NAMES, random_tensor, write_file
 
+pytestmark = pytest.mark.slow
+
 ALL = [name for name in DTYPE_NAMES.split() if "float4" not in name]
 HELD = {
     "flax": ALL,
@@ -33,10 +35,12 @@ def test_module_against_the_real_framework(tmp_path, run_python, framework):
         import importlib, os, pathlib
         from inspect import signature
         import numpy as np, pytest, tensorlift
+        from released.promises import assert_names_and_signatures_are_kept
         framework = sys.argv[1]
         os.chdir(sys.argv[2])
         ours = importlib.import_module(f"tensorlift.{framework}")
         theirs = importlib.import_module(f"safetensors.{framework}")
+        assert_names_and_signatures_are_kept(ours.__name__)
 
         def parameters(function):
             return [(p.name, p.kind, p.default) for p in signature(function).parameters.values()]

@@ -13,7 +13,6 @@ import sys
 import typing
 from pathlib import Path
 
-import torch
 import typer
 
 import tensorlift
@@ -93,6 +92,8 @@ def _choices_of(hint):
 
 def stored_tensors():
     """What each checkpoint holds. A later release may add to this, and changes nothing in it."""
+    import torch  # Not above: a process that describes another framework's module has no torch.
+
     counts = torch.arange(24)
     return {
         "embed.weight": (counts / 8).bfloat16().view(6, 4),
@@ -105,6 +106,8 @@ def stored_tensors():
 
 
 def write_checkpoints(folder):
+    import torch
+
     tensors = stored_tensors()
     tensorlift.save(tensors, folder / "single.safetensors", metadata={"note": "ü"})
     tensorlift.save(tensors, folder / "sharded", max_shard_bytes=100)

@@ -1,16 +1,15 @@
 """Programs written against a release keep working, and the files that it saved keep opening."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
-from released.snapshot import MODULES, describe_commands, describe_module, stored_tensors
+from released.promises import RELEASES, assert_names_and_signatures_are_kept, promised
+from released.snapshot import MODULES, describe_commands, stored_tensors
 from support.files import assert_same
 
 import tensorlift
 
-RELEASES = sorted(it.parent for it in Path(__file__).parent.glob("*/interface.json"))
+# Their frameworks' libraries clash, so tests/frameworks checks each in the process that it starts.
+IN_OWN_PROCESS = {f"tensorlift.{name}" for name in ("flax", "mlx", "paddle", "tensorflow")}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda it: it.name)
@@ -18,24 +17,9 @@ def release(request):
     return request.param
 
 
-def promised(release, part):
-    entries = json.loads((release / "interface.json").read_text())
-    return {key.partition(" ")[2]: it for key, it in entries.items() if key.split()[0] == part}
-
-
-@pytest.mark.parametrize("module", MODULES)
-def test_names_and_signatures_are_kept(release, module):
-    present = describe_module(module)
-    for name, old in promised(release, module).items():
-        assert name in present
-        new = present[name]
-        assert set(old.get("bases", ())) <= set(new.get("bases", ())), name
-        if "parameters" in old:
-            count, before, now = old["positional"], old["parameters"], new["parameters"]
-            assert new["positional"] >= count, name
-            assert now[:count] == before[:count], name
-            assert set(before) <= set(now), name
-            assert all("=" in added for added in set(now) - set(before)), name
+@pytest.mark.parametrize("module", [it for it in MODULES if it not in IN_OWN_PROCESS])
+def test_names_and_signatures_are_kept(module):
+    assert_names_and_signatures_are_kept(module)
 
 
 @pytest.mark.parametrize(
