@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import json
 import os
@@ -12,6 +13,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from support.fake_gpu import FakeGpu, build_driver
 from support.files import model_like, write_file
+from support.fork_server import GC_THRESHOLD, ForkServer
 
 settings.register_profile(
     "seeded",
@@ -45,6 +47,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
 )
 
+# Idle OpenMP threads would spin on the cores that other tests need. Workers inherit this.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 # A shell starts background jobs with SIGINT ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -57,6 +62,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not REAL_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+    # With the short tests last, the workers finish together.
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Later collections need not walk through torch again.
 
 
 @pytest.fixture(scope="session")
@@ -114,36 +126,50 @@ def model_file(tmp_path, tensors):
     return write_file(tmp_path / "model.safetensors", tensors, shift=3, metadata={"format": "pt"})
 
 
+@pytest.fixture(scope="session")
+def fork_server():
+    modules = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"]
+    # An import may start the real driver, which a fork could then not use.
+    with contextlib.closing(ForkServer([] if REAL_GPU else modules)) as server:
+        yield server
+
+
 @pytest.fixture
-def run_python(request):
-    """Runs a script in a new process. With `cuda=True`, "cuda" works there as it does here."""
+def run_python(request, fork_server):
+    """Runs a script in a new process. With `cuda=True`, "cuda" works there as it does here.
+
+    `forked=True` saves the import of torch. It does not suit a test of what a process imports,
+    or of how much memory it takes.
+    """
 
     def run(
         script,
         *arguments,
         cuda=False,
+        forked=False,
         environment=None,
         check=True,
         first_on_path=None,
         timeout=120,
     ):
-        preamble = "import sys\n"
+        preamble = f"import gc, sys; gc.set_threshold({GC_THRESHOLD})\n"
         if cuda and not REAL_GPU:
             library = request.getfixturevalue("fake_driver").path
             preamble += "from support.fake_gpu import FakeGpu\n"
             preamble += f"gpu = FakeGpu({library!r}).install()\n"
         paths = filter(None, [first_on_path, os.environ["PYTHONPATH"]])
-        result = subprocess.run(
-            [sys.executable, "-c", preamble + textwrap.dedent(script), *map(str, arguments)],
-            env={
-                **os.environ,
-                "PYTHONPATH": os.pathsep.join(map(str, paths)),
-                **(environment or {}),
-            },
-            capture_output=True,
-            text=True,
-            timeout=timeout,
-        )
+        environment = {"PYTHONPATH": os.pathsep.join(map(str, paths)), **(environment or {})}
+        command = ["-c", preamble + textwrap.dedent(script), *map(str, arguments)]
+        if forked:
+            result = fork_server.run(*command, environments=[environment], timeout=timeout)
+        else:
+            result = subprocess.run(
+                [sys.executable, *command],
+                env=os.environ | environment,
+                capture_output=True,
+                text=True,
+                timeout=timeout,
+            )
         assert not check or result.returncode == 0, result.stderr
         return result
 

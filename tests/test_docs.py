@@ -4,8 +4,6 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -52,10 +50,11 @@ def example_files(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [with_examples(it) for it in PAGES if blocks(it, "python") or commands(it)]
 )
-def test_examples_run(page, example_files, tmp_path, request):
+def test_examples_run(page, example_files, fork_server, tmp_path, request):
     shutil.copytree(example_files, tmp_path, copy_function=os.link, dirs_exist_ok=True)
     script = "\n".join(blocks(page, "python"))
     if not torch.cuda.is_available():
@@ -66,17 +65,12 @@ def test_examples_run(page, example_files, tmp_path, request):
     (tmp_path / "example.py").write_text(script)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     launcher = [*torchrun, "--nproc-per-node=2"] if script.startswith("# torchrun") else []
-    runs = [[*launcher, "example.py"]]
+    runs = [[*launcher, "example.py"]] if script else []
     # The benchmark takes minutes, so only its flags are checked here.
     runs += [["-m", "tensorlift", *it, *["--help"] * (it[0] == "bench")] for it in commands(page)]
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "USE_TF": "0"}
     for arguments in runs:
-        result = subprocess.run(
-            [sys.executable, *arguments],
-            cwd=tmp_path,
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "USE_TF": "0"},
-            capture_output=True,
-            text=True,
-        )
+        result = fork_server.run(*arguments, environments=[environment], cwd=tmp_path, timeout=250)
         assert result.returncode == 0, f"{arguments}\n{result.stderr}"
 
 

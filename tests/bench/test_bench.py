@@ -1,8 +1,6 @@
 """The benchmark measures real loads, and notices wrong bytes."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import safetensors.torch
@@ -18,12 +16,13 @@ from tensorlift._bench.rounds import Rounds
 from tensorlift._bench.table import render
 
 
-def bench(*arguments):
-    command = [sys.executable, "-m", "tensorlift", "bench", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True)
+@pytest.fixture
+def bench(fork_server):
+    return lambda *arguments: fork_server.run("-m", "tensorlift", "bench", *arguments, timeout=280)
 
 
-def test_json_table_and_plot_of_a_real_run(model_file, tmp_path):
+@pytest.mark.slow
+def test_json_table_and_plot_of_a_real_run(bench, model_file, tmp_path):
     loaders = ["--loader", "tensorlift.load", "--loader", "safetensors, load_file"]
     result = bench(
         model_file,
@@ -47,7 +46,8 @@ def test_json_table_and_plot_of_a_real_run(model_file, tmp_path):
     assert ("No GPU" in str(next(render(results)))) == (not torch.cuda.is_available())
 
 
-def test_save_job_checks_what_was_written_and_leaves_nothing(model_file, tmp_path):
+@pytest.mark.slow
+def test_save_job_checks_what_was_written_and_leaves_nothing(bench, model_file, tmp_path):
     options = ["--job", "save", "--repeats", 1, "--scratch", tmp_path, "--json"]
     result = bench(model_file, *options, "--loader", "*checksums", "--loader", "safetensors")
     assert result.returncode == 0, result.stderr
@@ -57,7 +57,8 @@ def test_save_job_checks_what_was_written_and_leaves_nothing(model_file, tmp_pat
     assert list(tmp_path.iterdir()) == [model_file]
 
 
-def test_ranks_meet_in_a_relative_scratch_folder(model_file, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_ranks_meet_in_a_relative_scratch_folder(bench, model_file, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "run #1").mkdir()
     options = ["--minio", program("bin/minio"), "--scratch", "run #1", "--repeats", 1, "--json"]
@@ -67,7 +68,8 @@ def test_ranks_meet_in_a_relative_scratch_folder(model_file, tmp_path, monkeypat
     assert row["bytes_correct"]
 
 
-def test_each_kind_of_work_is_checked(tmp_path):
+@pytest.mark.slow
+def test_each_kind_of_work_is_checked(bench, tmp_path):
     checkpoints.write_checkpoint({"a.weight": (64, 32), "a.bias": (64,)}, tmp_path)
     jobs = ["columns", "jax", "into", "cast", "stream"]
     options = [word for job in jobs for word in ("--job", job)]
@@ -126,7 +128,7 @@ def test_written_checkpoint_is_valid_and_fits_its_budget(tmp_path):
     assert len(tensorlift.open(tmp_path)) == len(shapes)
 
 
-def test_bad_path_gets_one_line(tmp_path):
+def test_bad_path_gets_one_line(bench, tmp_path):
     result = bench(tmp_path / "absent")
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert "absent" in result.stderr

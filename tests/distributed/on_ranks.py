@@ -1,4 +1,4 @@
-"""What each rank runs under torchrun: on_ranks.py BACKEND FOLDER LOCATION SCENARIO..."""
+"""What each rank runs: on_ranks.py BACKEND FOLDER LOCATION SCENARIO..."""
 
 import edges
 import failing

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from support.files import assert_same, model_like
 
@@ -12,6 +13,7 @@ from tensorlift._distributed.group import Ranks
 from tensorlift._plan import sharing
 
 BACKEND, FOLDER, LOCATION, *SCENARIOS = sys.argv[1:]
+torch.set_num_threads(1)  # As torchrun sets it.
 dist.init_process_group(BACKEND or None)
 FOLDER, DEVICE = Path(FOLDER), "cuda" if "nccl" in dist.get_backend_config() else "cpu"
 RANK, WORLD = dist.get_rank(), dist.get_world_size()

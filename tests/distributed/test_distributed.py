@@ -1,4 +1,4 @@
-"""Real processes under torchrun. What they run is in the files beside this one."""
+"""Ranks as real processes. What they run is in the files beside this one."""
 
 import os
 import subprocess
@@ -11,46 +11,62 @@ from support.files import model_like, write_file, write_sharded
 
 import tensorlift
 
+pytestmark = pytest.mark.slow
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+PROGRAM = Path(__file__).with_name("on_ranks.py")
 TENSORS = model_like(4)
 
 
 @pytest.fixture
-def torchrun(tmp_path):
+def launch(tmp_path, fork_server):
+    """Returns how many ranks got through the scenarios.
+
+    Forks start sooner, but only torchrun's ranks differ in their hash seeds, as real ones do.
+    """
     write_sharded(tmp_path / "local", TENSORS)
 
-    def run(world, location, *scenarios, backend="gloo"):
-        meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        command = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            *meeting,
-            f"--nproc-per-node={world}",
-        ]
-        arguments = [
-            Path(__file__).with_name("on_ranks.py"),
-            backend,
-            tmp_path,
-            location,
-            *scenarios,
-        ]
-        loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        result = subprocess.run(
-            [*command, *map(str, arguments)],
-            env=os.environ | loopback,
-            capture_output=True,
-            text=True,
-            timeout=200,
-        )
+    def run(world, location, *scenarios, backend="gloo", torchrun=False):
+        arguments = [PROGRAM, backend, tmp_path, location, *scenarios]
+        if torchrun:
+            result = under_torchrun(world, arguments)
+        else:
+            result = as_forks(fork_server, world, arguments)
         assert result.returncode == 0, result.stderr[:9000]
         return result.stdout.count("done")
 
     return run
 
 
-def test_shared_bytes_are_fetched_once(torchrun, s3):
+def under_torchrun(world, arguments):
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", *meeting, f"--nproc-per-node={world}"]
+    return subprocess.run(
+        [*command, *map(str, arguments)],
+        env=os.environ | LOOPBACK,
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+
+
+def as_forks(fork_server, world, arguments):
+    """Gives the ranks what torchrun does: their numbers, and a store that outlives them."""
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    shared = LOOPBACK | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "WORLD_SIZE": str(world),
+    }
+    ranks = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(world)]
+    return fork_server.run(*arguments, environments=ranks, timeout=200)
+
+
+def test_shared_bytes_are_fetched_once(launch, s3):
     tensorlift.save(TENSORS, "", store=s3.store, max_shard_bytes=2 << 20)
-    assert torchrun(3, s3.url, "everything", "columns", "rows_need_no_exchange") == 3
+    assert launch(3, s3.url, "everything", "columns", "rows_need_no_exchange") == 3
     fetched = s3.proxy.fetched
     s3.proxy.requests.clear()
     tensorlift.open(s3.url)
@@ -59,15 +75,15 @@ def test_shared_bytes_are_fetched_once(torchrun, s3):
 
 
 @pytest.mark.parametrize("world", [3, 4])
-def test_from_and_to_a_bucket(torchrun, s3, world):
+def test_from_and_to_a_bucket(launch, s3, world):
     tensorlift.save(TENSORS, "", store=s3.store, max_shard_bytes=2 << 20)
     scenarios = ["any_overlap", "dtensors", "subgroup", "save_to_different_places_changes_nothing"]
     scenarios += ["interrupted_saves_leave_a_whole_checkpoint"] * (world == 3)
     scenarios += ["one_rank_fails", "silent_store_holds_up_only_the_exit"]
-    assert torchrun(world, s3.url, *scenarios) == world
+    assert launch(world, s3.url, *scenarios, torchrun=world == 3) == world
 
 
-def test_local_files(torchrun, tmp_path):
+def test_local_files(launch, tmp_path):
     scenarios = ["cached_file_needs_no_exchange", "dtensors", "names_on_some_ranks_only"]
     scenarios += ["files_with_equal_headers_are_not_mixed", "tie_on_a_later_rank_drops_nothing"]
     scenarios += ["gloo_is_left_nothing_to_do_in_python", "interrupted_loads"]
@@ -77,19 +93,19 @@ def test_local_files(torchrun, tmp_path):
     scenarios += ["second_interrupt_between_steps_leaves_at_once"]
     scenarios += ["stuck_rank_is_named_when_time_runs_out", "files_of_a_failed_rank_are_not_blamed"]
     scenarios += ["one_rank_fails", "second_interrupt_leaves_at_once"]
-    assert torchrun(2, tmp_path / "local", *scenarios, backend=backend) == 2
+    assert launch(2, tmp_path / "local", *scenarios, backend=backend, torchrun=True) == 2
 
 
-def test_first_and_last_moments_of_a_call(torchrun, tmp_path):
+def test_first_and_last_moments_of_a_call(launch, tmp_path):
     scenarios = ["interrupt_as_the_heartbeat_starts_or_closes_leaves_no_thread"]
     scenarios += ["interrupt_on_entry_leaves_the_group_usable"]
     scenarios += ["interrupt_while_files_open_stays_an_interrupt"]
     scenarios += ["rank_that_cannot_start_a_thread_tells_the_others"]
     scenarios += ["slow_handler_does_not_prolong_the_wait_for_a_silent_store"]
-    assert torchrun(2, tmp_path / "local", *scenarios, "different_calls_are_refused") == 2
+    assert launch(2, tmp_path / "local", *scenarios, "different_calls_are_refused") == 2
 
 
-def test_failure_ends_the_long_reads_of_others(torchrun, web):
+def test_failure_ends_the_long_reads_of_others(launch, web):
     write_file(web.root / "w.safetensors", TENSORS)
 
     def fault(request):
@@ -97,11 +113,11 @@ def test_failure_ends_the_long_reads_of_others(torchrun, web):
             return 400 if request.path.endswith("rank=1") else "stall"
 
     web.proxy.fault = fault
-    assert torchrun(2, f"{web.url}/w.safetensors", "one_rank_fails_while_the_others_stall") == 2
+    assert launch(2, f"{web.url}/w.safetensors", "one_rank_fails_while_the_others_stall") == 2
     assert sum(it.path.endswith("rank=0") for it in web.proxy.requests) == 3  # It never retried.
 
 
-def test_interrupt_or_loss_of_the_store_ends_the_long_reads_of_others(torchrun, web, tmp_path):
+def test_interrupt_or_loss_of_the_store_ends_the_long_reads_of_others(launch, web, tmp_path):
     write_file(web.root / "w.safetensors", TENSORS)
 
     def fault(request):
@@ -111,22 +127,22 @@ def test_interrupt_or_loss_of_the_store_ends_the_long_reads_of_others(torchrun, 
 
     web.proxy.fault = fault
     scenarios = ["interrupt_ends_the_long_reads_of_others", "host_of_the_store_dies"]
-    assert torchrun(3, f"{web.url}/w.safetensors", *scenarios) == 2
+    assert launch(3, f"{web.url}/w.safetensors", *scenarios) == 2
 
 
-def test_rank_that_dies_is_named(torchrun, web):
+def test_rank_that_dies_is_named(launch, web):
     write_file(web.root / "w.safetensors", TENSORS)
-    assert torchrun(4, f"{web.url}/w.safetensors", "one_rank_dies") == 3
+    assert launch(4, f"{web.url}/w.safetensors", "one_rank_dies") == 3
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["nccl", "", "cpu:gloo,cuda:nccl"], ids=repr)
-def test_nccl_at_one_rank(torchrun, tmp_path, backend):
+def test_nccl_at_one_rank(launch, tmp_path, backend):
     scenarios = ["everything", "any_overlap", "dtensors", "names_on_some_ranks_only"]
     scenarios += ["one_rank_fails", "interrupted_loads"]
     # Left to torch beside gloo, data would stay on the CPU.
     scenarios += ["unfinished_collective_leaves_the_stream_free"] * bool(backend)
-    assert torchrun(1, tmp_path / "local", *scenarios, backend=backend) == 1
+    assert launch(1, tmp_path / "local", *scenarios, backend=backend, torchrun=True) == 1
 
 
 def test_without_a_process_group(tmp_path):

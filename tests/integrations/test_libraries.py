@@ -1,14 +1,13 @@
-"""The real host libraries, with and without `enable`. The scenarios are in tests/integrations."""
+"""The real libraries, with and without `enable`. The scenarios are in the with_*.py files."""
 
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
-pytestmark = [pytest.mark.gpu] if torch.cuda.is_available() else []
+pytestmark = [pytest.mark.slow, *[pytest.mark.gpu] * torch.cuda.is_available()]
 
 RUNNER = """
     import importlib, pathlib
@@ -21,21 +20,19 @@ EVERY_VERSION = ["sharded_experts", "disk_offload", "moving_later", "saving", "d
 
 
 def beside_ours(name):
-    """`make hosts` installs the versions that cannot share an environment with the others."""
-    folder = Path(os.environ.get("OTHER_HOSTS", Path(sys.prefix, "hosts")), name)
+    """`make libraries` installs the versions that cannot share an environment with the others."""
+    folder = Path(os.environ.get("OTHER_LIBRARIES", Path(sys.prefix, "libraries")), name)
     if not folder.exists():
-        pytest.skip("needs `make hosts`")
+        pytest.skip("needs `make libraries`")
     return folder
 
 
 @pytest.fixture
 def run_scenarios(run_python, tmp_path):
-    def run(host, scenarios, first_on_path=None):
+    def run(library, scenarios, first_on_path=None):
         quiet = {"USE_TF": "0", "USE_FLAX": "0", "TQDM_DISABLE": "1"}
-        arguments = (RUNNER, host, tmp_path, *scenarios)
-        run_python(
-            *arguments, cuda=True, first_on_path=first_on_path, environment=quiet, timeout=280
-        )
+        options = {"first_on_path": first_on_path, "environment": quiet, "timeout": 280}
+        run_python(RUNNER, library, tmp_path, *scenarios, cuda=True, forked=True, **options)
 
     return run
 
@@ -65,20 +62,36 @@ def test_diffusers_and_accelerate(run_scenarios):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="uses vLLM's CPU platform")
 def test_vllm_ranks_move_only_their_own_parts(run_python, tmp_path, fake_driver):
-    def run_rank(rank):
-        (folder := tmp_path / str(rank)).mkdir()
-        environment = {
-            "RANK": str(rank),
-            "MEETING": str(tmp_path / "meeting"),
-            "GLOO_SOCKET_IFNAME": "lo",
-            "VLLM_HOST_IP": "127.0.0.1",
-            "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_CACHE_ROOT": str(folder / "cache"),
-            "HF_HUB_OFFLINE": "1",
-        }
-        options = {"first_on_path": vllm, "environment": environment, "timeout": 280}
-        run_python(RUNNER, "vllm", folder, "llama", cuda=True, **options)
+    script = """
+        import multiprocessing, os, pathlib
+        from integrations.with_vllm import LlamaForCausalLM, llama
+        from vllm import ModelRegistry
 
-    vllm = beside_ours("vllm")
-    with ThreadPoolExecutor(2) as ranks:
-        list(ranks.map(run_rank, range(2)))
+        # Or vLLM would start one more process for each rank, only to look at this class.
+        ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
+
+        def run_rank(rank):
+            os.environ["RANK"] = str(rank)
+            (folder := pathlib.Path(sys.argv[1], str(rank))).mkdir()
+            llama(folder)
+
+        # Forks, since importing vLLM takes most of the time.
+        fork = multiprocessing.get_context("fork").Process
+        ranks = [fork(target=run_rank, args=[rank], daemon=True) for rank in range(2)]
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join(200)
+        print([rank.exitcode for rank in ranks])
+    """
+    environment = {
+        "MEETING": str(tmp_path / "meeting"),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_CACHE_ROOT": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": "1",
+    }
+    options = {"first_on_path": beside_ours("vllm"), "environment": environment, "timeout": 280}
+    result = run_python(script, tmp_path, cuda=True, forked=True, **options)
+    assert result.stdout.endswith("[0, 0]\n"), result.stderr

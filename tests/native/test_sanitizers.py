@@ -11,6 +11,7 @@ from support.fake_gpu import NATIVE_TESTS, build_driver, compile_cpp
 NATIVE = NATIVE_TESTS.parent.parent / "native"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 def test_random_jobs_with_faults_and_cancellations(tmp_path, sanitizer):
     flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g1"]

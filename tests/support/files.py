@@ -90,12 +90,28 @@ def raw(tensor):
     return packed.view(-1).view(torch.uint8).numpy().tobytes()
 
 
+def _same_bytes(one, other):
+    """A block at a time, since whole copies of large tensors spend their time on page faults."""
+    one, other, block = _bytes_of(one), _bytes_of(other), 1 << 16
+    return len(one) == len(other) and all(
+        bytes(one[at : at + block]) == bytes(other[at : at + block])
+        for at in range(0, len(one), block)
+    )
+
+
+def _bytes_of(tensor):
+    plain = isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.is_contiguous()
+    if not plain or tensor.numel() < 2 or tensor.is_conj() or tensor.is_neg():
+        return memoryview(raw(tensor))
+    return memoryview(tensor.detach().view(-1).view(torch.uint8).numpy())
+
+
 def assert_same(found, expected):
     """Names, dtypes, shapes and every bit."""
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
         assert (found[name].dtype, found[name].shape) == (tensor.dtype, tensor.shape), name
-        identical = raw(found[name]) == raw(tensor)
+        identical = _same_bytes(found[name], tensor)
         assert identical, name
 
 
