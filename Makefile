@@ -1,29 +1,39 @@
 # Every target sets up what it needs: `packages` in a scratch folder, the others in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --no-compile
+PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 4 --maxschedchunk 1
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/*/*)
+CORE_TESTS := $(addprefix tests/,compat format load move os pump released save) \
+  $(addprefix --ignore=tests/,pump/test_endurance.py pump/test_process.py save/test_save_safety.py)
 
-.PHONY: demo test hosts servers lint packages clean
+# Python compiles only the modules that are imported, and must keep them for the next process.
+unexport PYTHONDONTWRITEBYTECODE
 
-demo: .venv/installed
+.PHONY: demo quick test libraries servers lint packages clean
+
+demo: .venv/with-demo
 	$(BIN)/tensorlift bench
 
-test: .venv/installed
-	$(BIN)/pytest --numprocesses logical --maxprocesses 4
+quick: .venv/with-quick
+	$(PYTEST) -p support.quick -m "not slow and not hub" $(CORE_TESTS)
 
-# Host libraries that cannot share the environment. Without them, their tests are skipped.
-hosts: .venv/installed
-	for host in tests/integrations/*.txt; do \
-	  $(BIN)/pip install --quiet --no-deps --no-compile --upgrade --requirement $$host \
-	    --target .venv/hosts/$$(basename $$host .txt) || exit; \
+test: .venv/with-dev
+	$(PYTEST)
+
+# Versions of libraries that cannot share the environment. Without them, their tests are skipped.
+libraries: .venv/with-dev
+	for list in tests/integrations/*.txt; do \
+	  $(INSTALL) --no-deps --upgrade --requirement $$list \
+	    --target .venv/libraries/$$(basename $$list .txt) || exit; \
 	done
 
 # Storage servers, by micromamba and npm. Without them, their tests are skipped.
-servers: .venv/installed
+servers: .venv/pyvenv.cfg
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/servers --channel conda-forge minio-server nginx
 	npm install --silent --prefix .venv/servers azurite
 
-lint: .venv/installed
+lint: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -32,10 +42,17 @@ lint: .venv/installed
 packages:
 	PYTHON=$(PYTHON) .ci/check-packages
 
-.venv/installed: $(SOURCES)
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@
-
 clean:
 	rm -rf .venv build dist
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/built: $(SOURCES) | .venv/pyvenv.cfg
+	$(INSTALL) --editable .
+	touch $@
+
+# The name means the project that is already installed, so pip adds the extra and compiles nothing.
+.venv/with-%: pyproject.toml | .venv/built
+	$(INSTALL) 'tensorlift[$*]'
+	touch $@
