@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo quick test libraries servers lint packages clean
 
 demo: .venv/with-demo
-	$(BIN)/tensorlift bench
+	$(BIN)/tensorlift bench --repeats 2
 
 quick: .venv/with-quick
 	$(PYTEST) -p support.quick -m "not slow and not hub" $(CORE_TESTS)
