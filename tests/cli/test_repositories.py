@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support.files import assert_same, file_bytes, write_file, write_sharded
-from support.repositories import llama, snapshot, write_pipeline, write_sentence_transformer
+from support.repositories import llama, snapshot, unet, write_pipeline, write_sentence_transformer
 
 import tensorlift
 
@@ -101,6 +101,20 @@ def test_sentence_transformer(tmp_path, cli):
     assert dense in cli("verify", source, status=1).err
     assert dense in cli("convert", source, tmp_path / "new", status=2).err
     assert not (tmp_path / "new").exists()
+
+
+def test_shards_that_diffusers_saved_over_a_single_file(tmp_path, cli):
+    write_pipeline(source := tmp_path / "pipeline")
+    (newer := unet(1)).save_pretrained(source / "unet", max_shard_size="6kB")
+    before, out, cause = snapshot(source), tmp_path / "out", "which diffusers prefers"
+    for paths in ([source, out], [source, source], [source / "unet", source / "unet"]):
+        assert cause in cli("convert", *paths, "--force", status=2).err
+    assert snapshot(source) == before
+    assert not out.exists()
+    assert cause in cli("diff", source, source).err
+    assert cause in cli("verify", source).out
+    cli("convert", source / f"{UNET}.index.json", source / "unet", "--force")
+    assert_same(type(newer).from_pretrained(source / "unet").state_dict(), newer.state_dict())
 
 
 def test_two_checkpoints_in_one_folder(tmp_path, cli):

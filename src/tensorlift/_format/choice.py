@@ -22,6 +22,7 @@ WEIGHTS_KEY = "transformers_weights"  # In a config, it names the file or index 
 Config: TypeAlias = Callable[[], Mapping[str, object]]
 
 _TRANSFORMERS, _DIFFUSERS, _PEFT = USUAL_STEMS
+_KEEP_ONE = "Remove the older of the two, or pass one's path."
 _ANY_SUFFIX = r"\.(?:safetensors|sft)"
 # The usual form of a name comes first, and wins over the others.
 _FILE_FORMS = (r"(?s)(.+)()\.safetensors", rf"(?si)(.+)(){_ANY_SUFFIX}")
@@ -119,6 +120,16 @@ class Listing:
             raise FormatError(f"{NO_CHECKPOINT}: {printable(self._folder)}: {cause}")
         return Choice(fitting[0], list(self._warnings(fitting[0], variant, stem)))
 
+    def dispute(self, chosen: Candidate) -> str | None:
+        """Says so where diffusers would read the shards of an index, and a load this one file."""
+        for other, winner in self.hidden.items():
+            if winner == chosen and chosen.stem == _DIFFUSERS and other.is_index:
+                return (
+                    f"{printable(self._folder)}: a load takes {quoted(chosen.entry)}, but it also "
+                    f"holds {quoted(other.entry)}, which diffusers prefers. {_KEEP_ONE}"
+                )
+        return None
+
     def unfinished(self) -> str | None:
         """For a folder without a checkpoint: the signs that one was on its way there."""
         names = sorted(self._names)
@@ -163,12 +174,10 @@ class Listing:
                 f"stem={quoted(chosen.stem)} or stem={quoted(others[0].stem)}."
             )
         for other, winner in self.hidden.items():
-            if winner is chosen and (chosen.stem == _DIFFUSERS or not other.is_index):
-                reader = ", which diffusers prefers" * other.is_index
-                yield (
-                    f"{start}, but it also holds {quoted(other.entry)}{reader}. Remove the older "
-                    "of the two, or pass one's path."
-                )
+            if winner is chosen and not other.is_index:
+                yield f"{start}, but it also holds {quoted(other.entry)}. {_KEEP_ONE}"
+        if dispute := self.dispute(chosen):
+            yield dispute
 
     def _why_not(self, fitting: Sequence[Candidate], variant: str | None, stem: str | None) -> str:
         if fitting:

@@ -81,9 +81,11 @@ class Folder:
             ],
         }
         for other, winner in self.listing.hidden.items():
-            kinds.setdefault(f"hidden from a load by {quoted(winner.entry)}", []).append(
-                other.entry
-            )
+            if dispute := self.listing.dispute(winner):
+                yield dispute  # The index may well be the newer of the two, and so no leftover.
+            else:
+                kind = f"hidden from a load by {quoted(winner.entry)}"
+                kinds.setdefault(kind, []).append(other.entry)
         for kind, names in kinds.items():
             if names:
                 yield f"{printable(self.name)}: leftover {listed(names)}: {kind}."

@@ -92,6 +92,10 @@ class _FolderConversion:
                 if not in_place and not self._one_file:
                     self._plan_copies(folder)
             taken = {it.source.candidate for it in jobs if isinstance(it.source, Member)}
+            # In place, the shards would be removed. A component would get the wrong weights.
+            if in_place or repository.is_component(folder):
+                for dispute in filter(None, map(folder.listing.dispute, taken)):
+                    raise FormatError(dispute)
             rest = (it.entry for it in folder.listing.candidates if it not in taken)
             left += [posixpath.join(folder.path, entry) for entry in rest]
             self._jobs += jobs

@@ -54,6 +54,7 @@ class Side:
             if cause := folder.unfinished():
                 raise FormatError(cause)
         self.name, self.notes = repository.top.name, repository.skipped()
+        self.notes += filter(None, (it.folder.listing.dispute(it.candidate) for it in components))
         self.sources = {_prefix(it): it for it in members}
         # A variant on one side only is no difference, as it is none between two plain folders.
         with_default = {it.folder for it in members if it.is_default}
