@@ -117,6 +117,16 @@ def test_shards_that_diffusers_saved_over_a_single_file(tmp_path, cli):
     assert_same(type(newer).from_pretrained(source / "unet").state_dict(), newer.state_dict())
 
 
+def test_folder_of_separate_models_is_not_cast_in_place(tmp_path, cli):
+    for name in ("checkpoint-500", "backup"):
+        tensorlift.save(SMALL, f"{tmp_path}/run/{name}/")
+    before = snapshot(run := tmp_path / "run")
+    assert "pass that" in cli("convert", run, run, "--dtype", "fp16", "--force", status=2).err
+    assert snapshot(run) == before
+    cli("convert", run, tmp_path / "half", "--dtype", "fp16")
+    assert_same(tensorlift.load(tmp_path / "half/checkpoint-500"), halved(SMALL))
+
+
 def test_two_checkpoints_in_one_folder(tmp_path, cli):
     (folder := tmp_path / "sd").mkdir()
     write_file(folder / "sd_v1.safetensors", SMALL)

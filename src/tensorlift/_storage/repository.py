@@ -124,6 +124,7 @@ class Repository:
         self.folders = sorted(self._walk(), key=lambda it: it.path)
         # What a load of the top folder takes.
         self.choice = self.top.choice(variant, stem)
+        self.has_manifest = not _MANIFESTS.isdisjoint(self.top.files)
 
     def members(self, folder: Folder) -> list[Member]:
         """The default comes first. A variant or a stem leaves only the checkpoints that have it.
@@ -148,7 +149,7 @@ class Repository:
     def is_component(self, folder: Folder) -> bool:
         """Whether a subfolder is a part of the model, and no backup or step of its training."""
         first = folder.path.partition("/")[0]
-        if _MANIFESTS.intersection(self.top.files):
+        if self.has_manifest:
             return bool(first) and not _TRAINING_STEP.fullmatch(first)
         if self.top.listing.candidates or self.top.pickle():
             return _NUMBERED_MODULE.match(first) is not None

@@ -79,7 +79,7 @@ class _FolderConversion:
         top = repository.top
         in_place = real_folder(top.name) == real_folder(self._tree.name(self._key))
         whole = any(map(_has_weights, filter(repository.is_component, repository.folders)))
-        self._check_top(repository, whole)
+        self._check_top(repository, whole, in_place)
         left: list[str] = []
         for folder in self._folders_of(repository, in_place):
             # In place, a backup must not change along with the model.
@@ -108,7 +108,7 @@ class _FolderConversion:
                 "a subfolder's path picks another"
             )
 
-    def _check_top(self, repository: Repository, whole: bool) -> None:
+    def _check_top(self, repository: Repository, whole: bool, in_place: bool) -> None:
         """Only a folder with components can do without a checkpoint of its own."""
         top, how = repository.top, self._how
         if repository.choice:
@@ -120,6 +120,11 @@ class _FolderConversion:
                 raise ValueError(
                     f"{printable(top.name)}: it holds several checkpoints, which need a folder for "
                     "DST and keep their stems. To convert one alone, pass its folder."
+                )
+            if in_place and not (repository.has_manifest or top.listing.candidates):
+                raise ValueError(
+                    f"{printable(top.name)}: it is no model, so its subfolders may be backups or "
+                    "the steps of a training run. To replace one in place, pass that folder."
                 )
 
     def _folders_of(self, repository: Repository, in_place: bool) -> Iterable[Folder]:
