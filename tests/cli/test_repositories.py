@@ -127,6 +127,13 @@ def test_folder_of_separate_models_is_not_cast_in_place(tmp_path, cli):
     assert_same(tensorlift.load(tmp_path / "half/checkpoint-500"), halved(SMALL))
 
 
+def test_config_forgets_the_cast_of_weights_that_are_replaced(tmp_path, cli):
+    (model := llama()).save_pretrained(source := tmp_path / "model")
+    cli("convert", source, out := tmp_path / "out", "--dtype", "fp16")
+    cli("convert", source, out, "--force")
+    assert_same(type(model).from_pretrained(out).state_dict(), model.state_dict())
+
+
 def test_two_checkpoints_in_one_folder(tmp_path, cli):
     (folder := tmp_path / "sd").mkdir()
     write_file(folder / "sd_v1.safetensors", SMALL)

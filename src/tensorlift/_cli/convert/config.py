@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from tensorlift._cli.convert.edits import DTYPE_NAMES, code_of
 from tensorlift._format.choice import WEIGHTS_KEY
@@ -12,8 +12,13 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 _NO_MODELS = re.compile("quant|compress")
 
 
+def stated_dtype(config: Mapping[str, object]) -> str | None:
+    """The code of the dtype that it gives for the whole model."""
+    return next(filter(None, (code_of(str(config.get(key))) for key in _DTYPE_KEYS)), None)
+
+
 def edit_config(content: bytes, dtype: str | None, entry: str) -> bytes:
-    """`dtype` is the code that the weights were cast to, and `entry` their new file or index."""
+    """`dtype` is the code of the new weights, and `entry` their new file or index."""
     encoding: str = json.detect_encoding(content)
     if encoding == "utf-16":  # Its byte order mark must stay as it is.
         encoding += "-le" if content[0] == 0xFF else "-be"

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import NamedTuple
 
-from tensorlift._cli.convert.config import edit_config
+from tensorlift._cli.convert.config import edit_config, stated_dtype
 from tensorlift._cli.convert.destination import place_of, real_folder
 from tensorlift._cli.convert.edits import code_of
 from tensorlift._cli.convert.find_pickles import Place
@@ -207,7 +207,12 @@ class _FolderConversion:
         if describes:
             entry = naming.single if len(rewrite.layouts) == 1 else naming.index
             content = tree.config_bytes(key)
-            if (edited := edit_config(content, self._how.dtype, entry)) != content:
+            dtype = self._how.dtype
+            if not dtype and job.config and job.is_default:
+                # DST's own config may speak of the weights that were there before.
+                stated = stated_dtype(job.config.tree.config(job.config.key))
+                dtype = stated if stated != stated_dtype(config) else None
+            if (edited := edit_config(content, dtype, entry)) != content:
                 put_file(self._tree, self._key_of(path), [edited])
                 self._copies.pop(path, None)
 
