@@ -134,6 +134,16 @@ def test_config_forgets_the_cast_of_weights_that_are_replaced(tmp_path, cli):
     assert_same(type(model).from_pretrained(out).state_dict(), model.state_dict())
 
 
+def test_component_without_its_weights(tmp_path, cli):
+    write_pipeline(source := tmp_path / "pipeline")
+    (source / UNET).unlink()
+    cause = "unet: it has a model's config.json but no weights"
+    assert cause in cli("verify", source, status=1).err
+    assert cause in cli("convert", source, tmp_path / "out").err
+    (source / "unet/model.onnx").touch()
+    cli("verify", source)
+
+
 def test_two_checkpoints_in_one_folder(tmp_path, cli):
     (folder := tmp_path / "sd").mkdir()
     write_file(folder / "sd_v1.safetensors", SMALL)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tensorlift._format.choice import (
+    CONFIG,
     NO_CHECKPOINT,
     Candidate,
     Choice,
@@ -162,7 +163,21 @@ class Repository:
     def skipped(self) -> list[str]:
         """Says which folders hold weights that are in no member."""
         notes = self.notes + [cause for it in self.folders if (cause := it.unfinished())]
-        return notes + self.pickles()
+        return notes + self.without_weights() + self.pickles()
+
+    def without_weights(self) -> list[str]:
+        """Says which models of a diffusers pipeline have a config and no weights."""
+        if "model_index.json" not in self.top.files:
+            return []
+        return [
+            f"{printable(it.name)}: it has a model's {CONFIG} but no weights. Download or save "
+            "this component again."
+            for it in filter(self.is_component, self.folders)
+            if {name for name in it.files if name[0] != "."} - {"generation_config.json"}
+            == {CONFIG}
+            and not (it.subfolders or it.unfinished())
+            and it.tree.config(it.key).keys() & {"_class_name", "model_type"}
+        ]
 
     def pickles(self) -> list[str]:
         return [

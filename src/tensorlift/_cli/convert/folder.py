@@ -101,7 +101,7 @@ class _FolderConversion:
             self._jobs += jobs
         if not self._jobs:
             raise repository.refusal()
-        self._notes += repository.notes
+        self._notes += repository.notes + repository.without_weights()
         if left:
             self._notes.append(
                 f"{printable(top.name)}: did not convert {listed(left)}. --variant, --from-stem or "

@@ -30,6 +30,7 @@ def judge(
     if repository := find_repository(locations, variant, stem):
         sources = repository.all_members()
         verdict.notes += repository.notes + repository.pickles()
+        verdict.faults += repository.without_weights()
         for folder in repository.folders:
             if cause := folder.unfinished():
                 of_the_model = folder is repository.top or repository.is_component(folder)
