@@ -144,6 +144,18 @@ def test_component_without_its_weights(tmp_path, cli):
     cli("verify", source)
 
 
+def test_adapter_beside_its_model_is_converted_too(tmp_path, cli):
+    import peft
+
+    llama().save_pretrained(source := tmp_path / "model")
+    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(model := llama(), lora).save_pretrained(source)
+    cli("convert", source, out := tmp_path / "out", "--max-shard-size", "1kB")
+    expected, loaded = (type(model).from_pretrained(it).state_dict() for it in (source, out))
+    assert any("lora_A" in name for name in expected)
+    assert_same(loaded, expected)
+
+
 def test_two_checkpoints_in_one_folder(tmp_path, cli):
     (folder := tmp_path / "sd").mkdir()
     write_file(folder / "sd_v1.safetensors", SMALL)

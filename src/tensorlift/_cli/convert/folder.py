@@ -152,8 +152,14 @@ class _FolderConversion:
         # A plain folder gives one checkpoint, under the stem that libraries look for.
         every = (whole or bool(folder.path)) and how.new_variant is None
         members = repository.members(folder)
+        # With an adapter's config, which is copied, `from_pretrained` needs the adapter too.
+        adapted = "adapter_config.json" in folder.files and not (self._one_file or how.new_variant)
         wanted = [
-            it for it in members if it.is_default or (every and self._stays_true(it.candidate))
+            it
+            for it in members
+            if it.is_default
+            or (every and self._stays_true(it.candidate))
+            or (adapted and it.candidate.label == "adapter_model")
         ]
         if component and members and not wanted:
             folder.choose(how.variant, how.from_stem)
@@ -164,7 +170,8 @@ class _FolderConversion:
                 stem, variant = member.candidate.stem, member.candidate.variant
                 if "." in (variant or ""):
                     stem, variant = member.candidate.label, None
-                own = replace(how, stem=stem, new_variant=variant)
+                sharded = how.sharded and stem != "adapter_model"
+                own = replace(how, stem=stem, new_variant=variant, sharded=sharded)
             yield _Job(folder.path, member, own, member.is_default, folder)
 
     def _stays_true(self, candidate: Candidate) -> bool:
