@@ -2,26 +2,25 @@
 
 import contextlib
 import inspect
-import json
 import re
 import warnings
 from collections.abc import Collection, Sequence
 
+from tensorlift._format.choice import CONFIG, WEIGHTS_KEY
 from tensorlift._format.header import Header
 from tensorlift._format.layout import Layout
-from tensorlift._format.names import SHARD_NUMBERS, SUFFIX, Naming
+from tensorlift._format.names import SHARD_NUMBERS, SUFFIX, USUAL_STEMS, Naming
 from tensorlift._storage.sink import Destination
 from tensorlift._text import printable, quoted
 from tensorlift.errors import SafetensorError
 
-_TRANSFORMERS, _DIFFUSERS, _PEFT = "model", "diffusion_pytorch_model", "adapter_model"
+_TRANSFORMERS, _DIFFUSERS, _PEFT = USUAL_STEMS
 # The files by which other libraries know their folders, with each library and its stem.
 _MARKS = {
     "adapter_config.json": ("peft", _PEFT),
     "open_clip_config.json": ("OpenCLIP", "open_clip_model"),
     "params.json": ("Mistral's loader", "consolidated"),
 }
-_MOST_CONFIG_BYTES = 16 << 20
 
 
 def warn_of_older_weights(destination: Destination, layouts: Sequence[Layout]) -> None:
@@ -53,8 +52,8 @@ class _Folder:
         library, wanted = self._library()
         if wanted == stem:
             # diffusers prefers an index to a single file, and once named a variant's like this.
-            index = f"{stem}{SUFFIX}.{variant}.index.json"
-            if stem == _DIFFUSERS and len(layouts) == 1 and index in self._names:
+            index = self._naming.older_index
+            if stem == _DIFFUSERS and variant and len(layouts) == 1 and index in self._names:
                 return (
                     f"diffusers will go on reading the older shards of {quoted(index)}. Remove "
                     "that file and its shards, or save under another stem= or variant=."
@@ -71,11 +70,11 @@ class _Folder:
 
     def _library(self) -> tuple[str, str]:
         """Whose folder it is, and the stem that it reads."""
-        config = self._config()
+        config = self._tree.config(self._key) if CONFIG in self._names else {}
         if "_class_name" in config or "_diffusers_version" in config:
             return "diffusers", _DIFFUSERS
         if "model_type" in config or "architectures" in config:
-            named = config.get("transformers_weights")
+            named = config.get(WEIGHTS_KEY)
             stem = named.partition(SUFFIX)[0] if isinstance(named, str) else _TRANSFORMERS
             return "transformers", stem
         if marked := next((_MARKS[it] for it in _MARKS if it in self._names), None):
@@ -83,19 +82,6 @@ class _Folder:
         if self._naming.stem == _TRANSFORMERS and self._weights(_DIFFUSERS):
             return "diffusers", _DIFFUSERS
         return "", self._naming.stem
-
-    def _config(self) -> dict[str, object]:
-        if "config.json" not in self._names:
-            return {}
-        with (
-            contextlib.closing(
-                self._tree.open(self._tree.inside(self._key, "config.json"))
-            ) as file,
-            contextlib.suppress(ValueError, RecursionError),
-        ):
-            config = json.loads(file.read(0, min(file.size, _MOST_CONFIG_BYTES)))
-            return config if isinstance(config, dict) else {}
-        return {}
 
     def _weights(self, stem: str) -> list[str]:
         """The files of any variant under a stem, and pickles last."""

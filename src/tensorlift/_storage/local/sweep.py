@@ -13,21 +13,21 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 
-from tensorlift._format.names import SUFFIX, single_of_index
+from tensorlift._format.names import HIDDEN_PREFIX, SUFFIX, single_of_index
 from tensorlift._storage.local.folder import Folder
 from tensorlift._storage.local.lock import SaveLock
 from tensorlift._storage.local.mount import PROBE_SUFFIX, Mount
 
 LOCK_SUFFIX = ".lock"
 
-_LOCK = re.compile(r"(\.tensorlift-[0-9a-f]{16})\.lock")
+_LOCK = re.compile(rf"({re.escape(HIDDEN_PREFIX)}[0-9a-f]{{16}})\.lock")
 # Keeps many saves into one huge folder from each listing all of it.
 _MOST_NAMES_SEARCHED = 4096
 
 
 def hidden_prefix(single: str) -> str:
     """What a checkpoint's hidden files start with, from the name that it has as one file."""
-    return f".tensorlift-{hashlib.sha256(os.fsencode(single)).hexdigest()[:16]}"
+    return f"{HIDDEN_PREFIX}{hashlib.sha256(os.fsencode(single)).hexdigest()[:16]}"
 
 
 def note_files(folder: Folder, lock: SaveLock, files: Iterable[tuple[str, str]]) -> None:
@@ -65,7 +65,7 @@ def sweep_abandoned(folder: Folder, own_prefix: str, mount: Mount) -> None:
     """Follows killed saves to other names in the folder, such as an earlier step's."""
     with contextlib.suppress(OSError):
         for name in folder.names(_MOST_NAMES_SEARCHED):
-            if name.startswith(".tensorlift-") and name.endswith(PROBE_SUFFIX):
+            if name.startswith(HIDDEN_PREFIX) and name.endswith(PROBE_SUFFIX):
                 folder.discard([name])  # No lock covers it, and a running save does not miss it.
             elif (found := _LOCK.fullmatch(name)) and found[1] != own_prefix:
                 lock = SaveLock(folder.path(name), mount.sequential)
