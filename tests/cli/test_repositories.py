@@ -127,6 +127,18 @@ def test_folder_of_separate_models_is_not_cast_in_place(tmp_path, cli):
     assert_same(tensorlift.load(tmp_path / "half/checkpoint-500"), halved(SMALL))
 
 
+def test_damaged_backup_does_not_stop_the_conversion_of_its_model(tmp_path, cli):
+    for folder in ("model", "model/backup"):
+        tensorlift.save(SMALL, f"{tmp_path}/{folder}/")
+    cut_short(tmp_path / "model/backup/model.safetensors")
+    (tmp_path / "model/older").mkdir()
+    (tmp_path / "model/older/pytorch_model.bin").write_bytes(b"no pickle")
+    said = cli("convert", tmp_path / "model", tmp_path / "out").err
+    assert "did not convert 'backup'" in said
+    assert "did not convert 'older'" in said
+    assert_same(tensorlift.load(tmp_path / "out"), SMALL)
+
+
 def test_config_forgets_the_cast_of_weights_that_are_replaced(tmp_path, cli):
     (model := llama()).save_pretrained(source := tmp_path / "model")
     cli("convert", source, out := tmp_path / "out", "--dtype", "fp16")

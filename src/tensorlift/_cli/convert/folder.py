@@ -35,6 +35,7 @@ class _Job(NamedTuple):
     how: Conversion
     is_default: bool = False  # Whether it is what a load of its folder takes.
     config: Folder | None = None  # Where DST gets its config from, if it has none.
+    is_needed: bool = True  # The model does without a backup in a subfolder.
 
 
 def convert_all(sources: Sequence[str], location: str, how: Conversion) -> Outcome:
@@ -60,12 +61,10 @@ class _FolderConversion:
         for path in {*(it.path for it in self._jobs), *map(posixpath.dirname, self._copies)}:
             self._check_stays_inside(path)
         with ExitStack() as held:
-            rewrites = [
-                Rewrite(it.source, self._location_of(it), it.how, held) for it in self._jobs
-            ]
+            jobs, rewrites = zip(*self._open_jobs(held), strict=True)
             self._notes += self._how.renaming.check_all_matched(rewrites[0].source.name)
             copied, done = list(self._copies), []
-            for job, rewrite in zip(self._jobs, rewrites, strict=True):
+            for job, rewrite in zip(jobs, rewrites, strict=True):
                 done.append(rewrite.run())
                 self._update_config(job, rewrite)
         for path, (folder, name) in self._copies.items():
@@ -74,6 +73,15 @@ class _FolderConversion:
         if not self._one_file:
             self._notes += self._doubts()
         return Outcome(done, copied, [note for it in done for note in it.notes] + self._notes)
+
+    def _open_jobs(self, held: ExitStack) -> Iterator[tuple[_Job, Rewrite]]:
+        for job in self._jobs:
+            try:
+                yield job, Rewrite(job.source, self._location_of(job), job.how, held)
+            except (FormatError, ImportError) as error:  # A pickle needs torch.
+                if job.is_needed or not any(it.is_needed for it in self._jobs):
+                    raise
+                self._notes.append(f"did not convert {quoted(job.path)}: {error}")
 
     def _plan(self, repository: Repository) -> None:
         top = repository.top
@@ -98,7 +106,8 @@ class _FolderConversion:
                     raise FormatError(dispute)
             rest = (it.entry for it in folder.listing.candidates if it not in taken)
             left += [posixpath.join(folder.path, entry) for entry in rest]
-            self._jobs += jobs
+            needed = folder is top or repository.is_component(folder)
+            self._jobs += (job._replace(is_needed=needed) for job in jobs)
         if not self._jobs:
             raise repository.refusal()
         self._notes += repository.notes + repository.without_weights()

@@ -156,6 +156,6 @@ def _tell_of_damage(error: BaseException, names: list[str], in_place: bool) -> N
         error.strerror = f"{error.strerror}. {text.removesuffix('.')}"
         error.args = (error.errno, error.strerror)
     elif isinstance(error, Exception) and [type(arg) for arg in error.args] == [str]:
-        error.args = (f"{error.args[0]} {text}",)
+        error.args = (f"{error.args[0].removesuffix('.')}. {text}",)
     else:
         error.add_note(text)
