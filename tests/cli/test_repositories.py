@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support.files import assert_same, file_bytes, write_file, write_sharded
-from support.repositories import llama, snapshot, write_pipeline, write_sentence_transformer
+from support.repositories import llama, snapshot, unet, write_pipeline, write_sentence_transformer
 
 import tensorlift
 
@@ -101,6 +101,71 @@ def test_sentence_transformer(tmp_path, cli):
     assert dense in cli("verify", source, status=1).err
     assert dense in cli("convert", source, tmp_path / "new", status=2).err
     assert not (tmp_path / "new").exists()
+
+
+def test_shards_that_diffusers_saved_over_a_single_file(tmp_path, cli):
+    write_pipeline(source := tmp_path / "pipeline")
+    (newer := unet(1)).save_pretrained(source / "unet", max_shard_size="6kB")
+    before, out, cause = snapshot(source), tmp_path / "out", "which diffusers prefers"
+    for paths in ([source, out], [source, source], [source / "unet", source / "unet"]):
+        assert cause in cli("convert", *paths, "--force", status=2).err
+    assert snapshot(source) == before
+    assert not out.exists()
+    assert cause in cli("diff", source, source).err
+    assert cause in cli("verify", source).out
+    cli("convert", source / f"{UNET}.index.json", source / "unet", "--force")
+    assert_same(type(newer).from_pretrained(source / "unet").state_dict(), newer.state_dict())
+
+
+def test_folder_of_separate_models_is_not_cast_in_place(tmp_path, cli):
+    for name in ("checkpoint-500", "backup"):
+        tensorlift.save(SMALL, f"{tmp_path}/run/{name}/")
+    before = snapshot(run := tmp_path / "run")
+    assert "pass that" in cli("convert", run, run, "--dtype", "fp16", "--force", status=2).err
+    assert snapshot(run) == before
+    cli("convert", run, tmp_path / "half", "--dtype", "fp16")
+    assert_same(tensorlift.load(tmp_path / "half/checkpoint-500"), halved(SMALL))
+
+
+def test_damaged_backup_does_not_stop_the_conversion_of_its_model(tmp_path, cli):
+    for folder in ("model", "model/backup"):
+        tensorlift.save(SMALL, f"{tmp_path}/{folder}/")
+    cut_short(tmp_path / "model/backup/model.safetensors")
+    (tmp_path / "model/older").mkdir()
+    (tmp_path / "model/older/pytorch_model.bin").write_bytes(b"no pickle")
+    said = cli("convert", tmp_path / "model", tmp_path / "out").err
+    assert "did not convert 'backup'" in said
+    assert "did not convert 'older'" in said
+    assert_same(tensorlift.load(tmp_path / "out"), SMALL)
+
+
+def test_config_forgets_the_cast_of_weights_that_are_replaced(tmp_path, cli):
+    (model := llama()).save_pretrained(source := tmp_path / "model")
+    cli("convert", source, out := tmp_path / "out", "--dtype", "fp16")
+    cli("convert", source, out, "--force")
+    assert_same(type(model).from_pretrained(out).state_dict(), model.state_dict())
+
+
+def test_component_without_its_weights(tmp_path, cli):
+    write_pipeline(source := tmp_path / "pipeline")
+    (source / UNET).unlink()
+    cause = "unet: it has a model's config.json but no weights"
+    assert cause in cli("verify", source, status=1).err
+    assert cause in cli("convert", source, tmp_path / "out").err
+    (source / "unet/model.onnx").touch()
+    cli("verify", source)
+
+
+def test_adapter_beside_its_model_is_converted_too(tmp_path, cli):
+    import peft
+
+    llama().save_pretrained(source := tmp_path / "model")
+    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(model := llama(), lora).save_pretrained(source)
+    cli("convert", source, out := tmp_path / "out", "--max-shard-size", "1kB")
+    expected, loaded = (type(model).from_pretrained(it).state_dict() for it in (source, out))
+    assert any("lora_A" in name for name in expected)
+    assert_same(loaded, expected)
 
 
 def test_two_checkpoints_in_one_folder(tmp_path, cli):

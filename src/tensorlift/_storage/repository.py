@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tensorlift._format.choice import (
+    CONFIG,
     NO_CHECKPOINT,
     Candidate,
     Choice,
@@ -81,9 +82,11 @@ class Folder:
             ],
         }
         for other, winner in self.listing.hidden.items():
-            kinds.setdefault(f"hidden from a load by {quoted(winner.entry)}", []).append(
-                other.entry
-            )
+            if dispute := self.listing.dispute(winner):
+                yield dispute  # The index may well be the newer of the two, and so no leftover.
+            else:
+                kind = f"hidden from a load by {quoted(winner.entry)}"
+                kinds.setdefault(kind, []).append(other.entry)
         for kind, names in kinds.items():
             if names:
                 yield f"{printable(self.name)}: leftover {listed(names)}: {kind}."
@@ -122,6 +125,7 @@ class Repository:
         self.folders = sorted(self._walk(), key=lambda it: it.path)
         # What a load of the top folder takes.
         self.choice = self.top.choice(variant, stem)
+        self.has_manifest = not _MANIFESTS.isdisjoint(self.top.files)
 
     def members(self, folder: Folder) -> list[Member]:
         """The default comes first. A variant or a stem leaves only the checkpoints that have it.
@@ -146,7 +150,7 @@ class Repository:
     def is_component(self, folder: Folder) -> bool:
         """Whether a subfolder is a part of the model, and no backup or step of its training."""
         first = folder.path.partition("/")[0]
-        if _MANIFESTS.intersection(self.top.files):
+        if self.has_manifest:
             return bool(first) and not _TRAINING_STEP.fullmatch(first)
         if self.top.listing.candidates or self.top.pickle():
             return _NUMBERED_MODULE.match(first) is not None
@@ -159,7 +163,21 @@ class Repository:
     def skipped(self) -> list[str]:
         """Says which folders hold weights that are in no member."""
         notes = self.notes + [cause for it in self.folders if (cause := it.unfinished())]
-        return notes + self.pickles()
+        return notes + self.without_weights() + self.pickles()
+
+    def without_weights(self) -> list[str]:
+        """Says which models of a diffusers pipeline have a config and no weights."""
+        if "model_index.json" not in self.top.files:
+            return []
+        return [
+            f"{printable(it.name)}: it has a model's {CONFIG} but no weights. Download or save "
+            "this component again."
+            for it in filter(self.is_component, self.folders)
+            if {name for name in it.files if name[0] != "."} - {"generation_config.json"}
+            == {CONFIG}
+            and not (it.subfolders or it.unfinished())
+            and it.tree.config(it.key).keys() & {"_class_name", "model_type"}
+        ]
 
     def pickles(self) -> list[str]:
         return [

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import NamedTuple
 
-from tensorlift._cli.convert.config import edit_config
+from tensorlift._cli.convert.config import edit_config, stated_dtype
 from tensorlift._cli.convert.destination import place_of, real_folder
 from tensorlift._cli.convert.edits import code_of
 from tensorlift._cli.convert.find_pickles import Place
@@ -35,6 +35,7 @@ class _Job(NamedTuple):
     how: Conversion
     is_default: bool = False  # Whether it is what a load of its folder takes.
     config: Folder | None = None  # Where DST gets its config from, if it has none.
+    is_needed: bool = True  # The model does without a backup in a subfolder.
 
 
 def convert_all(sources: Sequence[str], location: str, how: Conversion) -> Outcome:
@@ -60,12 +61,10 @@ class _FolderConversion:
         for path in {*(it.path for it in self._jobs), *map(posixpath.dirname, self._copies)}:
             self._check_stays_inside(path)
         with ExitStack() as held:
-            rewrites = [
-                Rewrite(it.source, self._location_of(it), it.how, held) for it in self._jobs
-            ]
+            jobs, rewrites = zip(*self._open_jobs(held), strict=True)
             self._notes += self._how.renaming.check_all_matched(rewrites[0].source.name)
             copied, done = list(self._copies), []
-            for job, rewrite in zip(self._jobs, rewrites, strict=True):
+            for job, rewrite in zip(jobs, rewrites, strict=True):
                 done.append(rewrite.run())
                 self._update_config(job, rewrite)
         for path, (folder, name) in self._copies.items():
@@ -75,11 +74,20 @@ class _FolderConversion:
             self._notes += self._doubts()
         return Outcome(done, copied, [note for it in done for note in it.notes] + self._notes)
 
+    def _open_jobs(self, held: ExitStack) -> Iterator[tuple[_Job, Rewrite]]:
+        for job in self._jobs:
+            try:
+                yield job, Rewrite(job.source, self._location_of(job), job.how, held)
+            except (FormatError, ImportError) as error:  # A pickle needs torch.
+                if job.is_needed or not any(it.is_needed for it in self._jobs):
+                    raise
+                self._notes.append(f"did not convert {quoted(job.path)}: {error}")
+
     def _plan(self, repository: Repository) -> None:
         top = repository.top
         in_place = real_folder(top.name) == real_folder(self._tree.name(self._key))
         whole = any(map(_has_weights, filter(repository.is_component, repository.folders)))
-        self._check_top(repository, whole)
+        self._check_top(repository, whole, in_place)
         left: list[str] = []
         for folder in self._folders_of(repository, in_place):
             # In place, a backup must not change along with the model.
@@ -92,19 +100,24 @@ class _FolderConversion:
                 if not in_place and not self._one_file:
                     self._plan_copies(folder)
             taken = {it.source.candidate for it in jobs if isinstance(it.source, Member)}
+            # In place, the shards would be removed. A component would get the wrong weights.
+            if in_place or repository.is_component(folder):
+                for dispute in filter(None, map(folder.listing.dispute, taken)):
+                    raise FormatError(dispute)
             rest = (it.entry for it in folder.listing.candidates if it not in taken)
             left += [posixpath.join(folder.path, entry) for entry in rest]
-            self._jobs += jobs
+            needed = folder is top or repository.is_component(folder)
+            self._jobs += (job._replace(is_needed=needed) for job in jobs)
         if not self._jobs:
             raise repository.refusal()
-        self._notes += repository.notes
+        self._notes += repository.notes + repository.without_weights()
         if left:
             self._notes.append(
                 f"{printable(top.name)}: did not convert {listed(left)}. --variant, --from-stem or "
                 "a subfolder's path picks another"
             )
 
-    def _check_top(self, repository: Repository, whole: bool) -> None:
+    def _check_top(self, repository: Repository, whole: bool, in_place: bool) -> None:
         """Only a folder with components can do without a checkpoint of its own."""
         top, how = repository.top, self._how
         if repository.choice:
@@ -116,6 +129,11 @@ class _FolderConversion:
                 raise ValueError(
                     f"{printable(top.name)}: it holds several checkpoints, which need a folder for "
                     "DST and keep their stems. To convert one alone, pass its folder."
+                )
+            if in_place and not (repository.has_manifest or top.listing.candidates):
+                raise ValueError(
+                    f"{printable(top.name)}: it is no model, so its subfolders may be backups or "
+                    "the steps of a training run. To replace one in place, pass that folder."
                 )
 
     def _folders_of(self, repository: Repository, in_place: bool) -> Iterable[Folder]:
@@ -143,8 +161,14 @@ class _FolderConversion:
         # A plain folder gives one checkpoint, under the stem that libraries look for.
         every = (whole or bool(folder.path)) and how.new_variant is None
         members = repository.members(folder)
+        # With an adapter's config, which is copied, `from_pretrained` needs the adapter too.
+        adapted = "adapter_config.json" in folder.files and not (self._one_file or how.new_variant)
         wanted = [
-            it for it in members if it.is_default or (every and self._stays_true(it.candidate))
+            it
+            for it in members
+            if it.is_default
+            or (every and self._stays_true(it.candidate))
+            or (adapted and it.candidate.label == "adapter_model")
         ]
         if component and members and not wanted:
             folder.choose(how.variant, how.from_stem)
@@ -155,7 +179,8 @@ class _FolderConversion:
                 stem, variant = member.candidate.stem, member.candidate.variant
                 if "." in (variant or ""):
                     stem, variant = member.candidate.label, None
-                own = replace(how, stem=stem, new_variant=variant)
+                sharded = how.sharded and stem != "adapter_model"
+                own = replace(how, stem=stem, new_variant=variant, sharded=sharded)
             yield _Job(folder.path, member, own, member.is_default, folder)
 
     def _stays_true(self, candidate: Candidate) -> bool:
@@ -198,7 +223,12 @@ class _FolderConversion:
         if describes:
             entry = naming.single if len(rewrite.layouts) == 1 else naming.index
             content = tree.config_bytes(key)
-            if (edited := edit_config(content, self._how.dtype, entry)) != content:
+            dtype = self._how.dtype
+            if not dtype and job.config and job.is_default:
+                # DST's own config may speak of the weights that were there before.
+                stated = stated_dtype(job.config.tree.config(job.config.key))
+                dtype = stated if stated != stated_dtype(config) else None
+            if (edited := edit_config(content, dtype, entry)) != content:
                 put_file(self._tree, self._key_of(path), [edited])
                 self._copies.pop(path, None)
 
