@@ -17,6 +17,7 @@ def bench(cli, tmp_path):
     return lambda *more, **status: cli("bench", tmp_path / "shapes", *options, *more, **status).json
 
 
+@pytest.mark.slow
 def test_every_contender_runs(bench, tmp_path):
     results = bench()
     assert results["checkpoint"]["bytes"] == 12 * (64 * 32 + 7) + 8

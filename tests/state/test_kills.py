@@ -12,6 +12,7 @@ import torch
 KILLS = int(os.environ.get("TENSORLIFT_TEST_KILLS", 6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_killed_run_ends_with_the_same_weights(where, tmp_path):
     settings = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}

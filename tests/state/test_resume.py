@@ -139,6 +139,7 @@ def test_saved_tie_fills_every_place(tied, tmp_path):
     assert (second[0].weight is second[1].weight) == tied
 
 
+@pytest.mark.slow
 def test_compiled_model_resumes_in_a_plain_one_and_back(tmp_path):
     first, second, third = (new_run(seed)["model"] for seed in range(3))
     save_state(torch.compile(first, backend="eager"), tmp_path)
