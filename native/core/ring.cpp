@@ -43,15 +43,15 @@ Slab::Slab(std::size_t bytes, Gpu& gpu, std::size_t threads) : buffer_(bytes), p
 }
 
 Slab::~Slab() {
-    if (pinned_) unpin(data(), pinned_by_);
+    if (pinned_ && !unpin(data(), pinned_by_)) buffer_.abandon();
 }
 
-void unpin(std::byte* memory, Gpu& gpu) {
+bool unpin(std::byte* memory, Gpu& gpu) {
     try {
         Gpu::Scope scope(gpu);
-        cuda::driver().cuMemHostUnregister(memory);
+        return cuda::driver().cuMemHostUnregister(memory) == cuda::success;
     } catch (const Failure&) {
-        // The context is lost, and its registrations with it.
+        return false;
     }
 }
 

@@ -38,7 +38,9 @@ struct Slot : PinnedBuffer {
     std::shared_ptr<Slab> slab;
 };
 
-void unpin(std::byte* memory, Gpu& gpu);
+// Where this fails, keep the mapping. The driver may still know its addresses, and would serve a
+// copy from whatever is mapped there next with the old pages.
+[[nodiscard]] bool unpin(std::byte* memory, Gpu& gpu);
 
 using Slots = std::vector<std::unique_ptr<Slot>>;
 

@@ -29,8 +29,11 @@ void Window::pin(Gpu& gpu) {
 
 Window::~Window() {
     if (!pinned_for_) return;
-    pinned_now -= pages_.size();
-    unpin(pages_.begin(), *pinned_for_);
+    if (unpin(pages_.begin(), *pinned_for_)) {
+        pinned_now -= pages_.size();
+    } else {
+        pages_.abandon();
+    }
 }
 
 std::uint64_t Window::pinned_bytes() { return pinned_now; }

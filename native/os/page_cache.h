@@ -33,6 +33,7 @@ public:
 
     // Pinned pages stay cached without it, and are no memory of this process.
     void leave_resident_set() const;
+    void abandon() { mapping_.abandon(); }
 
 private:
     Mapping mapping_;

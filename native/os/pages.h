@@ -32,6 +32,8 @@ public:
     explicit operator bool() const { return data_ != nullptr; }
     std::byte* data() const { return data_; }
     bool advise(int advice) const;
+    // Leaves it mapped until the process ends.
+    void abandon() { data_ = nullptr; }
 
 private:
     std::byte* data_;
@@ -46,6 +48,7 @@ public:
 
     std::byte* data() const { return data_; }
     std::size_t size() const { return bytes_; }
+    void abandon() { mapping_.abandon(); }
 
 private:
     Mapping mapping_;

@@ -194,6 +194,25 @@ def test_driver_fault_leaves_nothing_pinned(large_file, fake_gpu, symbol):
     assert fake_gpu.count("peak_window_bytes") > 0
 
 
+def test_what_cannot_be_unpinned_keeps_its_addresses(large_file, fake_gpu, run_python):
+    """The driver would serve a copy from the next memory at those addresses with the old pages."""
+    script = """
+        import pathlib, tensorlift
+        from tensorlift._pump import take_peak_pinned_bytes
+        for failures in (1000, 0):
+            gpu.fail("cuMemHostUnregister", times=failures)
+            pathlib.Path(sys.argv[1]).read_bytes()
+            with tensorlift.open(sys.argv[1], io=tensorlift.IO(direct=True)) as checkpoint:
+                checkpoint.load(device="cuda")
+            tensorlift.release()
+            assert gpu.driver.fake_violation() is None
+            assert checkpoint.report.direct_bytes > 0
+        take_peak_pinned_bytes()
+        assert take_peak_pinned_bytes() == gpu.count("window_bytes") > 0
+    """
+    run_python(script, large_file, cuda=True)
+
+
 def test_ctrl_c_leaves_nothing_pinned(large_file, fake_gpu):
     fake_gpu.slow_down(200_000)
     threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
