@@ -144,6 +144,13 @@ def test_workers_get_the_cpus_of_the_process_under_openmp_binding(model_file, co
         workers = [int(it.name) for it in tasks if (it / "comm").read_text() == "tensorlift\\n"]
         assert workers and all(os.sched_getaffinity(it) == given for it in workers)
         assert len(os.sched_getaffinity(0)) == 1
+
+        # The benchmark starts its trials with all CPUs, and `--cpus` then takes some away.
+        from tensorlift._os import machine
+        machine.undo_binding()
+        assert os.sched_getaffinity(0) == given
+        machine.restrict_to_cpus(1)
+        assert machine.usable_cpus() == 1
     """
     environment = os.environ | {"OMP_PROC_BIND": "true"}
     subprocess.run(

@@ -22,7 +22,13 @@ from tensorlift._bench.jobs import Job, make_job
 from tensorlift._bench.peers import installed_versions
 from tensorlift._bench.rounds import Rounds
 from tensorlift._format.checksums import CHECKSUM_KEY
-from tensorlift._os.machine import available_memory, cpu_model, total_memory, usable_cpus
+from tensorlift._os.machine import (
+    available_memory,
+    cpu_model,
+    total_memory,
+    undo_binding,
+    usable_cpus,
+)
 from tensorlift._storage.resolve import is_url, resolve
 
 _PROBES = ("link", "disk")
@@ -48,6 +54,7 @@ def run_benchmark(
     """`download` copies the checkpoint at a URL into a folder."""
     if not all(1 <= count <= usable_cpus() for count in cpus):
         raise ValueError(f"--cpus takes 1 to {usable_cpus()}, which is what this process may use")
+    undo_binding()
     gpu = torch.cuda.is_available()
     import_from = str(prefetch_from.resolve()) if prefetch_from else None
     versions = installed_versions(import_from)

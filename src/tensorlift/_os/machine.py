@@ -47,9 +47,17 @@ def _openmp_places(binding: frozenset[int]) -> list[set[int]]:
     return places
 
 
+def undo_binding() -> None:
+    """Gives this thread all CPUs of the process back, since a child process gets the thread's."""
+    if cpus := cpus_beyond_binding():
+        os.sched_setaffinity(0, cpus)
+
+
 def restrict_to_cpus(count: int) -> None:
     """Ties every thread of this process to the first so many of its CPUs."""
     cpus = sorted(cpus_beyond_binding() or os.sched_getaffinity(0))[:count]
+    for name in _BINDING_VARIABLES:  # Or one CPU would pass for OpenMP's binding, and be widened.
+        os.environ.pop(name, None)
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread), cpus)
