@@ -13,7 +13,7 @@ namespace {
 constexpr double usual_read_rate = 9e9, usual_pin_rate = 40e9;
 constexpr std::size_t reads_for_a_verdict = 64, pins_for_a_verdict = 16;
 // With this much queued, the link will still be busy when the next window has been pinned.
-constexpr double windows_of_lead = 2.5;
+constexpr double windows_of_lead = 2;
 // Each call to pin has a fixed cost, which a shorter run does not repay.
 constexpr std::uint64_t least_window_bytes = 3 << 20;
 // The driver makes a copy of up to 64 KiB with the CPU, even from pinned memory. From a file that
@@ -41,7 +41,7 @@ bool Rates::pinning_beats(std::size_t readers) const {
 
 // The ring's copies wait while a window is pinned, so beside more readers it is smaller.
 std::uint64_t DirectRoute::window_bytes(std::size_t threads) const {
-    return std::min<std::uint64_t>(std::max<std::size_t>(64 / threads, 16) << 20, cap_bytes / 2);
+    return std::min<std::uint64_t>(std::max<std::size_t>(128 / threads, 32) << 20, cap_bytes / 2);
 }
 
 bool Work::goes_direct() const {

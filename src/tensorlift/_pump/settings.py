@@ -101,7 +101,7 @@ def choose_settings(io: IO, total_bytes: int, *, gpu: bool, from_disk: bool) -> 
 
 def beside_direct_route(settings: Settings) -> Settings:
     """The ring's copies queue behind windows. With too few slots, it would leave more to those."""
-    slots = min(4 * settings.threads, _RING_BYTES // settings.chunk_bytes)
+    slots = min(6 * settings.threads, _RING_BYTES // settings.chunk_bytes)
     return settings._replace(slots=max(settings.slots, slots))
 
 
