@@ -80,7 +80,27 @@ def first(rank, world):
             distributed.save_state({"a": print if rank else 0}, FOLDER / "refused")
     with pytest.raises(ValueError, match="background"):
         distributed.save_state({}, FOLDER / "refused", wait=False)
+    if world > 1:
+        stages(rank, world)
     assert not (FOLDER / "refused").exists()
+
+
+def stages(rank, world):
+    """In a pipeline, each stage has its own mesh, and each optimizer counts from 0."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    mesh = init_device_mesh(DEVICE, (world, 1), mesh_dim_names=("stage", "data"))["data"]
+
+    def on_mesh(value):
+        return DTensor.from_local(torch.full((4,), value), mesh, [Shard(0)])
+
+    with pytest.raises(MismatchError, match=r"state\['moments'\]\[0\]: it differs between rank 1"):
+        distributed.save_state({"moments": {0: on_mesh(rank)}}, FOLDER / "refused")
+    own = f"stage{rank}"
+    distributed.save_state({"replica": on_mesh(7), own: on_mesh(rank)}, FOLDER / "stages")
+    into = {"replica": on_mesh(-1), own: on_mesh(-1)}
+    distributed.load_state(FOLDER / "stages", into=into, select=list(into))
+    assert [it.to_local().tolist() for it in into.values()] == [[7] * 4, [rank] * 4]
 
 
 def resumed(rank, world):

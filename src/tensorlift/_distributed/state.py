@@ -34,23 +34,33 @@ def merge_state(
     for rank, theirs in enumerate(others, 1):
         merger.merge(tree, theirs, (), rank)
 
-    shared = {
-        tensor: borrow_tensor(tensor, value, name)
-        for tensor, value in flat.tensors.items()
-        if merger.holders[tensor] > 1 and not is_sharded(value)
-    }
-    copier = Copier(IO(), checksums=True)
-    layout = Layout({tensor: it.spec for tensor, it in shared.items()}, None, checksums=False)
-    for _ in copier.windows(name, layout, shared):
-        ranks.look_around()
-    first: dict[str, int] = {}
-    for rank, checksums in enumerate(ranks.gather(copier.checksums)):
-        for tensor, checksum in checksums.items():
-            if first.setdefault(tensor, checksum) != checksum:
-                raise merger.differs(merger.paths[tensor], rank)
-
+    _compare_copies(ranks, merger, flat.tensors, name)
     tensors = {tensor: _as_tensor(value) for tensor, value in flat.tensors.items()}
     return tensors, metadata_with(tree, metadata, name)
+
+
+def _compare_copies(
+    ranks: Ranks, merger: "_Merger", tensors: Mapping[str, Any], location: str
+) -> None:
+    """Only one copy is stored of what several ranks hold, so they must all be equal."""
+    copies, positions = {}, {}
+    for name, value in tensors.items():
+        mesh = value.device_mesh if is_sharded(value) else None
+        # A DTensor vouches only for its own mesh. Each stage of a pipeline has another.
+        if merger.holders[name] > (1 if mesh is None else mesh.size()):
+            local = value if mesh is None else value._local_tensor
+            copies[name] = borrow_tensor(name, local, location)
+            positions[name] = "" if mesh is None else str(mesh.get_coordinate())
+    copier = Copier(IO(), checksums=True)
+    layout = Layout({name: it.spec for name, it in copies.items()}, None, checksums=False)
+    for _ in copier.windows(location, layout, copies):
+        ranks.look_around()
+    own = [(name, positions[name], checksum) for name, checksum in copier.checksums.items()]
+    first: dict[tuple[str, str], int] = {}
+    for rank, theirs in enumerate(ranks.gather(own)):
+        for name, position, checksum in theirs:
+            if first.setdefault((name, position), checksum) != checksum:
+                raise merger.differs(merger.paths[name], rank)
 
 
 class _Merger:
@@ -97,7 +107,8 @@ class _Merger:
     def differs(self, path: Path, rank: int) -> MismatchError:
         cause = (
             f"it differs between rank {rank} and an earlier one. Put what is a rank's own, "
-            "such as its random state, under a key that holds the rank"
+            "such as its random state or its stage of a pipeline, under a key that holds the "
+            "rank or the stage"
         )
         return self._refusal(path, cause)
 
