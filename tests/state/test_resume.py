@@ -164,6 +164,48 @@ def test_extra_state_of_a_module(tmp_path):
     assert_same_tree(second.state_dict(), first.state_dict())
 
 
+@pytest.mark.parametrize("way", ["post_hook", "pre_hook", "method"])
+def test_part_of_a_module_learns_that_it_was_loaded(way, tmp_path):
+    class Caching(torch.nn.Linear):
+        def refresh(self, *_):
+            self.doubled = 2 * self.weight.detach()
+
+    class Overriding(Caching):
+        def _load_from_state_dict(self, *arguments):
+            super()._load_from_state_dict(*arguments)
+            self.refresh()
+
+    first, part = torch.nn.Linear(2, 2), (Overriding if way == "method" else Caching)(2, 2)
+    part.refresh()
+    if way != "method":
+        getattr(part, f"register_load_state_dict_{way}")(Caching.refresh)
+    address = part.weight.data_ptr()
+    save_state(torch.nn.Sequential(first), tmp_path)
+    load_state(tmp_path, into=torch.nn.Sequential(part))
+    assert torch.equal(part.doubled, 2 * first.weight)
+    assert part.weight.data_ptr() == address
+
+
+def test_wrapped_module_is_not_taken_for_an_old_version(tmp_path):
+    first, second = torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2)
+    versions = []
+    second.register_load_state_dict_pre_hook(lambda *it: versions.append(it[3].get("version")))
+    save_state(first, tmp_path)
+    load_state(tmp_path, into=torch.nn.ModuleDict({"module": second}))
+    assert versions == [second._version]
+
+
+def test_named_parameters_in_another_order_are_refused(tmp_path):
+    named = [(name, torch.nn.Parameter(torch.ones(2))) for name in "ab"]
+    save_state(torch.optim.AdamW(named), tmp_path)
+    with pytest.raises(
+        MismatchError, match="another order: it has 'b' where the checkpoint has 'a'"
+    ):
+        load_state(tmp_path, into=torch.optim.AdamW(named[::-1]))
+    wrapped = torch.optim.AdamW([(f"module.{name}", it) for name, it in named])
+    assert load_state(tmp_path, into=wrapped) is wrapped
+
+
 def test_object_that_refuses_its_state_is_named(tmp_path):
     class Loader:
         def load_state_dict(self, state):

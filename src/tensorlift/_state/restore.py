@@ -134,7 +134,9 @@ class _Pairing:
         if missing or unexpected:
             return None
         its_state: Any = OrderedDict()
-        its_state._metadata = getattr(saved, "_metadata", None)
+        # The saved versions of its parts are filed under the saved names.
+        renamed = any(key != name for key, name in names.items())
+        its_state._metadata = getattr(own if renamed else saved, "_metadata", None)
         for key, name in names.items():
             if name in in_place:
                 its_state[name] = self._existing(saved[key], own[name], (*path, key))

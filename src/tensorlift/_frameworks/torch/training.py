@@ -9,6 +9,7 @@ from tensorlift._format.entries import Entry
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.torch.dtensor import is_sharded
 from tensorlift._frameworks.torch.saving import check_has_data, spec_of
+from tensorlift._text import quoted
 
 _FACTORS = ("row_var", "col_var")  # Adafactor's state, which is smaller than its parameter.
 
@@ -29,7 +30,14 @@ def has_backend(device: str) -> bool:
 
 
 def loads_in_its_own_way(module: torch.nn.Module) -> bool:
-    return type(module).load_state_dict is not torch.nn.Module.load_state_dict
+    """Whether its `load_state_dict` may do more than copy, such as refresh a cache."""
+    return type(module).load_state_dict is not torch.nn.Module.load_state_dict or any(
+        # torch's layers override this only to read older checkpoints.
+        not part._load_from_state_dict.__module__.startswith("torch.nn.")
+        or part._load_state_dict_pre_hooks
+        or part._load_state_dict_post_hooks
+        for part in module.modules()
+    )
 
 
 def has_usual_layout(saved: Any) -> bool:
@@ -52,6 +60,11 @@ def problem_with_groups(optimizer: Any, groups: list[dict[str, Any]]) -> str | N
     saved, own = ([len(it["params"]) for it in each] for each in (groups, optimizer.param_groups))
     if saved != own:
         return f"the checkpoint's groups have {saved} parameters, and the optimizer's have {own}"
+    was, now = _parameter_names(groups), _parameter_names(optimizer.param_groups)
+    if was != now and sorted(was) == sorted(now):  # Other names may be only a wrapper's.
+        old, new = next(pair for pair in zip(was, now, strict=True) if pair[0] != pair[1])
+        found = f"it has {quoted(new)} where the checkpoint has {quoted(old)}"
+        return f"the optimizer's parameters are in another order: {found}"
     if not is_torchs_own(optimizer):
         return None
     # A blank one fills in the settings that an older torch did not save.
@@ -96,6 +109,12 @@ def laid_out_like(model: torch.Tensor, entry: Entry, from_cpu: bool) -> torch.Te
     if same_shape and not model.is_contiguous() and (model.is_cpu or not from_cpu):
         return torch.empty_like(model, dtype=dtype)
     return None
+
+
+def _parameter_names(groups: list[dict[str, Any]]) -> list[str]:
+    """An optimizer has them if it was made from `named_parameters()`."""
+    lists = (it for group in groups if isinstance(it := group.get("param_names"), list))
+    return [str(name) for names in lists for name in names]
 
 
 def _local(tensor: Any) -> Any:
