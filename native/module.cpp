@@ -11,6 +11,7 @@
 
 #include "core/crc32c.h"
 #include "core/job.h"
+#include "cuda/pinning.h"
 #include "os/page_cache.h"
 
 namespace nb = nanobind;
@@ -274,6 +275,14 @@ NB_MODULE(_native, module) {
         return crc32c(memory.data(), memory.size());
     });
     module.def("bind_gpu", [](int ordinal) { without_gil([&] { Gpu::get(ordinal); }); });
+    module.def("pin", [](nb::handle content, int gpu) {
+        Borrowed memory(content, PyBUF_WRITABLE);
+        without_gil([&] { pin_host_memory(memory.data(), memory.size(), Gpu::get(gpu)); });
+    });
+    module.def("unpin", [](nb::handle content, int gpu) {
+        Borrowed memory(content, PyBUF_WRITABLE);
+        without_gil([&] { unpin_host_memory(memory.data(), Gpu::get(gpu)); });
+    });
     module.def("release", [] { without_gil([] { Pump::instance().release(); }); });
     module.def("stop_for_exit", [] { without_gil([] { Pump::instance().stop_for_exit(); }); });
 }

@@ -14,6 +14,7 @@ from tensorlift._load.checkpoint import Checkpoint, Report, TensorInfo
 from tensorlift._load.prefetch import stop_all as _stop_prefetching
 from tensorlift._load.warm import warm
 from tensorlift._move.api import move
+from tensorlift._offload.api import Offload, offload
 from tensorlift._plan.regions import Part
 from tensorlift._pump import IO
 from tensorlift._pump import release as _release
@@ -37,6 +38,7 @@ __all__ = [
     "Enabled",
     "FormatError",
     "MismatchError",
+    "Offload",
     "Part",
     "PrefetchLoader",
     "PySafeSlice",
@@ -53,6 +55,7 @@ __all__ = [
     "load",
     "load_into",
     "move",
+    "offload",
     "release",
     "safe_open",
     "save",

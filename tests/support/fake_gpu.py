@@ -12,7 +12,9 @@ from pathlib import Path
 
 import torch
 
+from support.fake_streams import FakeTorchCuda, Stream
 from tensorlift._frameworks import torch as adapter
+from tensorlift._frameworks.torch import streams
 
 NATIVE_TESTS = Path(__file__).parent.parent / "native"
 # Other libraries would call CUDA for "cuda". To them these names are the CPU.
@@ -48,6 +50,7 @@ class FakeGpu:
         driver.fake_count.restype = ctypes.c_long
         driver.fake_violation.restype = ctypes.c_char_p
         self.blocks = {}
+        self.torch_cuda = FakeTorchCuda(self)
         self.reset()
 
     def reset(self):
@@ -67,6 +70,9 @@ class FakeGpu:
 
     def use_new_stream(self):
         self.stream = self.driver.fake_new_stream(0)
+
+    def wait_for(self, stream):
+        Stream(self, 0, stream).synchronize()
 
     def empty(self, shape, dtype, ordinal=0):
         size = math.prod(shape) * dtype.itemsize
@@ -124,4 +130,5 @@ class FakeGpu:
         set_attribute(adapter, "open_device", open_device)
         set_attribute(adapter, "CudaDevice", FakeCudaDevice)
         set_attribute(adapter, "device_of", self.device_of)
+        set_attribute(streams, "cuda", self.torch_cuda)
         return self

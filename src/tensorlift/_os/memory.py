@@ -13,6 +13,11 @@ def allocate(nbytes: int, *, huge_pages: bool = False, populate: bool = False) -
     return memory
 
 
+def share_with_children(memory: mmap.mmap, shared: bool) -> None:
+    """Whether a forked child has this memory too."""
+    memory.madvise(mmap.MADV_DOFORK if shared else mmap.MADV_DONTFORK)
+
+
 def reset_peak_resident() -> int | None:
     """Returns the resident size, which is the new peak. None where the system refuses."""
     try:

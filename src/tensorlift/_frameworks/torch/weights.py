@@ -1,0 +1,164 @@
+"""The weights of a model that is to be offloaded: finding them, grouping them, and their bytes."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tensorlift._frameworks import torch as adapter
+from tensorlift._frameworks.torch.moving import is_bytes, is_plain
+from tensorlift._text import quoted
+
+# As in torch's allocator. Kernels are chosen by alignment, and must be those of a resident model.
+_ALIGNMENT = 512
+# One kernel of these reads the weights of several of their children.
+FUSED = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+@contextmanager
+def plain_mode() -> Iterator[None]:
+    """Tensors that are made in it can be used in any mode, and count their writes."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+class Weight:
+    """The memory of a parameter: always in host memory, and also on the GPU while resident."""
+
+    def __init__(self, parameter: torch.Tensor, unit: int, offset: int) -> None:
+        self.originals = [parameter]  # The model's own parameters, which are views of `host`.
+        self.host = _alias(parameter) if parameter.is_inference() else parameter.detach()
+        self.nbytes = parameter.nbytes
+        self.unit, self.offset = unit, offset
+        self.on_gpu: torch.Tensor | None = None
+        self._versions = (0, 0)  # Of both, when they last held the same values.
+
+    @property
+    def host_version(self) -> int:
+        return int(self.host._version)
+
+    def move_host(self, memory: Any) -> None:
+        """Lets go of the host tensor, whose bytes now lie at `offset` of a buffer."""
+        host = self.host
+        flat = torch.frombuffer(memory, dtype=host.dtype, count=host.numel(), offset=self.offset)
+        for tensor in (host, *self.originals):
+            repoint(tensor, flat.as_strided(host.shape, host.stride()))
+
+    def make_resident(self, on_gpu: torch.Tensor) -> None:
+        self.on_gpu = on_gpu
+        self._versions = (self.host._version, on_gpu._version)
+
+    def reconcile(self, *, to_host: bool) -> None:
+        """Carries a write into a resident weight over to its other copy."""
+        if self.on_gpu is None:
+            return
+        if to_host and self.on_gpu._version != self._versions[1]:
+            bytes_of(self.host).copy_(bytes_of(self.on_gpu))
+        elif not to_host and self.host._version != self._versions[0]:
+            bytes_of(self.on_gpu).copy_(bytes_of(self.host))
+        else:
+            return
+        self.make_resident(self.on_gpu)
+
+
+@dataclass(eq=False)
+class Unit:
+    """Weights that are copied together, each at its `offset` of `nbytes`."""
+
+    component: str  # Of a pipeline.
+    path: str  # Of the module.
+    weights: list[Weight] = field(default_factory=list)
+    nbytes: int = 0
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.weights)
+
+    def pieces(self, memory: torch.Tensor) -> list[torch.Tensor]:
+        return [memory[it.offset : it.offset + it.nbytes] for it in self.weights]
+
+
+def components_of(model: Any) -> dict[str, torch.nn.Module]:
+    """A module itself, with no name, or those of a diffusers pipeline."""
+    if isinstance(model, torch.nn.Module):
+        return {"": model}
+    components = getattr(model, "components", None)
+    if not isinstance(components, Mapping):
+        raise TypeError(f"offload takes a module or a diffusers pipeline, not {type(model).__name__}")
+    return {name: it for name, it in components.items() if isinstance(it, torch.nn.Module)}
+
+
+def check_movable(components: Mapping[str, torch.nn.Module]) -> None:
+    for name, root in components.items():
+        for module in root.modules():
+            hooks = getattr(getattr(module, "_diffusers_hook", None), "hooks", ())
+            if hasattr(module, "_hf_hook") or "group_offloading" in hooks:
+                raise ValueError(
+                    "cannot offload a model that accelerate or diffusers already places or "
+                    "offloads. Load it without a device_map, and enable no other offloading."
+                )
+        for path, tensor in (*root.named_parameters(name), *root.named_buffers(name)):
+            if problem := _problem(tensor):
+                raise ValueError(f"cannot offload tensor {quoted(path)}: {problem}")
+
+
+def _problem(tensor: torch.Tensor) -> str | None:
+    if getattr(tensor, "is_offloaded", False):
+        return "it is already offloaded. Call resize() or remove() on that Offload."
+    if tensor.is_meta:
+        return "it is on the meta device, and holds no data. Load the weights first."
+    if not is_plain(tensor):
+        return f"this {type(tensor).__name__} is a tensor subclass, sparse or quantised."
+    if (device := adapter.device_of(tensor)).kind != "host":
+        return f"it is on {device.name}. Move the model to the CPU first."
+    return None
+
+
+def find_units(components: Mapping[str, torch.nn.Module]) -> list[Unit]:
+    """One for each module that has parameters of its own. Tied ones go with their first module."""
+    units: list[Unit] = []
+    by_view: dict[object, Weight] = {}
+    for name, root in components.items():
+        for path, module in root.named_modules():
+            if isinstance(module, torch.nn.RNNBase):  # cuDNN lays these weights out itself.
+                continue
+            unit = Unit(name, path)
+            for it in module.parameters(recurse=isinstance(module, FUSED)):
+                view = (it.data_ptr(), it.dtype, it.shape, it.stride())
+                if view in by_view:
+                    by_view[view].originals.append(it)
+                elif it.nbytes and is_bytes(it):
+                    by_view[view] = weight = Weight(it, len(units), unit.nbytes)
+                    unit.weights.append(weight)
+                    unit.nbytes += aligned(weight.nbytes)
+            if unit.weights:
+                units.append(unit)
+    return units
+
+
+def bytes_of(dense: torch.Tensor) -> torch.Tensor:
+    """A flat view, in the order of memory."""
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def empty_bytes(device: adapter.TorchDevice, nbytes: int) -> torch.Tensor:
+    return device.empty_like(torch.empty(nbytes, dtype=torch.uint8, device="meta"))
+
+
+def repoint(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """Gives a tensor other memory. It stays the same object, so ties and references hold."""
+    with torch.inference_mode(tensor.is_inference()):
+        torch.Tensor.data.__set__(tensor, _alias(data))  # type: ignore[attr-defined]
+
+
+def _alias(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory. Unlike a view, it is an inference tensor only if made in that mode."""
+    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
+    return alias.set_(tensor.untyped_storage(), *layout)  # type: ignore[no-any-return,call-overload]

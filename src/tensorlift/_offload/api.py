@@ -1,0 +1,124 @@
+"""`offload` and `Offload`."""
+
+import operator
+from typing import TYPE_CHECKING, Any, Self
+
+from tensorlift._frameworks import device_for
+
+if TYPE_CHECKING:
+    from tensorlift._offload.manager import Manager
+
+
+def offload(
+    model: Any,
+    device: object = None,
+    *,
+    gpu_bytes: int | None = None,
+    host_bytes: int | None = None,
+) -> "Offload":
+    """Makes a CPU model run on a GPU that need not hold it, for inference.
+
+    As many weights as fit stay on the GPU. The others are copied there just before each use.
+
+    Args:
+        model: A torch module, or a diffusers pipeline, whose components then share the budget.
+        device: An NVIDIA GPU, by default the current one. On the CPU, nothing changes.
+        gpu_bytes: The most that weights may take on the GPU, resident and in flight. None takes
+            three quarters of what is free. 0 starts the model parked.
+        host_bytes: The most host memory to pin. None takes up to half of what is available.
+            Weights beyond it stay where they are, often in a mapped file.
+    """
+    import torch
+
+    from tensorlift._frameworks.torch.weights import components_of
+
+    components = components_of(model)
+    gpu_bytes, host_bytes = _checked("gpu_bytes", gpu_bytes), _checked("host_bytes", host_bytes)
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    opened: Any = device_for(f"<{type(model).__name__}>", "torch", device)
+    if opened.kind == "host":
+        return Offload(None, opened.name)
+    if opened.kind != "cuda":
+        raise ValueError(f"offload needs an NVIDIA GPU, and {opened.name} is not one")
+
+    from tensorlift._offload.manager import Manager
+
+    manager = Manager(components, opened, host_bytes)
+    manager.resize(gpu_bytes)
+    return Offload(manager, opened.name)
+
+
+class Offload:
+    """What `offload` returns. As a context manager, it ends with `remove`.
+
+    The model stays offloaded if this object is dropped.
+    """
+
+    def __init__(self, manager: "Manager | None", device: str) -> None:
+        self._manager, self._device = manager, device
+        self._removed = False
+
+    @property
+    def resident_bytes(self) -> int:
+        """Of the weights and buffers that stay on the GPU."""
+        return self._manager.resident_bytes if self._manager else 0
+
+    @property
+    def streamed_bytes(self) -> int:
+        """Of the weights that are copied to the GPU for each use."""
+        return self._manager.streamed_bytes if self._manager else 0
+
+    @property
+    def pinned_bytes(self) -> int:
+        """Of the weights that are in pinned host memory."""
+        return self._manager.pinned_bytes if self._manager else 0
+
+    def resize(self, gpu_bytes: int | None) -> None:
+        """Changes the budget. 0 parks the model, which frees the GPU until the next `resize`."""
+        gpu_bytes = _checked("gpu_bytes", gpu_bytes)
+        if self._removed:
+            raise RuntimeError("this Offload has been removed; call tensorlift.offload again")
+        if self._manager:
+            self._manager.resize(gpu_bytes)
+
+    def remove(self) -> None:
+        """Makes the model an ordinary CPU model again, with the parameters that it had."""
+        if self._manager:
+            self._manager.remove()
+        self._manager, self._removed = None, True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def __str__(self) -> str:
+        if not self._manager:
+            return "not offloaded: the model is on the CPU"
+        pinned = f"{_size(self.pinned_bytes)} pinned in host memory"
+        if not self.resident_bytes and not self.streamed_bytes:
+            return f"parked, with nothing on {self._device} and {pinned}"
+        resident, streamed = _size(self.resident_bytes), _size(self.streamed_bytes)
+        return f"{resident} resident on {self._device}, {streamed} streamed, {pinned}"
+
+    def __repr__(self) -> str:
+        return f"<Offload: {self}>"
+
+
+def _checked(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} takes a whole number of bytes, such as 8 << 30, not {value!r}")
+    if value < 0:
+        raise ValueError(f"{name} cannot be negative, and is {value:,}")
+    return operator.index(value)
+
+
+def _size(nbytes: int) -> str:
+    for name, unit in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= unit:
+            return f"{nbytes / unit:.2f} {name}"
+    return f"{nbytes} bytes"

@@ -1,0 +1,163 @@
+"""Bringing a model to a budget: which weights are on the GPU, which are pinned, and which stream."""
+
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorlift._frameworks import torch as adapter
+from tensorlift._frameworks.torch import streams
+from tensorlift._frameworks.torch.offloaded_model import OffloadedModel
+from tensorlift._frameworks.torch.weights import (
+    Unit,
+    aligned,
+    bytes_of,
+    check_movable,
+    find_units,
+    plain_mode,
+)
+from tensorlift._offload.schedule import least_budget, place
+from tensorlift._offload.sources import InPlace, pin_units
+from tensorlift._offload.streamer import Streamer
+from tensorlift._os.machine import available_memory
+
+# With no budget given, the share of the GPU's free memory and of the host's that weights take.
+_GPU_SHARE, _HOST_SHARE = 0.75, 0.5
+# The components of a pipeline that run at every step, where the others run once.
+_DENOISERS = ("transformer", "unet", "controlnet", "prior")
+_REMOVED = "this tensor belongs to an offload that has been removed. Take it from the model again."
+
+
+class Manager:
+    def __init__(
+        self, components: Mapping[str, Any], gpu: adapter.TorchDevice, host_bytes: int | None
+    ) -> None:
+        """Changes nothing in the model yet."""
+        check_movable(components)
+        with plain_mode():
+            self._units = units = find_units(components)
+        self._gpu, self._host_bytes = gpu, host_bytes
+        self._model = OffloadedModel(components, units, gpu)
+        experts = {number for number, unit in enumerate(units) if _is_expert(unit)}
+        self._streamer = Streamer(units, experts, gpu)
+        self._budget: int | None = None  # 0 while parked, and None before the first `resize`.
+        self.resident_bytes = self.streamed_bytes = 0
+
+    @property
+    def pinned_bytes(self) -> int:
+        return sum(source.pinned_bytes for source in self._streamer.sources.values())
+
+    @property
+    def least_bytes(self) -> int:
+        return self._fixed_bytes() + least_budget([unit.nbytes for unit in self._units])
+
+    def resize(self, gpu_bytes: int | None) -> None:
+        """If it raises, the model is as it was."""
+        with self._streamer.lock, plain_mode():
+            least, before = self.least_bytes, self._budget
+            budget = max(least, self._usual_budget(), 1) if gpu_bytes is None else gpu_bytes
+            if 0 < budget < least:
+                raise ValueError(
+                    f"gpu_bytes={budget:,} is too little for this model. The least that works is "
+                    f"{least:,}, which holds its buffers and its largest module."
+                )
+            try:
+                if before is None:
+                    self._model.add_hooks(self._streamer.begin_pass)
+                self._arrange(budget, returning=before == 0)
+            except BaseException as error:
+                # A traceback keeps its frames' variables, and with them the memory.
+                traceback.clear_frames(error.__traceback__)
+                self.remove() if before is None else self._arrange(before, returning=False)
+                raise
+            self._budget = budget
+
+    def remove(self) -> None:
+        with self._streamer.lock, plain_mode():
+            self._arrange(0, returning=False)
+            self._model.swap_parameters(None)
+            self._model.remove_hooks()
+            self._streamer.refusal = _REMOVED
+            for unit, source in self._streamer.sources.items():
+                source.close()
+                self._streamer.sources[unit] = InPlace(unit)
+
+    def _arrange(self, budget: int, returning: bool) -> None:
+        """What leaves the GPU goes first, so the weights never take more than the larger budget."""
+        self._streamer.stop()
+        self.resident_bytes = self.streamed_bytes = 0
+        if not budget:
+            self._keep_only([])
+            self._model.move_fixed(adapter.open_device("cpu"))
+            streams.release_cached_memory()
+            return
+
+        sizes = [unit.nbytes for unit in self._units]
+        priorities = [_priority(unit) for unit in self._units]
+        chosen, ring_bytes = place(sizes, priorities, budget - self._fixed_bytes())
+        resident = [unit for number, unit in enumerate(self._units) if number in chosen]
+        streamed = [unit for number, unit in enumerate(self._units) if number not in chosen]
+        self._keep_only(resident)
+        # A model that has been parked once is likely to come back often.
+        self._pin(streamed + resident if returning else streamed)
+        self._model.move_fixed(self._gpu)
+        self._load([unit for unit in resident if unit.weights[0].on_gpu is None])
+        self._model.swap_parameters(self._streamer)
+        self._streamer.start(ring_bytes)
+        self.streamed_bytes = sum(unit.weight_bytes for unit in streamed)
+        self.resident_bytes = sum(unit.weight_bytes for unit in resident)
+        self.resident_bytes += sum(self._model.fixed_bytes())
+
+    def _keep_only(self, resident: Sequence[Unit]) -> None:
+        for unit in set(self._units).difference(resident):
+            for weight in unit.weights:
+                weight.reconcile(to_host=True)
+                weight.on_gpu = None
+        self._model.swap_parameters(self._streamer)
+
+    def _pin(self, units: Sequence[Unit]) -> None:
+        """As many as `host_bytes` allows, the first ones first."""
+        sources, pinned, limit = self._streamer.sources, self.pinned_bytes, self._host_bytes
+        if limit is None:
+            limit = int((available_memory() + pinned) * _HOST_SHARE)
+        chosen = []
+        for unit in units:
+            if not sources[unit].pinned_bytes and pinned + unit.weight_bytes <= limit:
+                chosen.append(unit)
+                pinned += unit.weight_bytes
+        for unit, source in pin_units(chosen, self._gpu.ordinal):
+            sources[unit] = source
+
+    def _load(self, units: Sequence[Unit]) -> None:
+        link, loaded, arrivals = self._streamer.link, {}, []
+        link.stream.follow_caller()
+        try:
+            for unit in units:
+                loaded.update({it: self._gpu.empty_with_layout(it.host) for it in unit.weights})
+                targets = [bytes_of(loaded[weight]) for weight in unit.weights]
+                arrivals.append(self._streamer.sources[unit].send(link, targets))
+            for arrival in arrivals:
+                arrival()
+        finally:
+            link.stop()
+        for weight, tensor in loaded.items():
+            weight.make_resident(tensor)
+
+    def _fixed_bytes(self) -> int:
+        return sum(map(aligned, self._model.fixed_bytes()))
+
+    def _usual_budget(self) -> int:
+        streams.release_cached_memory()
+        held = self.resident_bytes + self._streamer.ring_bytes
+        return int(min(self._gpu.free_bytes() + held, sys.maxsize) * _GPU_SHARE)
+
+
+def _is_expert(unit: Unit) -> bool:
+    """Whether it is one of many that a router chooses from. Those are copied only when called."""
+    return "experts" in unit.path.split(".")[:-1]
+
+
+def _priority(unit: Unit) -> int:
+    """Weights that run more often gain more from staying on the GPU."""
+    runs_once = bool(unit.component) and not unit.component.startswith(_DENOISERS)
+    return 2 * runs_once + _is_expert(unit)

@@ -1,0 +1,127 @@
+"""How a unit gets from host memory to the GPU. Each form of host copy is one `Source`."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Protocol, TypeAlias
+
+from tensorlift._frameworks import Device, Tensor
+from tensorlift._frameworks.torch.streams import CopyStream
+from tensorlift._frameworks.torch.weights import Unit, bytes_of
+from tensorlift._move.run import Move, MoveRun
+from tensorlift._os.machine import usable_cpus
+from tensorlift._os.memory import allocate
+from tensorlift._pump import IO, address_of, pump_reaches
+from tensorlift._pump.pinned import Pin
+
+_MOST_PINNING_THREADS = 16
+
+# Once it has been called, work that the caller queues comes after the copy.
+Arrival: TypeAlias = Callable[[], None]
+
+
+class Link:
+    """The two ways to one GPU. On both, a copy starts behind the work that the caller has queued."""
+
+    def __init__(self, gpu: Device, model_bytes: int) -> None:
+        self.stream = CopyStream(gpu.ordinal)
+        self._gpu, self._model_bytes = gpu, model_bytes
+        self._run: MoveRun | None = None
+
+    def pump(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Arrival:
+        """Copies to each first tensor, from memory that is not pinned."""
+        if not self._run and not pump_reaches(self._gpu.ordinal, IO()):
+            return self.stream.copy(pairs)
+        run = self._run = self._run or MoveRun(IO(), self._model_bytes)
+        moves = [Move(_span(source), _span(target), (source, target)) for target, source in pairs]
+        run.submit(moves, self._gpu)
+        tables = run.submitted
+        return lambda: run.wait(run.pending_bytes, run.submitted - tables)
+
+    def stop(self) -> None:
+        """Afterwards nothing is copying or computing. A copy that was not awaited may be partial."""
+        run, self._run = self._run, None
+        if run:
+            run.close()
+        self.stream.synchronize()
+
+
+class Source(Protocol):
+    pinned_bytes: int
+
+    def send(self, link: Link, targets: Sequence[Tensor]) -> Arrival:
+        """Starts to fill a flat tensor of bytes on the GPU for each of the unit's weights."""
+
+    def close(self) -> None:
+        """Leaves the weights in ordinary host tensors."""
+
+
+class InPlace:
+    """The weights stay where they were found, often in a mapped file, and go through the pump."""
+
+    pinned_bytes = 0
+
+    def __init__(self, unit: Unit) -> None:
+        self._unit = unit
+
+    def send(self, link: Link, targets: Sequence[Tensor]) -> Arrival:
+        return link.pump(list(zip(targets, _host_bytes(self._unit), strict=True)))
+
+    def close(self) -> None:
+        pass
+
+
+class Pinned:
+    """The weights have moved into pinned memory, which the GPU reads by itself."""
+
+    def __init__(self, unit: Unit, pin: Pin) -> None:
+        self._host_bytes, self._pin = _host_bytes(unit), pin
+        self.pinned_bytes = unit.weight_bytes
+
+    def send(self, link: Link, targets: Sequence[Tensor]) -> Arrival:
+        return link.stream.copy(zip(targets, self._host_bytes, strict=True))
+
+    def close(self) -> None:
+        self._pin.close()
+
+
+def pin_units(units: Sequence[Unit], gpu: int) -> Iterator[tuple[Unit, Source]]:
+    """Moves units into pinned memory, until the system refuses more.
+
+    Each original goes as soon as its copy is made, so the model is never in memory twice.
+    """
+    refused = threading.Event()
+
+    def copy(unit: Unit) -> tuple[Unit, object, Pin] | None:
+        if refused.is_set():
+            return None
+        try:
+            memory = allocate(unit.nbytes, huge_pages=True)
+            for it in unit.weights:
+                # Unlike torch's copy, this starts no threads of its own.
+                ctypes.memmove(address_of(memory) + it.offset, it.host.data_ptr(), it.nbytes)
+            return unit, memory, Pin(memory, gpu)
+        except (MemoryError, OSError):
+            refused.set()
+            return None
+
+    threads = ThreadPoolExecutor(min(_MOST_PINNING_THREADS, usable_cpus()))
+    try:
+        largest_first = sorted(units, key=lambda unit: -unit.nbytes)
+        for future in as_completed([threads.submit(copy, unit) for unit in largest_first]):
+            if copied := future.result():
+                unit, memory, pin = copied
+                for weight in unit.weights:
+                    weight.move_host(memory)
+                yield unit, Pinned(unit, pin)
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def _host_bytes(unit: Unit) -> list[Tensor]:
+    return [bytes_of(weight.host) for weight in unit.weights]
+
+
+def _span(tensor: Tensor) -> range:
+    return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)

@@ -1,0 +1,145 @@
+"""Running the schedule: each operation gets its weights from the ring, while later ones copy.
+
+Three rules keep a kernel from reading wrong bytes:
+
+1. A copy starts behind all work that the caller has queued, which includes every kernel that
+   reads what its part of the ring held before.
+2. The caller waits for a unit's copy before it uses the unit.
+3. The caller also waits for a copy that turned out to be needless. By the first rule, two copies
+   into the same memory then never overlap, whichever way each takes.
+"""
+
+import sys
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tensorlift._frameworks import Tensor
+from tensorlift._frameworks.torch import TorchDevice, streams
+from tensorlift._frameworks.torch.weights import Unit, Weight, bytes_of, empty_bytes, plain_mode
+from tensorlift._offload.schedule import Ring
+from tensorlift._offload.sources import Arrival, InPlace, Link, Source
+
+PARKED = "this model is parked, with no weights on the GPU. Call resize() on its Offload first."
+
+
+@dataclass
+class _Slot:
+    pieces: dict[Weight, Tensor]
+    versions: dict[Weight, int]  # Of the host copies, when they were sent.
+    arrival: Arrival | None
+
+    def wait(self) -> None:
+        if self.arrival:
+            self.arrival()
+            self.arrival = None
+
+
+class Streamer:
+    """The `Lender` of one model's stand-ins. It holds no module, and so goes with the model."""
+
+    def __init__(self, units: Sequence[Unit], on_demand: Collection[int], gpu: TorchDevice) -> None:
+        self._units, self._on_demand, self._gpu = units, on_demand, gpu
+        self._sizes = [unit.nbytes for unit in units]
+        self._weights = [weight for unit in units for weight in unit.weights]
+        self.sources: dict[Unit, Source] = {unit: InPlace(unit) for unit in units}
+        self.lock = threading.RLock()
+        self.refusal: str | None = PARKED  # Why no pass can run now.
+        self._memory: Tensor = None
+        self._ring = Ring(self._sizes, 0, on_demand)
+        self._slots: dict[int, _Slot] = {}
+        self.link = Link(gpu, sum(self._sizes))
+
+    @property
+    def ring_bytes(self) -> int:
+        return 0 if self._memory is None else len(self._memory)
+
+    def start(self, ring_bytes: int) -> None:
+        self._memory = empty_bytes(self._gpu, ring_bytes)
+        self._ring = Ring(self._sizes, ring_bytes, self._on_demand)
+        self.refusal = None
+
+    def stop(self) -> None:
+        """Frees the ring, once nothing on the GPU uses it or any weight."""
+        self.refusal = PARKED
+        self._empty_ring()
+        self._memory = None
+
+    def begin_pass(self) -> None:
+        with self.lock:
+            self._check()
+            # Someone may have written through a parameter that they took before `offload`.
+            for weight in self._weights:
+                weight.reconcile(to_host=False)
+
+    @contextmanager
+    def lend(self, weights: Sequence[Weight]) -> Iterator[list[Tensor]]:
+        with self.lock:
+            self._check()
+            try:
+                slots = self._fetch([it for it in weights if it.on_gpu is None])
+            except BaseException:
+                self._empty_ring()
+                raise
+            try:
+                yield [
+                    slots[it.unit].pieces[it] if it.on_gpu is None else bytes_of(it.on_gpu)
+                    for it in weights
+                ]
+            except BaseException:
+                self._empty_ring()  # The operation may have written into half of a weight.
+                raise
+
+    def _check(self) -> None:
+        if self.refusal:
+            raise RuntimeError(self.refusal)
+        if streams.is_capturing():
+            raise RuntimeError(
+                "cannot capture an offloaded model in a CUDA graph, since its weights move."
+            )
+
+    def _fetch(self, weights: Sequence[Weight]) -> dict[int, _Slot]:
+        self.link.stream.follow_caller()
+        if any(self._is_stale(weight) for weight in weights):
+            self._empty_ring()
+        needed = list(dict.fromkeys(weight.unit for weight in weights))
+        dropped, added = self._ring.advance(needed)
+        for unit in dropped:
+            self._slots.pop(unit).wait()
+        for unit in added:
+            self._slots[unit] = self._send(unit, self._memory[self._ring.offsets[unit] :])
+        # One operation may read more units than the ring holds. The rest last for it alone.
+        slots = {unit: self._slots.get(unit) or self._send_apart(unit) for unit in needed}
+        for slot in slots.values():
+            slot.wait()
+        return slots
+
+    def _is_stale(self, weight: Weight) -> bool:
+        slot = self._slots.get(weight.unit)
+        return slot is not None and slot.versions[weight] != weight.host_version
+
+    def _send(self, number: int, memory: Tensor) -> _Slot:
+        unit = self._units[number]
+        pieces = unit.pieces(memory)
+        return _Slot(
+            pieces=dict(zip(unit.weights, pieces, strict=True)),
+            versions={weight: weight.host_version for weight in unit.weights},
+            arrival=self.sources[unit].send(self.link, pieces),
+        )
+
+    def _send_apart(self, number: int) -> _Slot:
+        with plain_mode():
+            slot = self._send(number, empty_bytes(self._gpu, self._sizes[number]))
+        slot.wait()
+        return slot
+
+    def _empty_ring(self) -> None:
+        self._ring.offsets.clear()
+        self._slots.clear()
+        self.link.stop()
+
+    def __del__(self) -> None:
+        """The ring and the pinned memory must outlast the copies that run ahead."""
+        if self._slots and not sys.is_finalizing():
+            self.link.stop()

@@ -1,0 +1,111 @@
+"""The part of `torch.cuda` that offloading uses, on the fake driver.
+
+Copies are the driver's, and so run late on their stream's thread. The fake GPU's kernels are CPU
+operations that run at once, so a stream that waits for something blocks its caller instead.
+"""
+
+import ctypes
+import time
+from contextlib import contextmanager
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+RELAXED_CAPTURE = 2
+
+
+class FakeTorchCuda:
+    def __init__(self, gpu):
+        self.gpu = gpu
+        self._side_streams = {}  # From a pool, as in torch: each keeps a thread for good.
+
+    def Stream(self, ordinal):  # noqa: N802
+        if ordinal not in self._side_streams:
+            handle = self.gpu.driver.fake_new_stream(ordinal)
+            self._side_streams[ordinal] = Stream(self.gpu, ordinal, handle)
+        return self._side_streams[ordinal]
+
+    def current_stream(self, ordinal):
+        return Stream(self.gpu, ordinal, self.gpu.stream)
+
+    def stream(self, stream):
+        return _CopiesOn(stream)
+
+    def synchronize(self, ordinal):
+        for stream in (self.current_stream(ordinal), *self._side_streams.values()):
+            stream.synchronize()
+
+    def is_current_stream_capturing(self):
+        stream, status = self.current_stream(0), ctypes.c_int()
+        stream.call("cuStreamIsCapturing", stream.handle, ctypes.byref(status))
+        return bool(status.value)
+
+    def empty_cache(self):
+        pass
+
+
+class Stream:
+    def __init__(self, gpu, ordinal, handle):
+        self._driver, self._ordinal = gpu.driver, ordinal
+        self.handle = ctypes.c_void_p(handle)
+
+    def __eq__(self, other):
+        return self.handle.value == other.handle.value
+
+    def call(self, symbol, *arguments):
+        with self._context():
+            if code := getattr(self._driver, symbol)(*arguments):
+                raise RuntimeError(f"CUDA error {code} in {symbol}")
+
+    def synchronize(self):
+        self.call("cuStreamSynchronize", self.handle)
+
+    def wait_stream(self, other):
+        other.synchronize()
+
+    def record_event(self):
+        event = _Event(self._driver)
+        self.call("cuEventCreate", ctypes.byref(event.handle), 0)
+        self.call("cuEventRecord", event.handle, self.handle)
+        return event
+
+    def wait_event(self, event):
+        with self._context():
+            while self._driver.cuEventQuery(event.handle):
+                time.sleep(50e-6)
+
+    @contextmanager
+    def _context(self):
+        context, mode = ctypes.c_void_p(), ctypes.c_int(RELAXED_CAPTURE)
+        self._driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), self._ordinal)
+        self._driver.cuCtxPushCurrent_v2(context)
+        self._driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        try:
+            yield
+        finally:
+            self._driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+            self._driver.cuCtxPopCurrent_v2(ctypes.byref(context))
+
+
+class _Event:
+    def __init__(self, driver):
+        self._driver, self.handle = driver, ctypes.c_void_p()
+
+    def __del__(self):
+        self._driver.cuEventDestroy_v2(self.handle)
+
+
+class _CopiesOn(TorchFunctionMode):
+    def __init__(self, stream):
+        super().__init__()
+        self._stream = stream
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is not torch.Tensor.copy_:
+            return func(*args, **kwargs or {})
+        target, source = args
+        assert (target.nbytes, kwargs) == (source.nbytes, {"non_blocking": True})
+        ends = (ctypes.c_void_p(target.data_ptr()), ctypes.c_void_p(source.data_ptr()))
+        size = ctypes.c_size_t(target.nbytes)
+        self._stream.call("cuMemcpyHtoDAsync_v2", *ends, size, self._stream.handle)
+        return target
