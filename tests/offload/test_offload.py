@@ -181,7 +181,9 @@ WRITES = {
     "all at once": lambda model: torch._foreach_mul_(list(model.parameters()), 0.5),
     "state_dict": lambda model: [it.mul_(2) for it in model.state_dict().values()],
     "load_state_dict": lambda model: model.load_state_dict(Stack(seed=5).state_dict()),
-    "new parameter": lambda model: setattr(model.layers[0], "weight", nn.Parameter(inputs(256, 256))),
+    "new parameter": lambda model: setattr(
+        model.layers[0], "weight", nn.Parameter(inputs(256, 256))
+    ),
 }
 
 

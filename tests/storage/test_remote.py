@@ -1,7 +1,6 @@
 """Loading from real servers."""
 
 import json
-import json
 import os
 import signal
 import sys

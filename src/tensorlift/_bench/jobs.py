@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal
 
 from tensorlift._bench import contenders as ours
-from tensorlift._bench import drop_in, libraries, models, peers, remote
+from tensorlift._bench import drop_in, libraries, models, offloading, peers, remote
 from tensorlift._bench.contenders import Contender
 from tensorlift._bench.saving import SAVERS
 
@@ -76,8 +76,11 @@ def make_job(name: str, gpu: bool) -> Job:
             return cached(
                 f"save_pretrained from {place}", contenders=libraries.SAVING, makes="nothing"
             )
-        case "move" | "move-back" if not gpu:
+        case "move" | "move-back" | "offload" if not gpu:
             raise ValueError(f"the job {name} needs a GPU")
+        case "offload":
+            field = [*link, *offloading.CONTENDERS]
+            return cached("one pass of an offloaded model", contenders=field, makes="nothing")
         case "move":
             return cached("moving a model to the GPU", contenders=[*link, *models.movers(False)])
         case "move-back":

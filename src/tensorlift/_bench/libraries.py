@@ -14,7 +14,7 @@ from tensorlift._bench.contenders import Contender, Task, Tensors
 from tensorlift._bench.saving import load_saved
 
 
-def _import_host(enabled: bool, task: Task) -> None:
+def import_library(enabled: bool, task: Task) -> None:
     config = json.loads(Path(task.location, "config.json").read_text())
     if "_class_name" in config:
         host, name, options = "diffusers", config["_class_name"], {"torch_dtype": torch.bfloat16}
@@ -50,7 +50,7 @@ def _save(task: Task) -> None:
 
 def _pair(setting: str, run: Callable[[Task], Any], **steps: Any) -> list[Contender]:
     return [
-        Contender(loader, setting, run, start=partial(_import_host, enabled), **steps)
+        Contender(loader, setting, run, start=partial(import_library, enabled), **steps)
         for loader, enabled in (("tensorlift.enable", True), ("the host alone", False))
     ]
 

@@ -40,6 +40,7 @@ class Row:
     timings: list[float] = field(default_factory=list)
     cpu_timings: list[float] = field(default_factory=list)  # The warm-up's comes first.
     peaks: dict[str, int] = field(default_factory=dict)
+    details: dict[str, list[float]] = field(default_factory=dict)  # A contender's own figures.
     error: str | None = None
     wrong_bytes: bool = False
 
@@ -55,6 +56,7 @@ class Row:
             "cpu_seconds": statistics.median(cpu_timings) if cpu_timings else None,
             "warm_up_seconds": self.warm_up,
             **{name: self.peaks.get(name) for name in _BYTE_FIGURES},
+            "details": {name: statistics.median(it[1:] or it) for name, it in self.details.items()},
             "bytes_correct": not self.wrong_bytes if checked else None,
             "error": self.error,
         }
@@ -140,6 +142,8 @@ class Rounds:
             row.timings.append(figures["seconds"])
         if "cpu_seconds" in figures:
             row.cpu_timings.append(figures["cpu_seconds"])
+        for name, value in figures.get("details", {}).items():
+            row.details.setdefault(name, []).append(value)
         for name in figures.keys() & _BYTE_FIGURES:
             row.peaks[name] = max(row.peaks.get(name, 0), figures[name])
 

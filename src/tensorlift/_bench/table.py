@@ -50,6 +50,7 @@ def _table(job: dict[str, Any]) -> Table:
     columns += ["Pinned"] * any(row["pinned_cache_bytes"] for row in rows)
     columns += ["Fetched"] * any(row["fetched_bytes"] for row in rows)
     columns += ["+GPU", "Bytes"] if on_gpu else ["Bytes"]
+    columns += dict.fromkeys(name for row in rows for name in row["details"])
     for column in columns:
         table.add_column(column, justify="right", no_wrap=True)
     for row in rows:
@@ -65,8 +66,9 @@ def _table(job: dict[str, Any]) -> Table:
             "+GPU": _mebibytes(row["extra_gpu_bytes"]),
             "Fetched": f"{(row['fetched_bytes'] or 0) / max(1, nbytes):.3f}x",
             "Bytes": "right" if row["bytes_correct"] else "",
+            **{name: f"{value:.3f}" for name, value in row["details"].items()},
         }
-        table.add_row(Text(row["name"]), *(cells[column] for column in columns))
+        table.add_row(Text(row["name"]), *(cells.get(column, "") for column in columns))
     return table
 
 

@@ -60,7 +60,7 @@ def measure(contender: Contender, task: Task, watch_gpu: bool) -> dict[str, Any]
     if task.cpus:
         restrict_to_cpus(task.cpus)
         torch.set_num_threads(task.cpus)
-    figures: dict[str, Any] = {}
+    figures: dict[str, Any] = {"details": task.state.get("details", {})}
     take_peak_pinned_bytes()
     with _host_peak(figures), _gpu_peak(figures, on_gpu, watch_gpu):
         started, cpu_started = time.perf_counter(), time.process_time()

@@ -37,6 +37,7 @@ class JobName(StrEnum):
     STREAM = "stream"
     MOVE = "move"
     MOVE_BACK = "move-back"
+    OFFLOAD = "offload"
     PRETRAINED = "pretrained"
     PRETRAINED_TO = "pretrained-to"
     SAVE_PRETRAINED = "save-pretrained"

@@ -1,4 +1,4 @@
-"""Bringing a model to a budget: which weights are on the GPU, which are pinned, and which stream."""
+"""Bringing a model to a budget: which weights are on the GPU, which are pinned and which stream."""
 
 import sys
 import traceback

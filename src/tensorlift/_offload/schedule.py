@@ -131,7 +131,9 @@ class Ring:
         for unit in needed:
             self._order.record(unit)
         expected = all(unit in self.offsets for unit in needed)
-        dropped = list(itertools.takewhile(lambda it: not (expected and it in needed), self.offsets))
+        dropped = list(
+            itertools.takewhile(lambda it: not (expected and it in needed), self.offsets)
+        )
         for unit in dropped:
             del self.offsets[unit]
         added = []

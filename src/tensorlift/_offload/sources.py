@@ -22,7 +22,7 @@ Arrival: TypeAlias = Callable[[], None]
 
 
 class Link:
-    """The two ways to one GPU. On both, a copy starts behind the work that the caller has queued."""
+    """The two ways to one GPU. On both, a copy starts behind the caller's queued work."""
 
     def __init__(self, gpu: Device, model_bytes: int) -> None:
         self.stream = CopyStream(gpu.ordinal)
@@ -40,7 +40,7 @@ class Link:
         return lambda: run.wait(run.pending_bytes, run.submitted - tables)
 
     def stop(self) -> None:
-        """Afterwards nothing is copying or computing. A copy that was not awaited may be partial."""
+        """Afterwards nothing is copying or computing. A copy not waited for may be partial."""
         run, self._run = self._run, None
         if run:
             run.close()

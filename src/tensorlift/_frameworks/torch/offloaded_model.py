@@ -31,7 +31,7 @@ class OffloadedModel:
         self._device = empty_bytes(gpu, 0).device
         weights = (weight for unit in units for weight in unit.weights)
         self._weights = {id(it): weight for weight in weights for it in weight.originals}
-        self._originals: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._originals: Any = WeakIdKeyDictionary()
         self._hooks: list[Any] = []
 
     def add_hooks(self, begin_pass: Callable[[], None]) -> None:
@@ -126,7 +126,7 @@ class _PassHooks:
         )
 
 
-def _state_from_host(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+def _state_from_host(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
     """Whatever saves a state needs tensors with memory. `keep_vars` keeps the parameters."""
     for name, parameter in module._parameters.items():
         value = state.get(prefix + name)

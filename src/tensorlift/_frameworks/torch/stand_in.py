@@ -100,7 +100,7 @@ class StandIn(_Offloaded):
     def tolist(self) -> Any:
         return self.on_host().tolist()
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"StandIn({self.on_host()}, device='{self.device}')"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -139,6 +139,7 @@ def _refuse_gradient(_: torch.Tensor) -> None:
 
 class _Traits(NamedTuple):
     only_views: bool
+    tracks_views: bool  # Whether torch ties a result to the tensor that it is a view of.
     reshapes_in_place: bool
     written: list[tuple[int, str]]  # The position and name of each argument that it writes.
 
@@ -151,6 +152,7 @@ def _traits(func: Any) -> _Traits:
     arguments = enumerate(func._schema.arguments)
     return _Traits(
         only_views=func.is_view and not composite and not flips_sign,
+        tracks_views=func.has_kernel_for_dispatch_key(torch._C.DispatchKey.ADInplaceOrView),
         reshapes_in_place=torch.Tag.inplace_view in func.tags,
         written=[(at, it.name) for at, it in arguments if it.alias_info and it.alias_info.is_write],
     )
@@ -162,40 +164,40 @@ class _Loan(NamedTuple):
     real: torch.Tensor
 
 
+def _loan(stand_in: StandIn, memory: torch.Tensor) -> _Loan:
+    if not torch.is_inference_mode_enabled():
+        return _Loan(stand_in, memory, stand_in._over(memory))
+    # Composite operations arrive whole in this mode, and `linear` chooses its kernel by whether a
+    # view of the weight requires a gradient. So they get a true parameter, and track its views.
+    with plain_mode():
+        real = stand_in._over(memory).detach().requires_grad_(stand_in.requires_grad)
+    return _Loan(stand_in, memory, real)
+
+
 def _run(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
     found = [it for it in _tensors([*args, *kwargs.values()]) if type(it) is StandIn]
     lender = found[0]._lender
     mine = [it for it in found if it._lender is lender]  # Another model's come back here.
     written = _tensors([args[at] if at < len(args) else kwargs.get(n) for at, n in traits.written])
     with lender.lend([it._weight for it in mine]) as memories:
-        loans = {
-            id(it): _Loan(it, memory, it._over(memory))
-            for it, memory in zip(mine, memories, strict=True)
-        }
+        loans = {id(it): _loan(it, memory) for it, memory in zip(mine, memories, strict=True)}
 
         def real(value: Any) -> Any:
             return loans[id(value)].real if id(value) in loans else value
 
-        args, kwargs = _map(real, args), {name: _map(real, it) for name, it in kwargs.items()}
-        if torch.is_inference_mode_enabled():
-            # Composite operations arrive whole in this mode, and `matmul` chooses its kernel by
-            # whether a view of the weight requires a gradient.
-            for loan in loans.values():
-                loan.real.requires_grad_(loan.stand_in.requires_grad)
-            with torch.overrides.enable_reentrant_dispatch():
-                result = func(*args, **kwargs)
-        else:
-            result = func(*args, **kwargs)
+        inference = torch.is_inference_mode_enabled()
+        with torch.overrides.enable_reentrant_dispatch() if inference else nullcontext():
+            result = func(*_map(real, args), **{key: _map(real, it) for key, it in kwargs.items()})
         for it in written:
             if id(it) in loans:
                 bytes_of(it._weight.host).copy_(loans[id(it)].memory)
             elif not it.is_inference():
                 # Seen from here, torch does not count the writes of a `_foreach` operation.
                 torch.autograd.graph.increment_version(it)
-        return _map(functools.partial(_safe_to_keep, list(loans.values())), result)
+        return _map(functools.partial(_safe_to_keep, traits, list(loans.values())), result)
 
 
-def _safe_to_keep(loans: Sequence[_Loan], result: Any) -> Any:
+def _safe_to_keep(traits: _Traits, loans: Sequence[_Loan], result: Any) -> Any:
     """A result that lies in borrowed memory becomes a stand-in again, or else a copy."""
     if type(result) is not torch.Tensor:
         return result
@@ -209,7 +211,9 @@ def _safe_to_keep(loans: Sequence[_Loan], result: Any) -> Any:
                 with plain_mode():
                     return result.clone()
             view = stand_in._view(_layout_like(result, start, memory.numel()))
-            return view.requires_grad_() if result.requires_grad else view
+            return (
+                view.requires_grad_() if result.requires_grad and not traits.tracks_views else view
+            )
     return result
 
 

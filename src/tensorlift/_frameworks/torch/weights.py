@@ -90,7 +90,9 @@ def components_of(model: Any) -> dict[str, torch.nn.Module]:
         return {"": model}
     components = getattr(model, "components", None)
     if not isinstance(components, Mapping):
-        raise TypeError(f"offload takes a module or a diffusers pipeline, not {type(model).__name__}")
+        raise TypeError(
+            f"offload takes a module or a diffusers pipeline, not {type(model).__name__}"
+        )
     return {name: it for name, it in components.items() if isinstance(it, torch.nn.Module)}
 
 
@@ -161,4 +163,4 @@ def _alias(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory. Unlike a view, it is an inference tensor only if made in that mode."""
     alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
-    return alias.set_(tensor.untyped_storage(), *layout)  # type: ignore[no-any-return,call-overload]
+    return alias.set_(tensor.untyped_storage(), *layout)

@@ -146,14 +146,16 @@ def test_error_in_a_pass(cuda, kind):
 def test_graph_capture(cuda, request, budget):
     model, x = Stack(), inputs()
     expected = resident(model)(x)
+    refused = pytest.raises(RuntimeError, match="CUDA graph")
     with tensorlift.offload(model, cuda, gpu_bytes=budget):
         if REAL:
-            with torch.cuda.graph(torch.cuda.CUDAGraph()):
-                pytest.raises(RuntimeError, model, x).match("CUDA graph")
+            with torch.cuda.graph(torch.cuda.CUDAGraph()), refused:
+                model(x)
         else:
             gpu = request.getfixturevalue("fake_gpu")
             gpu.use_new_stream()
             gpu.driver.fake_set_capturing(gpu.stream, True)
-            pytest.raises(RuntimeError, model, x).match("CUDA graph")
+            with refused:
+                model(x)
             gpu.driver.fake_set_capturing(gpu.stream, False)
         same_bits(model(x), expected)

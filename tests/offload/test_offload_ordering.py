@@ -42,6 +42,21 @@ def test_copy_waits_for_the_kernel_that_still_uses_its_place(fake_gpu, host_byte
             same_bits(model(x, [number]), expected(x, [number]))
 
 
+def test_needless_copy_ends_before_its_place_is_used_again(fake_gpu):
+    """The first layers are pinned and the last are not, so their copies take different streams."""
+    model, x = Stack(), inputs()
+    expected = resident(model)(x, [11])
+    with tensorlift.offload(model, "cuda", gpu_bytes=2 * LAYER_BYTES, host_bytes=6 * LAYER_BYTES):
+        model(x, [0, 1, 2, 3, 4, 0, 1])
+        model(x, [3])
+        fake_gpu.slow_down(50_000)
+        model(x, [4])  # Layer 0 follows it into the ring's first place, slowly.
+        fake_gpu.slow_down(0)
+        model(x, [11])
+        fake_gpu.torch_cuda.synchronize(0)
+        same_bits(model(x, [11]), expected)
+
+
 def test_next_pass_is_copied_ahead_and_each_weight_once_a_pass(fake_gpu):
     model, x = Stack(), inputs()
     with tensorlift.offload(model, "cuda", gpu_bytes=7 * LAYER_BYTES) as offload, Meter() as pump:
