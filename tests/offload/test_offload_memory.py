@@ -27,17 +27,17 @@ def test_budget_is_used_and_never_passed(gpu_bytes, cuda):
             assert in_layers(offload)[:2] == (resident_layers, 12 - resident_layers)
 
 
-def test_budget_holds_during_a_resize(fake_gpu):
+def test_budget_holds_during_a_resize(fake_gpu, gpu_bytes):
     model = Stack()
-    fake_gpu.capacity = fake_gpu.count("live_bytes") + 12 * LAYER_BYTES
+    fake_gpu.capacity = gpu_bytes() + 12 * LAYER_BYTES
     with tensorlift.offload(model, "cuda", gpu_bytes=11 * LAYER_BYTES) as offload:
         for layers in (12, 11, 7, 12):
             offload.resize(layers * LAYER_BYTES)
         assert in_layers(offload)[:2] == (12, 0)
 
 
-def test_usual_budget_leaves_a_quarter_of_what_is_free(fake_gpu):
-    fake_gpu.capacity = fake_gpu.count("live_bytes") + 12 * LAYER_BYTES
+def test_usual_budget_leaves_a_quarter_of_what_is_free(fake_gpu, gpu_bytes):
+    fake_gpu.capacity = gpu_bytes() + 12 * LAYER_BYTES
     with tensorlift.offload(Stack(), "cuda") as offload:
         assert in_layers(offload) == (5, 7, 7)
         offload.resize(None)
@@ -105,15 +105,15 @@ def test_models_take_turns(gpu_bytes, cuda):
         offload.remove()
 
 
-def test_resize_that_runs_out_of_memory_changes_nothing(fake_gpu):
+def test_resize_that_runs_out_of_memory_changes_nothing(fake_gpu, gpu_bytes):
     model = Stack()
-    expected, before = resident(model), fake_gpu.count("live_bytes")
+    expected, before = resident(model), gpu_bytes()
     parameters = list(map(id, model.parameters()))
     fake_gpu.capacity = before + 8 * LAYER_BYTES
     with pytest.raises(torch.OutOfMemoryError):
         tensorlift.offload(model, "cuda", gpu_bytes=EVERYTHING)
     assert list(map(id, model.parameters())) == parameters
-    assert (fake_gpu.count("live_bytes"), len(model._forward_pre_hooks)) == (before, 0)
+    assert (gpu_bytes(), len(model._forward_pre_hooks)) == (before, 0)
     with tensorlift.offload(model, "cuda", gpu_bytes=6 * LAYER_BYTES) as offload:
         with pytest.raises(torch.OutOfMemoryError):
             offload.resize(EVERYTHING)

@@ -100,7 +100,7 @@ class StandIn(_Offloaded):
     def tolist(self) -> Any:
         return self.on_host().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"StandIn({self.on_host()}, device='{self.device}')"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
