@@ -14,6 +14,7 @@ from tensorlift._load.checkpoint import Checkpoint, Report, TensorInfo
 from tensorlift._load.prefetch import stop_all as _stop_prefetching
 from tensorlift._load.warm import warm
 from tensorlift._move.api import move
+from tensorlift._offload.api import Offload, offload
 from tensorlift._plan.regions import Part
 from tensorlift._pump import IO
 from tensorlift._pump import release as _release
@@ -41,6 +42,7 @@ __all__ = [
     "FormatError",
     "History",
     "MismatchError",
+    "Offload",
     "Part",
     "PrefetchLoader",
     "PySafeSlice",
@@ -58,6 +60,7 @@ __all__ = [
     "load_into",
     "load_state",
     "move",
+    "offload",
     "release",
     "safe_open",
     "save",

@@ -32,6 +32,11 @@ def _never_unmap_withheld() -> None:
 os.register_at_fork(after_in_child=_never_unmap_withheld)
 
 
+def share_with_children(memory: mmap.mmap, shared: bool) -> None:
+    """Whether a forked child has this memory too."""
+    memory.madvise(mmap.MADV_DOFORK if shared else mmap.MADV_DONTFORK)
+
+
 def reset_peak_resident() -> int | None:
     """Returns the resident size, which is the new peak. None where the system refuses."""
     try:
