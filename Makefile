@@ -10,7 +10,7 @@ CORE_TESTS := $(addprefix tests/,compat format load move os pump released save) 
 # Python compiles only the modules that are imported, and must keep them for the next process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test libraries servers lint packages clean
+.PHONY: demo quick test libraries servers lint kernel packages clean
 
 demo: .venv/with-demo
 	$(BIN)/tensorlift bench --repeats 2
@@ -41,6 +41,11 @@ lint: .venv/with-dev
 
 packages:
 	PYTHON=$(PYTHON) .ci/check-packages
+
+# The GPU kernel's PTX is committed, so that building needs no CUDA. An old compiler suits old drivers.
+kernel:
+	$(PYTHON) -m pip install --quiet --upgrade --target build/nvrtc nvidia-cuda-nvrtc-cu12==12.0.140
+	LD_LIBRARY_PATH=build/nvrtc/nvidia/cuda_nvrtc/lib $(PYTHON) native/packing/compile_kernel.py libnvrtc.so.12
 
 clean:
 	rm -rf .venv build dist

@@ -4,11 +4,11 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
-#include <unistd.h>
 
 #include <cstring>
 #include <exception>
 
+#include "binding.h"
 #include "core/crc32c.h"
 #include "core/job.h"
 #include "os/page_cache.h"
@@ -17,25 +17,6 @@ namespace nb = nanobind;
 using namespace tensorlift;
 
 namespace {
-
-// nanobind's own guard aborts the process when a daemon thread returns during shutdown: Python
-// ends such a thread by unwinding its stack, through frames that may not throw. We park it.
-template <class Action>
-void without_gil(Action action) {
-    std::exception_ptr thrown;
-    PyThreadState* thread = PyEval_SaveThread();
-    try {
-        action();
-    } catch (...) {
-        thrown = std::current_exception();
-    }
-    try {
-        PyEval_RestoreThread(thread);
-    } catch (...) {
-        while (true) pause();
-    }
-    if (thrown) std::rethrow_exception(thrown);
-}
 
 // Holds an object's buffer, so that it can be neither freed nor resized.
 class Borrowed {
@@ -264,6 +245,7 @@ NB_MODULE(_native, module) {
     bind_file(module);
     bind_direct_route(module);
     bind_job(module);
+    bind_packing(module);
     module.def("address_of", [](nb::handle memory) {
         return reinterpret_cast<std::uintptr_t>(Borrowed(memory, PyBUF_SIMPLE).data());
     });

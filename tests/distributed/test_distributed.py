@@ -9,6 +9,7 @@ import pytest
 import torch
 from support.files import assert_same, model_like, read_as_transformers, write_file, write_sharded
 from support.fuse import mounted
+from support.packed import packable_model
 
 import tensorlift
 
@@ -80,7 +81,8 @@ def test_from_and_to_a_bucket(launch, s3, world):
     tensorlift.save(TENSORS, "", store=s3.store, max_shard_bytes=2 << 20)
     scenarios = ["any_overlap", "dtensors", "subgroup", "save_to_different_places_changes_nothing"]
     scenarios += ["interrupted_saves_leave_a_whole_checkpoint"] * (world == 3)
-    scenarios += ["one_rank_fails", "silent_store_holds_up_only_the_exit"]
+    tensorlift.save(packable_model(), "packed", store=s3.store, pack=True)
+    scenarios += ["packed_file", "one_rank_fails", "silent_store_holds_up_only_the_exit"]
     assert launch(world, s3.url, *scenarios, torchrun=world == 3) == world
 
 

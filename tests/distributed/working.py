@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from setting import DEVICE, FOLDER, LOCATION, RANK, TENSORS, WORLD, everything, swapped
 from support.files import assert_same, read_as_transformers
+from support.packed import packable_model
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -19,6 +20,15 @@ from tensorlift import Part, distributed
 def columns():
     loaded = distributed.load(LOCATION, device=DEVICE, select={"embedding": Part(1, RANK, WORLD)})
     assert_same(loaded, {"embedding": TENSORS["embedding"].chunk(WORLD, 1)[RANK]})
+
+
+def packed_file():
+    model, swapped[:] = packable_model(), []
+    assert_same(distributed.load(f"{LOCATION}/packed", device=DEVICE), model)
+    assert swapped
+    select = {"embedding": Part(1, RANK, WORLD)}
+    loaded = distributed.load(f"{LOCATION}/packed", device=DEVICE, select=select)
+    assert_same(loaded, {"embedding": model["embedding"].chunk(WORLD, 1)[RANK]})
 
 
 def rows_need_no_exchange():

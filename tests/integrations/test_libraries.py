@@ -17,7 +17,7 @@ RUNNER = """
         getattr(module, scenario)(folder)
 """
 EVERY_VERSION = ["sharded_experts", "disk_offload", "moving_later", "saving", "damaged_shard"]
-EVERY_VERSION += ["filling_models"]
+EVERY_VERSION += ["filling_models", "packed_weights"]
 
 
 def beside_ours(name):
@@ -66,7 +66,7 @@ def test_hub_models(run_scenarios, oldest):
 
 def test_diffusers_and_accelerate(run_scenarios):
     scenarios = ["model_with_a_device_map", "pipeline_moved_and_saved", "accelerate_state_dict"]
-    scenarios += ["tensor_parallel"]
+    scenarios += ["tensor_parallel", "packed_weights"]
     run_scenarios("diffusers", scenarios)
 
 

@@ -2,6 +2,7 @@ from unittest import mock
 
 import accelerate
 import diffusers
+import pytest
 import safetensors.torch
 import torch
 from support.fake_gpu import ALIASES
@@ -91,3 +92,12 @@ def tensor_parallel(folder):
         ALIASES.remove("cpu:0")
     assert_same(found, expected)
     assert meter.bytes == sum(it.nbytes for it in found.values())
+
+
+def packed_weights(folder):
+    (model := small_unet()).save_pretrained(folder)
+    tensorlift.save(model, folder, stem="diffusion_pytorch_model", pack=True)
+    with pytest.raises(ValueError, match="expected shape"):
+        diffusers.UNet2DModel.from_pretrained(folder)
+    with tensorlift.enable():
+        assert_same(diffusers.UNet2DModel.from_pretrained(folder).state_dict(), model.state_dict())

@@ -235,3 +235,17 @@ def filling_sharded_experts(folder):
             tensorlift.load_into(model, folder)
             expected = saved.model.layers[0].mlp.experts.gate_up_proj.chunk(2, dim)[1]
             assert torch.equal(experts.gate_up_proj.to_local(), expected)
+
+
+def packed_weights(folder):
+    model = save_experts(folder)
+    expected = load(folder)().state_dict()
+    tensorlift.save(tensorlift.load(folder), folder, pack=True, max_shard_bytes=8_000_000)
+    with pytest.raises(RuntimeError, match=r"mismatch|conversion"):
+        load(folder)()
+    with tensorlift.enable():
+        assert_same(load(folder)().state_dict(), expected)
+        with Meter() as meter:
+            assert_same(load(folder, device_map={"": GPU})().state_dict(), expected)
+    if not transformers.__version__.startswith("4."):  # That opens files on the CPU here.
+        assert 0.8 < meter.bytes / weight_bytes(model) < 0.9

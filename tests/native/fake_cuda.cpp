@@ -20,6 +20,8 @@
 #include <thread>
 #include <vector>
 
+#include "../../native/packing/kernel.h"
+
 namespace {
 
 using Lock = std::unique_lock<std::mutex>;
@@ -63,6 +65,7 @@ struct State {
     std::condition_variable changed;
     Device devices[2];
     Ranges blocks, pinned, windows;  // Windows are pinned too.
+    std::deque<std::vector<unsigned char>> mapped;
     std::vector<Stream*> streams;
     std::multiset<Address> in_use;  // Both ends of every pending copy.
     std::map<std::string, long> counts;
@@ -367,6 +370,74 @@ int cuMemcpyHtoDAsync_v2(Address target, const void* source, std::size_t bytes, 
 int cuMemcpyDtoHAsync_v2(void* target, Address source, std::size_t bytes, Stream* stream) {
     ENTER(true);
     return copy(source, reinterpret_cast<Address>(target), bytes, stream, false, lock);
+}
+
+int cuMemHostAlloc(void** memory, std::size_t bytes, unsigned flags) {
+    ENTER(true);
+    if (flags != 2) violate("host memory that the GPU cannot write to");
+    *memory = state.mapped.emplace_back(bytes, 0xA5).data();
+    return 0;
+}
+
+int cuMemHostGetDevicePointer_v2(Address* address, void* memory, unsigned) {
+    ENTER(true);
+    *address = reinterpret_cast<Address>(memory);
+    return 0;
+}
+
+// A module and its function both stand for the context that loaded them.
+int cuModuleLoadData(Device** module, const char* image) {
+    ENTER(true);
+    if (!std::strstr(image, ".entry tensorlift_unpack(")) return violate("an unknown module");
+    *module = contexts.back();
+    return 0;
+}
+
+int cuModuleGetFunction(Device** function, Device* module, const char* name) {
+    ENTER(true);
+    if (std::strcmp(name, "tensorlift_unpack") != 0) return violate("an unknown function");
+    *function = module;
+    return 0;
+}
+
+// Runs the unpacking kernel's own code, one thread after the other.
+int cuLaunchKernel(Device* function, unsigned columns, unsigned rows, unsigned, unsigned threads,
+                   unsigned, unsigned, unsigned, Stream* stream, void** arguments, void**) {
+    using namespace tensorlift::packing;
+    ENTER(true);
+    stream = resolve(stream);
+    if (function != contexts.back() || stream->device != current_device()) {
+        return violate("a function or a stream of another context");
+    }
+    if (!rows || rows > frames_per_launch || threads > 1024) return violate("a bad grid");
+    Launch launch = *static_cast<const Launch*>(arguments[0]);
+    std::vector<std::multiset<Address>::iterator> uses;
+    for (unsigned row = 0; row < rows; ++row) {
+        const Frame& frame = launch.frames[row];
+        auto source = reinterpret_cast<Address>(frame.source);
+        auto target = reinterpret_cast<Address>(frame.target);
+        if (!holds(state.blocks, source, frame.bytes) || !holds(function->segments, source, 1) ||
+            !holds(state.blocks, target, (frame.last - frame.first) * frame.width) ||
+            !holds(function->segments, target, 1)) {
+            return violate("a kernel outside live tensors of its device");
+        }
+        uses.insert(uses.end(), {state.in_use.insert(source), state.in_use.insert(target)});
+    }
+    ++state.counts["pending_copies"];
+    enqueue(stream, [=, delay = state.copy_delay] {
+        std::this_thread::sleep_for(std::chrono::microseconds(delay));
+        for (unsigned row = 0; row < rows; ++row) {
+            for (unsigned thread = columns * threads; thread--;) {
+                if (!run_thread(launch.frames[row], thread) && launch.damaged) {
+                    *launch.damaged = launch.first_number + row + 1;
+                }
+            }
+        }
+        Lock done(state.mutex);
+        for (auto use : uses) state.in_use.erase(use);
+        --state.counts["pending_copies"];
+    });
+    return 0;
 }
 
 void* fake_allocate(int ordinal, std::size_t bytes) {

@@ -1,23 +1,27 @@
 """A checkpoint as plain bytes, for commands that must handle every dtype in bounded memory."""
 
 import itertools
+import math
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Self, TypeAlias
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorlift._cli.output import Flags, advising, with_flags
 from tensorlift._format.checksums import CHECKSUM_KEY, stored_checksums
-from tensorlift._format.dtypes import DTYPES
+from tensorlift._format.dtypes import DTYPES, item_bytes
 from tensorlift._format.entries import Entry
 from tensorlift._format.header import Header
+from tensorlift._format.packing import PackedEntry
 from tensorlift._frameworks import open_device
 from tensorlift._load.checkpoint import Checkpoint
 from tensorlift._load.plan import Planner, Read
 from tensorlift._load.run import LoadRun
-from tensorlift._pump import IO
+from tensorlift._plan.regions import region_of
+from tensorlift._pump import IO, crc32c, extend_checksum
 from tensorlift._storage.repository import Member
 from tensorlift._storage.resolve import resolve
 from tensorlift._storage.tree import Shard
@@ -75,20 +79,42 @@ class RawCheckpoint:
                 found.update(zip(names, sums, strict=True))
         return found
 
-    def read(self, names: Sequence[str]) -> Generator[Iterator[Bytes], None, None]:
+    def is_packed(self, name: str) -> bool:
+        return isinstance(self._shards.holding[name].header.entries[name], PackedEntry)
+
+    def sum_as_stored(self, names: Sequence[str]) -> dict[str, int]:
+        """A packed tensor's checksum covers its frames, which `read` does not show."""
+        sums = dict.fromkeys(names, 0)
+        with closing(self.read(names, unpack=False)) as read:
+            for name, pieces in zip(names, read, strict=True):
+                for piece in pieces:
+                    sums[name] = extend_checksum(sums[name], crc32c(piece.data), len(piece))
+        return sums
+
+    def read(
+        self, names: Sequence[str], unpack: bool = True
+    ) -> Generator[Iterator[Bytes], None, None]:
         """For each name, its bytes in pieces. Use those up before going on to the next."""
         planner = Planner(IO())
         for first in range(0, len(names), _TENSORS_PLANNED):
             window = names[first : first + _TENSORS_PLANNED]
-            reads = [list(self._reads(name, planner)) for name in window]
+            reads = [list(self._reads(name, planner, unpack)) for name in window]
             plan = planner.plan(list(itertools.chain(*reads)), read_ahead=_READ_AHEAD_BYTES)
             with closing(LoadRun(plan)) as run:
                 for of_one in reads:
-                    yield (taken[1] for _ in of_one if (taken := run.take()))
+                    yield (taken[1].view(np.uint8) for _ in of_one if (taken := run.take()))
 
-    def _reads(self, name: str, planner: Planner) -> Iterable[Read]:
+    def _reads(self, name: str, planner: Planner, unpack: bool) -> Iterable[Read]:
         shard, host = self._shards.holding[name], open_device("numpy", None)
         entry, straight = shard.header.entries[name], planner.route(host) == "host"
+        if unpack and isinstance(entry, PackedEntry):
+            flat = msgspec.structs.replace(entry, shape=(math.prod(entry.shape),))
+            for at in range(0, flat.shape[0], _PIECE_VALUES):
+                region = region_of(
+                    flat.shape, item_bytes(flat.dtype), slice(at, at + _PIECE_VALUES)
+                )
+                yield planner.read(shard, name, host, region, entry=flat)
+            return
         (first, end), step = entry.data_offsets, piece_bytes(entry.dtype)
         for begin in range(first, end, step):
             nbytes = min(step, end - begin)

@@ -4,11 +4,13 @@ import errno
 import functools
 import os
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from tensorlift._compat import arguments
 from tensorlift._compat.handle import Handle
+from tensorlift._format.header import LENGTH_BYTES, MAX_HEADER_BYTES
+from tensorlift._format.packing import PACKING_KEY
 from tensorlift._frameworks import Outgoing, Tensor, UnsupportedError
 from tensorlift._save.api import save_plainly
 from tensorlift._storage.resolve import local_path, open_shard
@@ -24,6 +26,17 @@ def open_file(filename: str | os.PathLike[str]) -> Shard:
     except FileNotFoundError:
         path = without_secrets(path)
         raise _worded(errno.ENOENT, path, f"No such file or directory: {path}", False) from None
+
+
+def is_packed_file(filename: Any) -> bool:
+    """A quick look that parses nothing. What cannot be opened is left for the caller to refuse."""
+    with suppress(OSError, TypeError, ValueError):
+        if os.path.isfile(path := os.fspath(filename)):
+            with open(path, "rb") as file:
+                length = int.from_bytes(file.read(LENGTH_BYTES), "little")
+                key = f'"{PACKING_KEY}"'.encode()
+                return length <= MAX_HEADER_BYTES and key in file.read(length)
+    return False
 
 
 def open_content(data: bytes) -> Shard:

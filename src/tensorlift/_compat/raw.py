@@ -9,9 +9,10 @@ from typing import Any
 
 from tensorlift._compat.files import open_content, save_as
 from tensorlift._format.dtypes import CODES, DTYPES, header_shape
-from tensorlift._format.entries import U64_END
+from tensorlift._format.entries import U64_END, Entry
 from tensorlift._format.layout import Spec
-from tensorlift._frameworks import Block, Outgoing
+from tensorlift._frameworks import Block, Outgoing, open_device
+from tensorlift._load.reader import TensorReader
 from tensorlift.errors import SafetensorError
 
 _SUPPORTED = (
@@ -84,17 +85,17 @@ def serialize_file(
 
 def deserialize(bytes: bytes) -> list[tuple[str, dict[str, Any]]]:
     """Each tensor's name with its "shape", "dtype" and "data", in the order of the data."""
-    source, header = open_content(bytes)
+    source, header = shard = open_content(bytes)
+    reader = TensorReader(shard)
+
+    def data_of(name: str, entry: Entry) -> bytearray:
+        if reader.is_packed(name):
+            return bytearray(reader.read(name, open_device("numpy", None)).reshape(-1).view("u1"))
+        return source.read(header.data_start + entry.data_offsets[0], entry.nbytes)
+
     with closing(source):
         return [
-            (
-                name,
-                {
-                    "shape": list(entry.shape),
-                    "dtype": entry.dtype,
-                    "data": source.read(header.data_start + entry.data_offsets[0], entry.nbytes),
-                },
-            )
+            (name, {"shape": list(entry.shape), "dtype": entry.dtype, "data": data_of(name, entry)})
             for name, entry in header.entries.items()
         ]
 

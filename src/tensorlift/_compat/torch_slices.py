@@ -1,5 +1,6 @@
 """Slices for torch, which equal torch's own indexing of the whole tensor."""
 
+import math
 from contextlib import nullcontext
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 
 from tensorlift._compat.handle import Handle
+from tensorlift._format.packing import FRAME_VALUES
 from tensorlift._frameworks.torch import INTEGERS
 from tensorlift._plan.regions import Region
 
@@ -15,7 +17,7 @@ _MOST_ROWS_SHARE = 0.25
 
 
 def slice_of(handle: Handle, name: str, index: Any) -> Any:
-    if handle.lazy:
+    if handle.lazy and not handle.reader.is_packed(name):
         return _indexed(handle.tensor(name), index)
     reader, device = handle.reader, handle.device
     shape = reader.shape_of(name, device)
@@ -29,7 +31,11 @@ def slice_of(handle: Handle, name: str, index: Any) -> Any:
     first, *rest = (index or (...,)) if isinstance(index, tuple) else (index,)
     if (rows := _rows(first, shape)) is not None:
         needed, places = torch.unique(rows, return_inverse=True)
-        if len(needed) <= _MOST_ROWS_SHARE * shape[0]:
+        # A packed row costs a whole frame.
+        units = (
+            min(shape[0], math.prod(shape) // FRAME_VALUES) if reader.is_packed(name) else shape[0]
+        )
+        if len(needed) <= _MOST_ROWS_SHARE * units:
             source = reader.read_rows(name, device, needed.tolist())
             return _owning(_indexed(source, (places, *rest)))
     return _owning(_indexed(handle.tensor(name), index))

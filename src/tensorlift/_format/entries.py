@@ -35,6 +35,11 @@ class Entry(msgspec.Struct, frozen=True, gc=False, forbid_unknown_fields=True):
     def nbytes(self) -> int:
         return self.data_offsets[1] - self.data_offsets[0]
 
+    @property
+    def stored_nbytes(self) -> int:
+        """Differs from `nbytes` for a `PackedEntry`."""
+        return self.data_offsets[1] - self.data_offsets[0]
+
 
 Metadata = dict[str, str]
 

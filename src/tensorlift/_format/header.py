@@ -10,6 +10,7 @@ from typing import NoReturn
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.entries import U64_END, Entry, InvalidJSONError, decode_entries
 from tensorlift._format.lookalikes import SNIFF_BYTES, recognise
+from tensorlift._format.packing import PACKING_KEY, InvalidRecordError, read_record
 from tensorlift._text import printable, quoted
 from tensorlift.errors import FormatError
 
@@ -24,6 +25,7 @@ _DAMAGED = "The header is damaged, or the program that wrote it has a fault."
 class Header:
     """Holding one proves that its tensors tile the file's data exactly.
 
+    It describes a packed file as the plain one, except that each packed tensor is a `PackedEntry`.
     Errors open with safetensors' words, because programs match on them.
     """
 
@@ -38,6 +40,12 @@ class Header:
         self._metadata = metadata
         self._entries = MappingProxyType(_in_data_order(entries))
         self._check_coverage(self._check_layout(), size)
+        if metadata and PACKING_KEY in metadata:
+            try:
+                self._metadata, entries = read_record(metadata, self._entries)
+            except InvalidRecordError as error:
+                self._refuse("invalid packing", str(error))
+            self._entries = MappingProxyType(entries)
 
     @property
     def data_start(self) -> int:

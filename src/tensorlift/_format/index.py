@@ -26,7 +26,7 @@ def encode_index(shards: Mapping[str, Mapping[str, Entry]]) -> bytes:
 
 class Sized(Protocol):
     @property
-    def nbytes(self) -> int: ...
+    def stored_nbytes(self) -> int: ...
 
 
 class Settlement(NamedTuple):
@@ -113,7 +113,7 @@ class Index:
     def _weights_are_lost(self, shards: Mapping[str, Mapping[str, Sized]], found: Set[str]) -> bool:
         """A name that no shard holds may be a mere leftover, such as that of a tied weight."""
         lacking = [file for file in shards if not self._tensors[file] <= found]
-        nbytes = sum(it.nbytes for held in shards.values() for it in held.values())
+        nbytes = sum(it.stored_nbytes for held in shards.values() for it in held.values())
         if not lacking or self._total_bytes == nbytes:
             return False
         if self._total_bytes is not None and self._total_bytes > nbytes:

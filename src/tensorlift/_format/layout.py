@@ -10,6 +10,7 @@ from tensorlift._format.checksums import CHECKSUM_KEY, encode_checksums
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.entries import METADATA_KEY, Entry
 from tensorlift._format.header import LENGTH_BYTES, MAX_HEADER_BYTES
+from tensorlift._format.packing import PACKING_KEY, Packed, encode_record
 from tensorlift.errors import FormatError
 
 _WRITE_ORDER = {code: place for place, code in enumerate(DTYPES)}
@@ -25,6 +26,14 @@ class Spec(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype].bits // 8
 
+    @property
+    def stored_nbytes(self) -> int:
+        return self.nbytes
+
+
+def in_write_order(specs: Mapping[str, Spec]) -> list[str]:
+    return sorted(specs, key=lambda name: (_WRITE_ORDER[specs[name].dtype], name))
+
 
 class Layout:
     def __init__(
@@ -34,7 +43,7 @@ class Layout:
         self._checksums = checksums
         self.entries: dict[str, Entry] = {}  # In the order of the data.
         size = 0
-        for name in sorted(specs, key=lambda name: (_WRITE_ORDER[specs[name].dtype], name)):
+        for name in in_write_order(specs):
             spec = specs[name]
             self.entries[name] = Entry(spec.dtype, spec.shape, (size, size := size + spec.nbytes))
         self.data_start = len(self.header(dict.fromkeys(specs, 0)))
@@ -44,6 +53,16 @@ class Layout:
                 f"Error while serializing: header too large: it would take {length:,} bytes, and "
                 f"the limit is {MAX_HEADER_BYTES:,}. Use less metadata, or more shards."
             )
+
+    def packed(self, tensors: Mapping[str, Packed]) -> "Layout":
+        """The same file, with those of these tensors that it holds stored as their frames."""
+        if not (own := {name: tensors[name] for name in self.entries if name in tensors}):
+            return self
+        specs = {name: Spec(it.dtype, it.shape) for name, it in self.entries.items()}
+        specs |= {name: Spec("U8", (sum(it.frames),)) for name, it in own.items()}
+        empty = self._metadata == {} and not self._checksums
+        metadata = {**(self._metadata or {}), PACKING_KEY: encode_record(own, empty)}
+        return Layout(specs, metadata, self._checksums)
 
     def header(self, checksums: Mapping[str, int]) -> bytes:
         """All that comes before the data. `checksums` is read only if the file keeps them."""

@@ -62,8 +62,12 @@ class Device(ABC):
     def write(self, tensor: Tensor, window: Window, content: Any, code: str) -> None:
         """Copies values of a header's dtype into part of a tensor, casting them where it differs.
 
-        `content` is a flat array of bytes: NumPy's, or a tensor that this device allocated.
+        `content` is an array of bytes, flat or from `strided`: NumPy's, or this device's own.
         """
+        raise UnsupportedError(f"{self.name} takes the pump's copies only")
+
+    def strided(self, content: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        """A view of a flat array of bytes that this device allocated."""
         raise UnsupportedError(f"{self.name} takes the pump's copies only")
 
     def cast_in_place(self, tensor: Tensor, code: str) -> None:

@@ -47,6 +47,9 @@ class NumpyDevice(Device):
         memory: Any = array
         return array, address_of(memory), array.nbytes  # A quarter of the cost of `ctypes.data`.
 
+    def strided(self, content: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        return np.ndarray(shape, np.uint8, content, strides=strides)
+
     def write(self, tensor: Tensor, window: Window, content: Any, code: str) -> None:
         target = tensor[(*window, ...)]
         with np.errstate(all="ignore"):

@@ -1,10 +1,11 @@
-"""safetensors: calls with a GPU, whoever makes them. All others stay its own."""
+"""safetensors: calls with a GPU or a packed file, whoever makes them. All others stay its own."""
 
 import functools
 import importlib
 from types import ModuleType
 from typing import Any
 
+from tensorlift._compat.files import is_packed_file
 from tensorlift._integrations.handles import IntegratedOpen, catchable, pumped_gpu
 from tensorlift._integrations.patches import Patches, check_version, seam
 
@@ -16,7 +17,9 @@ def attach(module: ModuleType, patches: Patches) -> None:
 
     class Either(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            ours = patches.active and _is_for_a_gpu(*args, **kwargs)
+            ours = patches.active and (
+                _is_for_a_gpu(*args, **kwargs) or _is_packed(*args, **kwargs)
+            )
             return (IntegratedOpen if ours else reference)(*args, **kwargs)
 
         def __getattr__(cls, name: str) -> Any:
@@ -52,6 +55,10 @@ def _is_for_a_gpu(
     is_torch = framework in ("pt", "torch", "pytorch")
     named = "cuda:0" if device == "cuda" else device
     return is_torch and device != "cpu" and more.keys() <= {"backend"} and bool(pumped_gpu(named))
+
+
+def _is_packed(filename: object = None, *_: object, **__: object) -> bool:
+    return is_packed_file(filename)
 
 
 def _has_gpu_tensors(tensors: Any) -> bool:

@@ -36,6 +36,7 @@ class TensorInfo:
     Attributes:
         dtype: The header's code, such as "BF16".
         file: The path of the file that holds it.
+        stored_nbytes: What it takes in the file, which is less than `nbytes` where it is packed.
     """
 
     name: str
@@ -43,6 +44,11 @@ class TensorInfo:
     shape: tuple[int, ...]
     nbytes: int
     file: str
+    stored_nbytes: int = -1
+
+    def __post_init__(self) -> None:
+        if self.stored_nbytes < 0:
+            object.__setattr__(self, "stored_nbytes", self.nbytes)
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Report:
     Attributes:
         route: "gpu" is the pump into GPU memory, "host" the pump into host memory, and
             "framework" a host read followed by the framework's own copy.
-        bytes_read: The tensor data that was read.
+        bytes_read: The tensor data that was read, as the files store it.
         seconds: How long the call took.
         cache: "filled" or "bypassed" where a file came from disk into or past the page cache,
             and "read" where plain reads served.
@@ -87,7 +93,9 @@ class Checkpoint(Mapping[str, TensorInfo]):
     def __getitem__(self, name: str) -> TensorInfo:
         source, header = self._shards.holding[name]
         entry = header.entries[name]
-        return TensorInfo(name, entry.dtype, entry.shape, entry.nbytes, source.name)
+        return TensorInfo(
+            name, entry.dtype, entry.shape, entry.nbytes, source.name, entry.stored_nbytes
+        )
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._shards.holding)

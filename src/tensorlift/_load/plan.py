@@ -10,24 +10,29 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import msgspec
 
+from tensorlift._codec import kernel_runs_on
 from tensorlift._format.dtypes import header_shape, item_bytes, item_shape
 from tensorlift._format.entries import Entry
 from tensorlift._format.header import Header
+from tensorlift._format.packing import PackedEntry
 from tensorlift._frameworks import Device, Tensor
 from tensorlift._plan.batches import Batcher, Piece, Sizes, aligned, fill_slabs
 from tensorlift._plan.regions import Region
+from tensorlift._plan.unpacking import SLAB_BYTES, Span, buffered_spans, straight_spans
 from tensorlift._pump import IO, Access, CopyTable, Pattern, pump_reaches
 from tensorlift._pump.settings import Settings, choose_access, choose_settings, pump_enabled
 from tensorlift._storage.tree import Shard
 
 Route: TypeAlias = Literal["gpu", "host", "framework"]
 CacheUse: TypeAlias = Literal["read", "filled", "bypassed"]
+Way: TypeAlias = Literal["straight", "scratch", "packed"]
 
 # Host arrays that wait to be copied into a framework are memory beyond the tensors.
 _UNCOPIED_BYTES = 128 << 20
 # So many steps share the read-ahead, so that the pump has work while one is handed out.
 _STEPS_AHEAD = 8
 _GPU_SLAB_BYTES, _HOST_SLAB_BYTES = 32 << 20, 16 << 20
+_MOST_SPANS = 128
 
 
 class Into(NamedTuple):
@@ -48,13 +53,14 @@ class Read(msgspec.Struct, eq=False, gc=False, kw_only=True):
     nbytes: int  # In the file.
     result: Entry  # The tensor that it makes.
     device: Device
-    straight: bool  # Whether the file's bytes land in the tensor, or pass through scratch.
+    straight: bool  # Whether the file's values land in the tensor, or the framework copies them.
     into: Into | None = None
+    spans: Sequence[Span] = ()  # Of a packed tensor. `nbytes` counts their frames.
 
     @property
     def as_stored(self) -> bool:
         """Whether the tensor is complete as soon as the bytes have landed."""
-        return self.straight and self.result.dtype == self.entry.dtype
+        return self.straight and self.result.dtype == self.entry.dtype and not self.spans
 
     @property
     def new_bytes(self) -> int:
@@ -65,7 +71,7 @@ class Read(msgspec.Struct, eq=False, gc=False, kw_only=True):
         return self.into.wave if self.into else 0
 
     def locate(self, position: int = 0) -> tuple[int, Pattern]:
-        """Where its bytes lie in the file, from `position` on."""
+        """Where its bytes lie in the file, from `position` on, unless it has spans."""
         offset = self.shard.header.data_start + self.entry.data_offsets[0]
         region = self.region
         if region and region.levels:
@@ -81,6 +87,11 @@ class Step(NamedTuple):
     gpu: int | None  # None where the bytes land in host memory.
     new_bytes: int
     pieces: Sequence[Piece] = ()  # Through scratch: the part of each read that this step takes.
+    spans: Sequence[Span] = ()  # The same for packed reads, one of which may come several times.
+
+    @property
+    def way(self) -> Way:
+        return "packed" if self.spans else "scratch" if self.pieces else "straight"
 
     def new_table(self, stream: int) -> CopyTable:
         return CopyTable("load", self.reads[0].shard.source.file, self.access, self.gpu, stream)
@@ -104,7 +115,7 @@ class LoadPlan(NamedTuple):
     settings: ReadSettings
     verify: bool
     read_ahead: float  # The most bytes of tensors that are allocated and not yet handed out.
-    slab_bytes: int  # Of one scratch buffer. 0 where every read is straight.
+    slab_bytes: int  # Of one scratch buffer. 0 where no read needs one.
 
 
 class Planner:
@@ -131,6 +142,10 @@ class Planner:
     def gpu_of(self, device: Device) -> int | None:
         return device.ordinal if self.route(device) == "gpu" else None
 
+    def unpacking_gpu_of(self, device: Device) -> int | None:
+        gpu = self.gpu_of(device)
+        return gpu if gpu is not None and kernel_runs_on(gpu) else None
+
     def casts_in_place(self, device: Device, stored: str, wanted: str | None) -> bool:
         """Whether a cast needs no scratch. On the host, scratch is the faster: it stays cached."""
         same_width = {stored, wanted} == {"F16", "BF16"}
@@ -145,25 +160,34 @@ class Planner:
         *,
         cast: str | None = None,
         into: Into | None = None,
+        entry: Entry | None = None,
     ) -> Read:
-        """`cast` is the code of another dtype than the file's."""
-        entry = shard.header.entries[name]
+        """`cast` is the code of another dtype than the file's. `entry` replaces the header's."""
+        entry = entry or shard.header.entries[name]
         result = _result_of(entry, region, cast) if region or cast else entry
         if region and region.nbytes == entry.nbytes and region.shape == entry.shape:
             region = None
         fits = not cast or self.casts_in_place(device, entry.dtype, cast)
         fits = fits and (not into or into.address is not None)
+        nbytes = 0 if device.kind == "meta" else (region or entry).nbytes
+        packed = entry if nbytes and isinstance(entry, PackedEntry) else None
+        if packed:
+            reached = self.gpu_of(device) == self.unpacking_gpu_of(device)
+            fits = fits and reached and not (region and region.levels)
         device = device.serving(result, fits and self.route(device) == "gpu")
+        straight = fits and self.route(device) != "framework"
+        spans = (straight_spans if straight else buffered_spans)(packed, region) if packed else ()
         return Read(
             shard=shard,
             name=name,
             entry=entry,
             region=region,
-            nbytes=0 if device.kind == "meta" else (region or entry).nbytes,
+            nbytes=sum(span.frames.nbytes for span in spans) if spans else nbytes,
             result=result,
             device=device,
-            straight=fits and self.route(device) != "framework",
+            straight=straight,
             into=into,
+            spans=spans,
         )
 
     def settings(self, sizes: Mapping[Shard, int], devices: Collection[Device]) -> ReadSettings:
@@ -201,13 +225,18 @@ class Planner:
         settings = settings or self.settings(sizes, devices)
         if any(device.copies for device in devices):
             read_ahead = min(read_ahead, _UNCOPIED_BYTES)
-        slab_bytes = self._slab_bytes([it for it in groups if not it[0].straight], devices)
+        slab_bytes = self._slab_bytes(
+            [it for it in groups if it[0].spans or not it[0].straight], devices
+        )
         step_bytes = read_ahead / _STEPS_AHEAD
         batcher = Batcher(step_bytes)
         steps: list[Step] = []
         for group in groups:
             access, gpu = settings.access[group[0].shard.header], self.gpu_of(group[0].device)
-            if group[0].straight:
+            if group[0].spans:
+                gpu = self.unpacking_gpu_of(group[0].device)
+                steps += _packed_steps(group, access, gpu, step_bytes, slab_bytes)
+            elif group[0].straight:
                 steps += _straight_steps(group, access, gpu, batcher)
             else:
                 steps += _scratch_steps(group, access, gpu, step_bytes, slab_bytes)
@@ -226,6 +255,8 @@ class Planner:
         if not groups:
             return 0
         needed = sum(aligned(read.nbytes) for read in itertools.chain(*groups))
+        if any(group[0].spans for group in groups):
+            return min(needed, SLAB_BYTES)
         on_gpu = any(self.route(device) == "gpu" for device in devices)
         return min(max(needed, aligned(1)), _GPU_SLAB_BYTES if on_gpu else _HOST_SLAB_BYTES)
 
@@ -240,7 +271,7 @@ def _result_of(entry: Entry, region: Region | None, code: str | None) -> Entry:
 
 def _kind(read: Read) -> object:
     """Neighbours of one kind can share a step."""
-    return read.shard.header, read.device, read.straight, read.wave
+    return read.shard.header, read.device, read.straight, not read.spans, read.wave
 
 
 def _bytes_by_shard(groups: Iterable[Sequence[Read]]) -> dict[Shard, int]:
@@ -269,6 +300,27 @@ def _scratch_steps(
     for pieces in fill_slabs(list(map(_sizes_of, reads)), most_bytes, slab_bytes):
         new_bytes = sum(reads[it.tensor].new_bytes for it in pieces if not it.position)
         yield Step([reads[it.tensor] for it in pieces], access, gpu, new_bytes, pieces)
+
+
+def _packed_steps(
+    reads: Sequence[Read], access: Access, gpu: int | None, most_bytes: float, slab_bytes: int
+) -> Iterator[Step]:
+    """Each fits one slab, and allocates up to `most_bytes` or one tensor."""
+    taken: list[Read] = []
+    spans: list[Span] = []
+    used = allocated = 0
+    for read in reads:
+        for span in read.spans:
+            new = read.new_bytes if span is read.spans[0] else 0
+            held = max(allocated, taken[0].new_bytes if taken else 0)
+            full = used + span.frames.nbytes > slab_bytes or (new and held + new > most_bytes)
+            if taken and (full or len(taken) == _MOST_SPANS):
+                yield Step(taken, access, gpu, allocated, spans=spans)
+                taken, spans, used, allocated = [], [], 0, 0
+            taken.append(read)
+            spans.append(span)
+            used, allocated = used + span.frames.nbytes, allocated + new
+    yield Step(taken, access, gpu, allocated, spans=spans)
 
 
 def _sizes_of(read: Read) -> Sizes:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorlift._format.dtypes import item_bytes
+from tensorlift._format.packing import PackedEntry
 from tensorlift._frameworks import PLACING_ERRORS, Device, Tensor, cannot_place
 from tensorlift._load.finish import allocate, hand_out
 from tensorlift._load.plan import Into, LoadPlan, Planner, Read, ReadSettings
@@ -37,6 +38,9 @@ class TensorReader:
     def region_of(self, name: str, device: Device, index: Any) -> Region:
         size = item_bytes(self.header.entries[name].dtype)
         return region_of(self.shape_of(name, device), size, index)
+
+    def is_packed(self, name: str) -> bool:
+        return isinstance(self.header.entries[name], PackedEntry)
 
     def plan(self, regions: Mapping[str, Region | None], device: Device, io: IO) -> LoadPlan:
         planner = Planner(io)
@@ -96,12 +100,16 @@ class TensorReader:
         return tensor
 
     def views(self, names: Sequence[str], device: Device) -> dict[str, Tensor]:
-        """torch tensors on the CPU that are views of one private mapping of the file."""
+        """torch tensors on the CPU that, unless packed, are views of one private mapping."""
         from tensorlift._frameworks.torch import view_of_mapping
 
         mapping, entries, data_start = self._mapped(), self.header.entries, self.header.data_start
-        views = {}
-        for name in names:
+        views: dict[str, Tensor] = dict.fromkeys(names)
+        if packed := dict.fromkeys(filter(self.is_packed, names)):
+            views.update(
+                zip(packed, LoadRun(self.plan(packed, device, IO())).take_all(), strict=True)
+            )
+        for name in (name for name in names if name not in packed):
             try:
                 views[name] = view_of_mapping(mapping, data_start, entries[name])
             except PLACING_ERRORS as error:

@@ -11,8 +11,9 @@ from typing import Protocol
 from tensorlift._frameworks import Tensor
 from tensorlift._load.direct import direct_route
 from tensorlift._load.finish import Outputs, allocate
-from tensorlift._load.plan import LoadPlan, Read, ReadSettings, Step
-from tensorlift._load.scratch import ScratchCopies
+from tensorlift._load.plan import LoadPlan, Read, ReadSettings, Step, Way
+from tensorlift._load.scratch import ScratchCopies, Slabs
+from tensorlift._load.unpack import PackedCopies
 from tensorlift._load.verify import Verifier
 from tensorlift._progress import Reporter
 from tensorlift._pump import CopyTable, DirectRoute, InlineJob, Job, NativeJob
@@ -98,8 +99,12 @@ class LoadRun:
         self._outputs = Outputs(plan)
         self.unreliable = self._outputs.unreliable
 
-        self._straight = StraightCopies(self._outputs)
-        self._scratch = ScratchCopies(plan, self._outputs) if plan.slab_bytes else None
+        self._landings: dict[Way, Landing] = {"straight": StraightCopies(self._outputs)}
+        if plan.slab_bytes:
+            slabs = Slabs(plan)
+            self._landings["scratch"] = ScratchCopies(self._outputs, slabs)
+            if any(step.spans for step in plan.steps):
+                self._landings["packed"] = PackedCopies(plan, self._outputs, slabs)
 
         self._waiting = deque(plan.steps)
         self._running: deque[tuple[Step, CopyTable]] = deque()
@@ -153,7 +158,7 @@ class LoadRun:
             self._waiting.clear()
             self._running.clear()
             self._ready.clear()
-            self._scratch = None
+            self._landings.clear()
 
     def _advance(self) -> bool:
         """Completes one step. False where none is left."""
@@ -167,7 +172,7 @@ class LoadRun:
     def _begin_steps(self, asked: bool = False) -> None:
         """`asked` says that the caller is waiting for the next tensor."""
         while self._waiting and self._may_begin(step := self._waiting[0], asked):
-            table = self._landing_for(step).begin(step)
+            table = self._landings[step.way].begin(step)
             if table is None:
                 return
             self._ahead_bytes += step.new_bytes
@@ -185,16 +190,13 @@ class LoadRun:
         return fits or not (self._running or self._ready)
 
     def _end_step(self, step: Step, table: CopyTable) -> None:
-        filled = self._landing_for(step).end(step, table)
+        filled = self._landings[step.way].end(step, table)
         if self._verifier:
             damaged = self._verifier.check(step, table, self._job.checksums(self._ended_steps))
             filled = [(read, tensor) for read, tensor in filled if read not in damaged]
         self._ended_steps += 1
         step.reads[0].shard.source.check_unchanged()
         self._ready += ((read, self._outputs.finish(read, tensor)) for read, tensor in filled)
-
-    def _landing_for(self, step: Step) -> Landing:
-        return self._scratch if self._scratch and step.pieces else self._straight
 
     def _settle(self) -> None:
         self._outputs.synchronize()

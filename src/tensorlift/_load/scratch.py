@@ -19,28 +19,61 @@ _HOST_SLABS = 2
 _REMOTE_HOST_SLABS = 6  # A network needs more requests in flight.
 
 
-class _Slab(NamedTuple):
+class Slab(NamedTuple):
     content: Any  # A flat array of bytes.
     address: int
+    nbytes: int
     device: Device
 
 
-class ScratchCopies:
-    """Has a few slabs on each GPU that the pump reaches, and on the host for all other devices."""
+def new_slab(device: Device, nbytes: int, needed_for: Read) -> Slab:
+    try:
+        content, address, _ = device.allocate(Entry("U8", (nbytes,), (0, nbytes)))
+    except PLACING_ERRORS as error:
+        raise placing_error(needed_for, error) from error
+    return Slab(content, address, nbytes, device)
 
-    def __init__(self, plan: LoadPlan, outputs: Outputs) -> None:
-        self._outputs = outputs
-        self._slab_bytes = plan.slab_bytes
+
+class Slabs:
+    """A few on each GPU that the pump reaches, and on the host for all other devices."""
+
+    def __init__(self, plan: LoadPlan) -> None:
+        self._nbytes = plan.slab_bytes
         self._host_slabs = _REMOTE_HOST_SLABS if plan.settings.job == "remote" else _HOST_SLABS
         self._made: Counter[Device] = Counter()
-        self._free: defaultdict[Device, deque[_Slab]] = defaultdict(deque)
-        self._in_use: deque[_Slab] = deque()
+        self._free: defaultdict[Device, deque[Slab]] = defaultdict(deque)
+        self._in_use: deque[Slab] = deque()
+
+    def take(self, step: Step) -> Slab | None:
+        """None where all are in use."""
+        on_gpu = step.gpu is not None
+        device = step.reads[0].device if on_gpu else open_device("numpy", None)
+        if self._free[device]:
+            self._in_use.append(self._free[device].popleft())
+        elif self._made[device] < (_GPU_SLABS if on_gpu else self._host_slabs):
+            self._in_use.append(new_slab(device, self._nbytes, step.reads[0]))
+            self._made[device] += 1
+        else:
+            return None
+        return self._in_use[-1]
+
+    def oldest(self) -> Slab:
+        """That of the step that ends next."""
+        return self._in_use[0]
+
+    def free_oldest(self) -> None:
+        slab = self._in_use.popleft()
+        self._free[slab.device].append(slab)
+
+
+class ScratchCopies:
+    def __init__(self, outputs: Outputs, slabs: Slabs) -> None:
+        self._outputs, self._slabs = outputs, slabs
         self._tensors: dict[Read, Tensor] = {}  # Those that wait for pieces.
 
     def begin(self, step: Step) -> CopyTable | None:
-        if not (slab := self._take_slab(step)):
+        if not (slab := self._slabs.take(step)):
             return None
-        self._in_use.append(slab)
         table = step.new_table(slab.device.stream())
         for read, piece in zip(step.reads, step.pieces, strict=True):
             if not piece.position:
@@ -50,7 +83,7 @@ class ScratchCopies:
                 offset,
                 piece.nbytes,
                 slab.address,
-                self._slab_bytes,
+                slab.nbytes,
                 pattern,
                 owner=slab.content,
                 start=piece.start,
@@ -59,28 +92,12 @@ class ScratchCopies:
         return table
 
     def end(self, step: Step, table: CopyTable) -> list[tuple[Read, Tensor]]:
-        slab, filled = self._in_use.popleft(), []
+        slab, filled = self._slabs.oldest(), []
         for read, piece in zip(step.reads, step.pieces, strict=True):
             if piece.nbytes:
                 content = slab.content[piece.start : piece.start + piece.nbytes]
                 self._outputs.write(read, self._tensors[read], piece.window, content)
             if piece.position + piece.nbytes == read.nbytes:
                 filled.append((read, self._tensors.pop(read)))
-        self._free[slab.device].append(slab)
+        self._slabs.free_oldest()
         return filled
-
-    def _take_slab(self, step: Step) -> _Slab | None:
-        """None where all are in use."""
-        on_gpu = step.gpu is not None
-        device = step.reads[0].device if on_gpu else open_device("numpy", None)
-        if self._free[device]:
-            return self._free[device].popleft()
-        if self._made[device] == (_GPU_SLABS if on_gpu else self._host_slabs):
-            return None
-        size = self._slab_bytes
-        try:
-            content, address, _ = device.allocate(Entry("U8", (size,), (0, size)))
-        except PLACING_ERRORS as error:
-            raise placing_error(step.reads[0], error) from error
-        self._made[device] += 1
-        return _Slab(content, address, device)

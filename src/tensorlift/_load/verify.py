@@ -36,7 +36,8 @@ class Verifier:
             self._checksum = extend_checksum(self._checksum, checksum, row.nbytes)
             self._summed_bytes += row.nbytes
             if self._summed_bytes == read.nbytes:
-                whole = read.nbytes == read.entry.nbytes
+                # The spans of a region may repeat some frames and leave out others.
+                whole = read.nbytes == read.entry.stored_nbytes and not (read.spans and read.region)
                 found = self._checksum if whole else self._sum_of_whole(read, step.access)
                 if found != self._stored[read.name]:
                     self._damaged[read] = None

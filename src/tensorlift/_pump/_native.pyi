@@ -1,7 +1,7 @@
 """The compiled module, which native/module.cpp defines."""
 
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,3 +69,24 @@ def pin_and_unpin(file: File, offset: int, length: int, gpu: int, /) -> None: ..
 def take_peak_pinned_bytes() -> int: ...
 def release() -> None: ...
 def stop_for_exit() -> None: ...
+
+# The codec, from native/packing/bind_packing.cpp. `tensorlift._codec` names the arguments.
+_Run: TypeAlias = tuple[int, int, Sequence[int], int, int, int, int, int, int]
+
+def measure_frames(
+    source: int, values: int, width: int, threads: int, cpus: Sequence[int], /
+) -> list[int]: ...
+def pack_frames(
+    source: int,
+    values: int,
+    width: int,
+    sizes: Sequence[int],
+    target: int,
+    capacity: int,
+    threads: int,
+    cpus: Sequence[int],
+    /,
+) -> bool: ...
+def unpack_on_host(runs: Sequence[_Run], threads: int, cpus: Sequence[int], /) -> int | None: ...
+def unpack_on_gpu(runs: Sequence[_Run], gpu: int, stream: int, wait: bool, /) -> int | None: ...
+def load_kernel(gpu: int, /) -> None: ...

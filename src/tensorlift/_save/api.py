@@ -14,6 +14,7 @@ from tensorlift._pump import IO, File
 from tensorlift._pump.settings import checked_io
 from tensorlift._save.background import save_in_background
 from tensorlift._save.copier import Copier
+from tensorlift._save.packing import packed_plan
 from tensorlift._save.plan import (
     DEFAULT_SHARD_BYTES,
     SavePlan,
@@ -38,6 +39,7 @@ def save(
     stem: str = ...,
     variant: str | None = ...,
     checksums: bool = ...,
+    pack: bool = ...,
     durable: bool = ...,
     wait: Literal[False],
     progress: Progress = ...,
@@ -54,6 +56,7 @@ def save(
     stem: str = ...,
     variant: str | None = ...,
     checksums: bool = ...,
+    pack: bool = ...,
     durable: bool = ...,
     wait: bool = ...,
     progress: Progress = ...,
@@ -69,6 +72,7 @@ def save(
     stem: str = "model",
     variant: str | None = None,
     checksums: bool = False,
+    pack: bool = False,
     durable: bool = True,
     wait: bool = True,
     progress: Progress = False,
@@ -86,6 +90,8 @@ def save(
         stem: What a folder's file names start with.
         variant: Goes into a folder's file names, such as "fp16".
         checksums: Keeps a CRC32C of each tensor, for `load(verify=True)`.
+        pack: Stores BF16 and F32 tensors in fewer bytes, without loss. Other programs cannot use
+            those until `tensorlift convert --unpack` has restored them.
         durable: Syncs the data to the disk before it is published.
         wait: With False, copies the checkpoint to host memory and returns a future.
         progress: True shows a bar on standard error. A function is called with the bytes done and
@@ -111,6 +117,9 @@ def save(
     )
 
     plan = SavePlan(destination, layouts, checked_io(io), checksums, durable)
+    if pack:
+        plan, as_stored = packed_plan(plan, stored)
+        stored = as_stored(stored)
     with progress_bar(progress, "Saving", plan.nbytes) as report:
         if not wait:
             return save_in_background(plan, stored, report)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tensorlift._format.checksums import CHECKSUM_KEY
 from tensorlift._format.entries import METADATA_KEY
 from tensorlift._format.layout import Layout, Spec
+from tensorlift._format.packing import PACKING_KEY
 from tensorlift._frameworks import Outgoing, UnsupportedError, borrow
 from tensorlift._plan.shards import split_into_shards
 from tensorlift._pump import IO
@@ -14,6 +15,8 @@ from tensorlift._storage.sink import Destination, Sink
 from tensorlift._text import printable, quoted
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
+
+_KEYS_OF_A_FILE = (CHECKSUM_KEY, PACKING_KEY)
 
 
 class SavePlan(NamedTuple):
@@ -41,7 +44,7 @@ def check_names(names: Collection[object], location: str) -> None:
 
 
 def copy_metadata(metadata: Mapping[str, str] | None, location: str) -> dict[str, str] | None:
-    """Without checksums, which describe the file that they came from."""
+    """Without checksums and packing, which describe the file that they came from."""
     if metadata is None:
         return None
     if not isinstance(metadata, Mapping):
@@ -49,7 +52,7 @@ def copy_metadata(metadata: Mapping[str, str] | None, location: str) -> dict[str
     for key, value in metadata.items():
         _check_text(key, "a metadata key", location)
         _check_text(value, f"the metadata value of {quoted(key)}", location)
-    return {key: value for key, value in metadata.items() if key != CHECKSUM_KEY}
+    return {key: value for key, value in metadata.items() if key not in _KEYS_OF_A_FILE}
 
 
 def _check_text(text: object, role: str, location: str) -> None:
@@ -86,7 +89,7 @@ def find_ties(
         # Where the record's key has another use, the tensor is stored in full and nothing is lost.
         if (
             first != name
-            and name not in (CHECKSUM_KEY, "format")
+            and name not in (*_KEYS_OF_A_FILE, "format")
             and metadata.get(name, first) == first
         ):
             ties[name] = first

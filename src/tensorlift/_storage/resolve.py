@@ -305,8 +305,8 @@ def _equal_copies(name: str, one: Shard, other: Shard) -> bool:
         return shard.source.read(shard.header.data_start + begin + at, length)
 
     a, b = one.header.entries[name], other.header.entries[name]
-    return (a.dtype, a.shape) == (b.dtype, b.shape) and all(
-        piece(one, at) == piece(other, at) for at in range(0, a.nbytes, _COMPARED_BYTES)
+    return (a.dtype, a.shape, a.stored_nbytes) == (b.dtype, b.shape, b.stored_nbytes) and all(
+        piece(one, at) == piece(other, at) for at in range(0, a.stored_nbytes, _COMPARED_BYTES)
     )
 
 

@@ -10,6 +10,7 @@ import typer
 from tensorlift._cli.options import AsJson, Variant
 from tensorlift._cli.output import count, on_terminal, say, say_json, size, warn
 from tensorlift._format.checksums import CHECKSUM_KEY
+from tensorlift._format.packing import PACKING_KEY
 from tensorlift._text import listed, without_secrets
 
 _SUMMED = ("files", "tensors", "bytes")
@@ -36,6 +37,8 @@ def _setting(text: str) -> str:
         raise typer.BadParameter("it takes KEY=VALUE")
     if text.startswith(f"{CHECKSUM_KEY}="):
         raise typer.BadParameter("that key is written by --checksums")
+    if text.startswith(f"{PACKING_KEY}="):
+        raise typer.BadParameter("that key is written by --pack")
     return text
 
 
@@ -61,6 +64,10 @@ def convert(
     checksums: Annotated[
         bool | None,
         typer.Option(help="Add checksums, or drop them unchecked. Default: as in SRC."),
+    ] = None,
+    pack: Annotated[
+        bool | None,
+        typer.Option("--pack/--unpack", help="Store weights packed, or plain. Default: as in SRC."),
     ] = None,
     settings: Annotated[
         list[str] | None,
@@ -111,6 +118,7 @@ def convert(
         dtype=dtype,
         metadata=metadata,
         checksums=checksums,
+        pack=pack,
         max_shard_bytes=max_shard_size or DEFAULT_SHARD_BYTES,
         stem=stem,
         new_variant=to_variant,
@@ -127,11 +135,13 @@ def convert(
             totals = {key: sum(getattr(it, key) for it in parts) for key in _SUMMED}
             document |= totals | {"location": without_secrets(destination).rstrip("/") + "/"}
             document["checksums"] = all(it.checksums for it in parts)
+            document["packed"] = any(it.packed for it in parts)
             document["checkpoints"] = list(map(asdict, parts))
         say_json(document)
         return
     for done in parts:
         amounts = f"{count(done.tensors, 'tensor')} in {count(done.files, 'file')}"
-        say(f"{done.location}: {amounts}, {size(done.bytes)}{', with checksums' * done.checksums}")
+        extras = ", packed" * done.packed + ", with checksums" * done.checksums
+        say(f"{done.location}: {amounts}, {size(done.bytes)}{extras}")
     if copied:
         say(f"Copied {listed(copied)}")

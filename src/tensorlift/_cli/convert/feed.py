@@ -12,6 +12,22 @@ from tensorlift._text import printable, quoted
 from tensorlift.errors import ChecksumError
 
 
+def check_packed(source: Input, names: list[str], checksums: Mapping[str, int]) -> dict[str, int]:
+    """A `Feed` never sees packed bytes, so they are checked first. Returns the sums left for it."""
+    packed = [name for name in names if name in source.packed and name in checksums]
+    for name, found in source.sum_as_stored(packed).items():
+        if found != checksums[name]:
+            raise _damaged(source, name)
+    return {name: it for name, it in checksums.items() if name not in source.packed}
+
+
+def _damaged(source: Input, name: str) -> ChecksumError:
+    return ChecksumError(
+        f"{printable(source.file_of(name))}: the data of {quoted(name)} does not match its "
+        "checksum. To convert it as it is, pass --no-checksums."
+    )
+
+
 class Feed:
     """Reads ahead in the order of the new files, and starts again where a save goes back."""
 
@@ -34,10 +50,7 @@ class Feed:
             yield piece if code == new_code else self._cast(name, piece, code, new_code)
         # Otherwise the new file's sums would vouch for damaged data.
         if checksum != self._checksums.get(name, 0):
-            raise ChecksumError(
-                f"{printable(self._source.file_of(name))}: the data of {quoted(name)} does not "
-                "match its checksum. To convert it as it is, pass --no-checksums."
-            )
+            raise _damaged(self._source, name)
         if self._next == len(self._order):
             self._source.check_unchanged()
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from tensorlift._cli.raw_checkpoint import Bytes, RawCheckpoint
 from tensorlift._format.checksums import CHECKSUM_KEY
 from tensorlift._format.header import HeaderForRepair
-from tensorlift._format.layout import Spec
+from tensorlift._format.layout import Spec, in_write_order
 from tensorlift._text import listed, printable
 
 
@@ -16,6 +16,7 @@ class Input(ABC):
     files: list[str]
     index: str | None = None  # The name of a safetensors index that led to the files.
     specs: Mapping[str, Spec]
+    packed: Collection[str] = ()  # The tensors that are stored packed.
     notes: list[str]  # What the user should know was left out.
 
     @abstractmethod
@@ -29,6 +30,10 @@ class Input(ABC):
         return []
 
     def checksums(self) -> Mapping[str, int]:
+        return {}
+
+    def sum_as_stored(self, names: Sequence[str]) -> Mapping[str, int]:
+        """Of packed tensors."""
         return {}
 
     def check_unchanged(self) -> None:  # noqa: B027
@@ -45,6 +50,9 @@ class SafetensorsInput(Input):
         self.files, self.index = list(stored.checkpoint.files), stored.index
         shared = functools.cache(Spec)  # Models repeat a few shapes many times.
         self.specs = {name: shared(it.dtype, it.shape) for name, it in stored.checkpoint.items()}
+        self.packed = set(filter(stored.is_packed, self.specs))
+        if self.packed:  # So that a hash of the plain data is seen to hold for the new file too.
+            self.specs = {name: self.specs[name] for name in in_write_order(self.specs)}
         self.notes = stored.warnings + [
             f"{printable(source.name)}: dropped {header.extra_bytes:,} bytes after its last tensor"
             for source, header in stored.shards
@@ -76,6 +84,9 @@ class SafetensorsInput(Input):
 
     def checksums(self) -> Mapping[str, int]:
         return self._stored.checksums()
+
+    def sum_as_stored(self, names: Sequence[str]) -> Mapping[str, int]:
+        return self._stored.sum_as_stored(names)
 
     def read(self, names: Sequence[str]) -> Generator[Iterator[Bytes], None, None]:
         return self._stored.read(names)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from tensorlift._cli.convert.destination import Target
 from tensorlift._cli.convert.edits import Renaming, find_scales, follow_names, stale_keys
-from tensorlift._cli.convert.feed import FedTensors, Feed
+from tensorlift._cli.convert.feed import FedTensors, Feed, check_packed
 from tensorlift._cli.convert.find_pickles import Place, find_pickles
 from tensorlift._cli.convert.inputs import Input, SafetensorsInput
 from tensorlift._cli.convert.pickle_input import PickleInput
@@ -20,6 +20,7 @@ from tensorlift._format.header import Header, HeaderForRepair
 from tensorlift._format.layout import Layout, Spec
 from tensorlift._progress import progress_bar
 from tensorlift._pump import IO
+from tensorlift._save.packing import names_to_measure, packed_plan
 from tensorlift._save.plan import DEFAULT_SHARD_BYTES, SavePlan, check_names, copy_metadata, lay_out
 from tensorlift._save.run import run_save
 from tensorlift._storage.local.sink import LocalDestination
@@ -43,6 +44,7 @@ class Conversion:
     dtype: str | None = None  # A header's code.
     metadata: Mapping[str, str | None] = field(default_factory=dict)  # None drops a key.
     checksums: bool | None = None  # None keeps them where the source has any.
+    pack: bool | None = None  # None packs where the source is packed.
     max_shard_bytes: int = DEFAULT_SHARD_BYTES
     sharded: bool = True  # False where the folder's library reads only one file.
     stem: str | None = None
@@ -60,6 +62,7 @@ class Converted:
     bytes: int
     checksums: bool
     notes: list[str]
+    packed: bool
 
 
 def convert(sources: Sequence[str], location: str, how: Conversion) -> Converted:
@@ -87,23 +90,31 @@ class Rewrite:
 
     def run(self) -> Converted:
         destination, specs = self.target.destination, self._specs
-        names = (name for layout in self.layouts for name in layout.entries)
+        sums = check_packed(self.source, list(self._old_names.values()), self._stored_sums)
+        plan = plain = SavePlan(destination, self.layouts, IO(), self._checksums, durable=True)
+        as_stored = None
+        if self.source.packed if self._how.pack is None else self._how.pack:
+            order = [self._old_names[name] for name in names_to_measure(plan)]
+            with closing(Feed(self.source, order, sums)) as feed:
+                plan, as_stored = packed_plan(plan, FedTensors(feed, specs, self._old_names))
+        names = (name for layout in plan.layouts for name in layout.entries)
         order = [self._old_names[name] for name in names if specs[name].nbytes]
-        plan = SavePlan(destination, self.layouts, IO(), self._checksums, durable=True)
         # A bucket has no lock, and may hold the new files before the commit.
         check = self._check_target if isinstance(destination, LocalDestination) else None
         with (
-            closing(Feed(self.source, order, self._stored_sums)) as feed,
+            closing(Feed(self.source, order, sums)) as feed,
             progress_bar(self._how.progress, "Converting", plan.nbytes) as report,
         ):
-            run_save(plan, FedTensors(feed, specs, self._old_names), report, check)
+            tensors = FedTensors(feed, specs, self._old_names)
+            run_save(plan, as_stored(tensors) if as_stored else tensors, report, check)
         self.target.remove_obsolete(len(self.layouts))
         if feed.overflowed:
             cause = f"values of {listed(feed.overflowed)} are too large for {self._how.dtype}"
             self._note(f"{cause}, and became infinite")
         name = destination.name.rstrip("/") + "/" if destination.naming else destination.name
+        packed = plan.nbytes < plain.nbytes
         return Converted(
-            name, len(self.layouts), len(specs), plan.nbytes, self._checksums, self._notes
+            name, len(self.layouts), len(specs), plan.nbytes, self._checksums, self._notes, packed
         )
 
     def _check_target(self) -> None:

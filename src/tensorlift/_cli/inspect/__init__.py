@@ -82,6 +82,7 @@ def _as_json(stored: "RawCheckpoint") -> dict[str, Any]:
     dtypes = _by_dtype(checkpoint.values())
     whole: dict[str, Any] = {"location": stored.name}
     whole |= {key: sum(it[key] for it in dtypes.values()) for key in ("parameters", "bytes")}
+    whole["stored_bytes"] = sum(it.stored_nbytes for it in checkpoint.values())
     whole |= {"dtypes": dtypes, "metadata": checkpoint.metadata, "files": checkpoint.files}
     whole["tensors"] = {
         it.name: {"dtype": it.dtype, "shape": it.shape, "bytes": it.nbytes, "file": it.file}
@@ -112,6 +113,10 @@ def _show(stored: "RawCheckpoint", flat: bool) -> None:
     for dtype, it in sorted(dtypes.items(), key=lambda item: -item[1]["bytes"]):
         amounts = (count(it["tensors"], "tensor"), count(it["parameters"], "parameter"))
         say(f"  {dtype}: {', '.join(amounts)}, {size(it['bytes'])}")
+    if packed := sum(map(stored.is_packed, checkpoint)):
+        in_files = sum(it.stored_nbytes for it in tensors)
+        stored_size = f"{size(in_files)} ({in_files / nbytes:.1%})"
+        say(f"Packed: {count(packed, 'tensor')}, so the files hold {stored_size}")
     for text in _metadata_lines(checkpoint):
         say(text)
 

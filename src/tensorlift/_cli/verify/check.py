@@ -28,7 +28,14 @@ def check(stored: RawCheckpoint, *, finite: bool, progress: bool) -> list[Findin
         file, own = shard.source.name, stored.names_in(shard)
         findings[file] = Findings(file, len(own), sum(name in checksums for name in own))
     scanned = {name for name, it in checkpoint.items() if finite and may_be_non_finite(it.dtype)}
-    names = [name for name in checkpoint if name in checksums or name in scanned]
+    # Unpacking a tensor checks its frames, and so packed ones are always read.
+    packed = dict.fromkeys(filter(stored.is_packed, checkpoint))
+    for name, found in stored.sum_as_stored([it for it in packed if it in checksums]).items():
+        if found != checksums.pop(name):
+            findings[checkpoint[name].file].damaged.append(name)
+            scanned.discard(name)
+            del packed[name]
+    names = [name for name in checkpoint if name in checksums or name in scanned or name in packed]
     total, done = sum(checkpoint[name].nbytes for name in names), 0
     with progress_bar(progress, "Checking", total) as report, closing(stored.read(names)) as read:
         for name, pieces in zip(names, read, strict=True):

@@ -109,6 +109,9 @@ class TorchDevice(Device):
                 target = target.view(dtype := INTEGERS[dtype.itemsize])
             target.copy_(values.view(dtype).view(target.shape))
 
+    def strided(self, content: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        return content.as_strided(shape, strides)
+
     def cast_in_place(self, tensor: Tensor, code: str) -> None:
         """The first one in a process takes about 30 ms, while CUDA loads torch's kernel."""
         with torch.inference_mode():

@@ -1,0 +1,101 @@
+"""Packing values into frames and unpacking them, between addresses that the caller keeps alive."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tensorlift._format.packing import Frames
+from tensorlift._os.machine import cpus_beyond_binding, usable_cpus
+from tensorlift._pump import IO, _native
+from tensorlift._pump.native import _public_error
+from tensorlift._pump.settings import pump_enabled
+from tensorlift._pump.table import Verb
+from tensorlift._text import printable, quoted
+from tensorlift.errors import FormatError, TransferError
+
+_MOST_THREADS = 16
+
+
+class Unpacking(NamedTuple):
+    """Frames at one address, whose wanted values go to another of the same device."""
+
+    tensor_name: str
+    frames: Frames
+    source: int  # On a GPU, a multiple of 16.
+    target: int
+    capacity: int
+
+
+class Codec:
+    """Its work on the CPU takes as many threads as `io` allows."""
+
+    def __init__(self, io: IO) -> None:
+        threads = io.threads or min(_MOST_THREADS, usable_cpus())
+        self._threads = (threads if pump_enabled(io) else 1, cpus_beyond_binding())
+
+    def measure(self, source: int, nbytes: int, width: int) -> list[int]:
+        """The size of each frame that these values in host memory will make."""
+        return _native.measure_frames(source, nbytes // width, width, *self._threads)
+
+    def pack(
+        self, source: int, nbytes: int, width: int, sizes: Sequence[int], target: int, capacity: int
+    ) -> bool:
+        """False where the values have changed since `measure` gave these sizes."""
+        values = nbytes // width
+        return _native.pack_frames(source, values, width, sizes, target, capacity, *self._threads)
+
+    def unpack(
+        self,
+        file: str,
+        work: Sequence[Unpacking],
+        gpu: int | None = None,
+        stream: int = 0,
+        *,
+        wait: bool = True,
+    ) -> None:
+        """On a GPU the kernel runs on `stream`. Without `wait`, damage there is safe but unseen."""
+        if not work:
+            return
+        runs = [
+            (source, it.nbytes, it.sizes, it.values, it.width, it.first, it.last, target, capacity)
+            for _, it, source, target, capacity in work
+        ]
+        with _explaining("load", file):
+            if gpu is None:
+                damaged = _native.unpack_on_host(runs, *self._threads)
+            else:
+                damaged = _native.unpack_on_gpu(runs, gpu, stream, wait)
+        if damaged is not None:
+            raise FormatError(
+                f"{printable(file)}: the packed data of {quoted(work[damaged].tensor_name)} is "
+                "damaged. Download or copy the file again."
+            )
+
+
+def changed_meanwhile(file: str, tensor_name: str) -> TransferError:
+    return TransferError(
+        f"{printable(file)}: cannot save tensor {quoted(tensor_name)}: its values changed while "
+        "it was being packed."
+    )
+
+
+@functools.cache
+def kernel_runs_on(gpu: int) -> bool:
+    """Loads the kernel on first use, and warns once where that fails."""
+    try:
+        _native.load_kernel(gpu)
+    except _native.Failure as failure:
+        message = f"tensorlift cannot unpack on this GPU ({failure.args[1]}), so the CPU does."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _explaining(verb: Verb, file: str) -> Iterator[None]:
+    try:
+        yield
+    except _native.Failure as failure:
+        raise _public_error(failure, verb, file, "its packed tensors") from None

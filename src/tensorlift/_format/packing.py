@@ -1,0 +1,156 @@
+"""The record of a file's packed tensors. docs/packing.md fixes this format for good."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+import msgspec
+
+from tensorlift._format.entries import MAX_RANK, Entry, Metadata
+from tensorlift._text import printable, quoted
+
+PACKING_KEY = "tensorlift.packed"
+VERSION = 1
+WIDTHS = {"BF16": 2, "F32": 4}  # The dtypes that can be packed, and the bytes of a value.
+FRAME_VALUES = 1 << 18
+
+_BLOCK_VALUES = 1024
+_ALIGNMENT = 16
+_MOST_SHARE = 0.95
+_RECORD_BYTES = 64  # No less than what the record's key and padding add to a header.
+
+_Positive = Annotated[int, msgspec.Meta(ge=1, le=(1 << 63) - 1)]
+
+
+class Packed(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One tensor of the record: its real dtype and shape, and the bytes of each of its frames."""
+
+    dtype: str
+    shape: Annotated[tuple[_Positive, ...], msgspec.Meta(max_length=MAX_RANK)]
+    frames: Sequence[_Positive]
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Record(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    version: int
+    tensors: dict[str, Packed]
+    empty_metadata: bool = False  # Whether the plain file has `{}` for metadata, and not none.
+
+
+class Frames(msgspec.Struct, gc=False):
+    """Neighbouring frames of a tensor, and which of their values are wanted."""
+
+    offset: int  # From the start of the tensor's stored bytes.
+    nbytes: int
+    sizes: Sequence[int]
+    values: int
+    width: int
+    first: int  # These two count from the start of the first of these frames.
+    last: int
+
+
+class PackedEntry(Entry, frozen=True, gc=False):
+    """A packed tensor as it really is. Only `data_offsets` tell of the stored bytes."""
+
+    frames: Sequence[int]
+    starts: Sequence[int]  # Of each frame, and the end of the last.
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * WIDTHS[self.dtype]
+
+    def frames_of(self, first: int, last: int) -> Frames:
+        """Those that hold the values from `first` up to `last`, in row-major order."""
+        begin, end = first // FRAME_VALUES, -(-last // FRAME_VALUES)
+        skipped = begin * FRAME_VALUES
+        return Frames(
+            offset=self.starts[begin],
+            nbytes=self.starts[end] - self.starts[begin],
+            sizes=self.frames[begin:end],
+            values=min(math.prod(self.shape), end * FRAME_VALUES) - skipped,
+            width=WIDTHS[self.dtype],
+            first=first - skipped,
+            last=last - skipped,
+        )
+
+
+class InvalidRecordError(Exception):
+    """The record cannot be read, or does not describe the file's tensors."""
+
+
+def may_shrink(dtype: str, shape: Sequence[int]) -> bool:
+    """Whether a tensor is worth measuring."""
+    values = math.prod(shape)
+    return dtype in WIDTHS and _least_bytes(values, WIDTHS[dtype]) < values * WIDTHS[dtype]
+
+
+def worth_packing(name: str, packed: Packed) -> bool:
+    """Whether it shrinks by 5%, its share of the header included."""
+    in_header = len(msgspec.json.encode(encode_record({name: packed}, True)))
+    real = math.prod(packed.shape) * WIDTHS[packed.dtype]
+    return sum(packed.frames) + in_header + _RECORD_BYTES <= _MOST_SHARE * real
+
+
+def encode_record(tensors: Mapping[str, Packed], empty_metadata: bool) -> str:
+    record = _Record(VERSION, dict(sorted(tensors.items())), empty_metadata)
+    return msgspec.json.encode(record, enc_hook=str.__str__).decode()
+
+
+def read_record(
+    metadata: Metadata, entries: Mapping[str, Entry]
+) -> tuple[Metadata | None, dict[str, Entry]]:
+    """The metadata and the entries of the real tensors, from those that a packed file stores."""
+    try:
+        version = msgspec.json.decode(metadata[PACKING_KEY], type=_Versioned).version
+        if version > VERSION:
+            raise InvalidRecordError(
+                f"it is packed in version {version} of the format, and this tensorlift reads "
+                f"version {VERSION}. Upgrade tensorlift."
+            )
+        record = msgspec.json.decode(metadata[PACKING_KEY], type=_Record)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise _damaged(printable(str(error)[:200])) from None
+    if version != VERSION:
+        raise _damaged(f"there is no version {version}")
+    real = {name: _entry(name, it, entries.get(name)) for name, it in record.tensors.items()}
+    rest = {key: value for key, value in metadata.items() if key != PACKING_KEY}
+    return (rest if rest or record.empty_metadata else None), {**entries, **real}
+
+
+def _entry(name: str, packed: Packed, stored: Entry | None) -> PackedEntry:
+    frames, values = packed.frames, math.prod(packed.shape)
+    if stored is None or stored.dtype != "U8" or len(stored.shape) != 1:
+        raise _damaged(f"it names {quoted(name)}, which the file does not hold as flat U8")
+    if packed.dtype not in WIDTHS:
+        raise _damaged(f"it gives {quoted(name)} the dtype {quoted(packed.dtype)}")
+    if len(frames) != -(-values // FRAME_VALUES) or sum(frames) != stored.nbytes:
+        raise _damaged(f"the frames of {quoted(name)} do not match its shape or its size")
+    in_last = values - (len(frames) - 1) * FRAME_VALUES
+    for sizes, count in ((frames[:-1], FRAME_VALUES), (frames[-1:], in_last)):
+        least = _least_bytes(count, WIDTHS[packed.dtype])
+        possible = range(least, least + _rounded(count, _BLOCK_VALUES) + 1, _ALIGNMENT)
+        if not all(map(possible.__contains__, set(sizes))):
+            raise _damaged(f"a frame of {quoted(name)} has an impossible size")
+    starts = tuple(itertools.accumulate(frames, initial=0))
+    return PackedEntry(packed.dtype, packed.shape, stored.data_offsets, tuple(frames), starts)
+
+
+def _least_bytes(values: int, width: int) -> int:
+    """Of a frame without escapes. A block keeps 3 bits in place of each value's exponent."""
+    blocks = -(-values // _BLOCK_VALUES)
+    return _rounded(8 + 4 * blocks, _ALIGNMENT) + blocks * _BLOCK_VALUES * (8 * width - 5) // 8
+
+
+def _rounded(number: int, step: int) -> int:
+    return -(-number // step) * step
+
+
+def _damaged(cause: str) -> InvalidRecordError:
+    return InvalidRecordError(
+        f"its record of packed tensors, {PACKING_KEY}, is not valid: {cause}. The file is damaged, "
+        "or was edited by a program that does not know packing."
+    )

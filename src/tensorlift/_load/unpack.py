@@ -1,0 +1,79 @@
+"""Copies of packed tensors: a step's frames land in a slab, and are unpacked from there.
+
+That happens on the GPU where the tensors are on one, while the pump copies the following steps.
+"""
+
+from tensorlift._codec import Codec, Unpacking
+from tensorlift._frameworks import Device, Tensor
+from tensorlift._load.finish import Outputs, allocate
+from tensorlift._load.plan import LoadPlan, Read, Step
+from tensorlift._load.scratch import Slab, Slabs, new_slab
+from tensorlift._plan.unpacking import SPAN_BYTES, Span
+from tensorlift._pump import CopyTable, prefer_huge_pages
+
+
+class PackedCopies:
+    def __init__(self, plan: LoadPlan, outputs: Outputs, slabs: Slabs) -> None:
+        self._outputs, self._slabs = outputs, slabs
+        self._codec = Codec(plan.settings.io)
+        self._tensors: dict[Read, tuple[Tensor, int, int]] = {}  # Those that wait for spans.
+        self._buffers: dict[Device, Slab] = {}
+
+    def begin(self, step: Step) -> CopyTable | None:
+        if not (slab := self._slabs.take(step)):
+            return None
+        table, start = step.new_table(slab.device.stream()), 0
+        for read, span in zip(step.reads, step.spans, strict=True):
+            if span is read.spans[0]:
+                _, address, capacity = self._tensors[read] = allocate(read)
+                if read.straight and step.gpu is None and not read.into:
+                    prefer_huge_pages(address, capacity)
+            table.add(
+                read.shard.header.data_start + read.entry.data_offsets[0] + span.frames.offset,
+                span.frames.nbytes,
+                slab.address,
+                slab.nbytes,
+                owner=slab.content,
+                start=start,
+                tensor_name=read.name,
+            )
+            start += span.frames.nbytes
+        return table
+
+    def end(self, step: Step, table: CopyTable) -> list[tuple[Read, Tensor]]:
+        slab, in_place, filled = self._slabs.oldest(), [], []
+        for read, span, row in zip(step.reads, step.spans, table.rows, strict=True):
+            tensor, address, capacity = self._tensors[read]
+            source = slab.address + row.start
+            if read.straight:
+                target, room = address + span.position, capacity - span.position
+                in_place.append(Unpacking(read.name, span.frames, source, target, room))
+                if read.into:
+                    self._outputs.unreliable.add(read)
+            else:
+                self._through_buffer(step, read, span, source, slab.device)
+            if span is read.spans[-1]:
+                filled.append((read, tensor))
+                del self._tensors[read]
+        self._unpack(step, in_place, slab.device)
+        self._slabs.free_oldest()
+        return filled
+
+    def _through_buffer(
+        self, step: Step, read: Read, span: Span, source: int, device: Device
+    ) -> None:
+        """The kernel and the framework's copies share a stream, so one buffer serves them all."""
+        frames, buffer = span.frames, self._buffers.get(device)
+        needed = (frames.last - frames.first) * frames.width
+        if not buffer or buffer.nbytes < needed:
+            size = SPAN_BYTES if buffer else needed
+            buffer = self._buffers[device] = new_slab(device, size, read)
+        work = Unpacking(read.name, frames, source, buffer.address, buffer.nbytes)
+        self._unpack(step, [work], device)
+        values = device.strided(buffer.content, (*span.shape, frames.width), (*span.strides, 1))
+        self._outputs.write(read, self._tensors[read][0], span.window, values)
+
+    def _unpack(self, step: Step, work: list[Unpacking], device: Device) -> None:
+        source = step.reads[0].shard.source
+        source.check_unchanged()  # Or a file that is being overwritten would pass for damaged.
+        self._codec.unpack(source.name, work, step.gpu, device.stream())
