@@ -18,8 +18,8 @@ from tensorlift._frameworks.numpy import numpy_dtype
 Shapes = dict[str, tuple[int, ...]]
 
 _BLOCK_WORDS = 2 << 20
-# Clears the top exponent bit of four bf16 values, which leaves each finite and below 2.
-_FINITE = np.uint64(0xBFFF_BFFF_BFFF_BFFF)
+# Of four bf16 values. Their exponents stay those of a normal distribution, as in trained weights.
+_SIGNS_AND_MANTISSAS = np.uint64(0x807F_807F_807F_807F)
 _FLUX = {"_class_name": "FluxTransformer2DModel", "num_layers": 8, "num_single_layers": 8}
 
 
@@ -99,7 +99,8 @@ def total_bytes(shapes: Shapes) -> int:
 
 
 def write_checkpoint(shapes: Shapes, folder: Path) -> None:
-    pool = np.random.default_rng(0).bit_generator.random_raw(_BLOCK_WORDS) & _FINITE
+    normal = 0.02 * np.random.default_rng(0).standard_normal(4 * _BLOCK_WORDS, np.float32)
+    pool = normal.astype(numpy_dtype("BF16")).view(np.uint64)
     declared = {name: ("BF16", shape) for name, shape in shapes.items()}
     config = _config_of(shapes)
     stem = "diffusion_pytorch_model" if config is _FLUX else "model"
@@ -112,6 +113,13 @@ def write_checkpoint(shapes: Shapes, folder: Path) -> None:
             list(threads.map(write, itertools.count(), shapes))
     if config:
         (folder / "config.json").write_text(json.dumps(config))
+
+
+def write_packed(files: list[str], folder: str) -> list[str]:
+    """Returns the files of the copy."""
+    load_file = importlib.import_module("tensorlift.torch").load_file
+    tensorlift.save({k: v for file in files for k, v in load_file(file).items()}, folder, pack=True)
+    return sorted(map(str, Path(folder).glob("*.safetensors")))
 
 
 def _config_of(shapes: Shapes) -> dict[str, Any] | None:
@@ -150,5 +158,6 @@ def _random_values(shape: tuple[int, ...], pool: NDArray[np.uint64], seed: int) 
     for start in range(0, len(words), len(pool)):
         # A fresh key makes every block differ, much faster than fresh random values would.
         block = words[start : start + len(pool)]
-        np.bitwise_xor(pool[: len(block)], np.uint64(keys.random_raw()) & _FINITE, out=block)
+        key = np.uint64(keys.random_raw()) & _SIGNS_AND_MANTISSAS
+        np.bitwise_xor(pool[: len(block)], key, out=block)
     return words.view(numpy_dtype("BF16")).reshape(shape)

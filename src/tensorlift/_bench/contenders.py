@@ -27,6 +27,7 @@ class Task:
     count: int = 1  # Of the tensors.
     cpus: int | None = None  # For the timed run. None leaves it all that there are.
     load_seconds: float = 0  # What the last plain load of this job took.
+    packed: list[str] = field(default_factory=list)  # The files of a packed copy.
     environment: Mapping[str, str] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)  # From a contender's `prepare`.
 
@@ -97,6 +98,10 @@ def _load(task: Task, verify: bool = False, direct: bool | None = None) -> Tenso
     return tensorlift.load(task.location, device=task.device, verify=verify, io=io)
 
 
+def _load_packed(task: Task, direct: bool | None = None) -> Tensors:
+    return tensorlift.load(task.packed, device=task.device, io=tensorlift.IO(direct=direct))
+
+
 LINK = Contender("link", "pinned copy", _link_seconds, checked=False)
 ALLOCATION = Contender("torch.empty", "no copy", allocate_only, checked=False)
 DISK = [
@@ -106,6 +111,10 @@ DISK = [
 LOAD = Contender("tensorlift.load", "", _load)
 VERIFY = Contender("tensorlift.load", "verify", partial(_load, verify=True))
 RING = Contender("tensorlift.load", "direct=False", partial(_load, direct=False))
+PACKED = [
+    Contender("tensorlift.load", "packed", _load_packed),
+    Contender("tensorlift.load", "packed, direct=False", partial(_load_packed, direct=False)),
+]
 LOAD_AGAIN = Contender("tensorlift.load in the next process", "", _load)
 LOAD_FILE = Contender("tensorlift load_file", "", partial(by_load_file, tensorlift.torch))
 GET_TENSOR = Contender("tensorlift get_tensor", "", _by_get_tensor)

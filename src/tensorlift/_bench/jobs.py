@@ -49,6 +49,12 @@ def make_job(name: str, gpu: bool) -> Job:
             )
         case "s3-ranks":
             return from_s3("every rank loads all, from S3", contenders=remote.TOGETHER, latency=0)
+        case "packed":
+            field = [*link, ours.LOAD, *ours.PACKED[: 1 + gpu]]
+            return cached(f"plain and packed, cached, to {place}", contenders=field)
+        case "packed-cold":
+            field = [ours.LOAD, ours.PACKED[0]]
+            return Job(name, f"plain and packed, not cached, to {place}", device, "cold", field)
         case "save":
             return cached(f"saving from {place}", contenders=SAVERS, makes="nothing")
         case "rows" | "columns":

@@ -84,6 +84,16 @@ def run_benchmark(
             files = list(checkpoint.files)
             has_checksums = all(CHECKSUM_KEY in (it or {}) for it in checkpoint.files.values())
             nbytes = sum(info.nbytes for info in checkpoint.values())
+            if any(info.stored_nbytes != info.nbytes for info in checkpoint.values()):
+                raise ValueError(
+                    "the benchmark takes a plain checkpoint; --job packed packs a copy"
+                )
+        packed = []
+        if any(job.name.startswith("packed") for job, _ in fields):
+            announce("writing a packed copy")
+            packed = checkpoints.write_packed(
+                files, servers.enter_context(_scratch_folder(scratch))
+            )
         announce("reading the bytes that every loader must produce")
         expected = expected_of_files(
             files, "cuda" if gpu else "cpu", {job.cut for job, _ in fields}
@@ -100,7 +110,16 @@ def run_benchmark(
                 writes = "save" in job.name or job.cache == "s3"
                 output = held.enter_context(_scratch_folder(scratch)) if writes else ""
                 task, relay = (
-                    Task(location, files, job.device, kept, output, len(digests), count),
+                    Task(
+                        location,
+                        files,
+                        job.device,
+                        kept,
+                        output,
+                        len(digests),
+                        count,
+                        packed=packed,
+                    ),
                     None,
                 )
                 if job.cache == "s3":

@@ -26,6 +26,8 @@ class JobName(StrEnum):
     HOST = "host"
     COLD = "cold"
     SMALL_PAGES = "small-pages"
+    PACKED = "packed"
+    PACKED_COLD = "packed-cold"
     SAVE = "save"
     ROWS = "rows"
     COLUMNS = "columns"
