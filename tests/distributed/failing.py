@@ -71,7 +71,7 @@ def wait_for(file):
 
 def opening_after(wait):
     real = distributed.resolve
-    return mock.patch.object(distributed, "resolve", lambda *it: (wait(), real(*it))[1])
+    return mock.patch.object(distributed, "resolve", lambda *a, **k: (wait(), real(*a, **k))[1])
 
 
 def blind_during(wait):

@@ -19,7 +19,7 @@ class FakeTorchCuda:
         self.gpu = gpu
         self._side_streams = {}  # From a pool, as in torch: each keeps a thread for good.
 
-    def Stream(self, ordinal):  # noqa: N802
+    def Stream(self, ordinal, priority):  # noqa: N802
         if ordinal not in self._side_streams:
             handle = self.gpu.driver.fake_new_stream(ordinal)
             self._side_streams[ordinal] = Stream(self.gpu, ordinal, handle)
@@ -47,7 +47,7 @@ class FakeTorchCuda:
 class Stream:
     def __init__(self, gpu, ordinal, handle):
         self._driver, self._ordinal = gpu.driver, ordinal
-        self.handle = ctypes.c_void_p(handle)
+        self.handle, self.cuda_stream = ctypes.c_void_p(handle), handle
 
     def __eq__(self, other):
         return self.handle.value == other.handle.value

@@ -29,10 +29,9 @@ def _resident(task: Task, model: Any) -> int:
     return 0
 
 
-def _ours(half: bool, host_bytes: int | None, task: Task, model: Any) -> int:
-    budget = task.nbytes // 2 if half else task.state["least_bytes"]
-    offload = tensorlift.offload(model, task.device, gpu_bytes=budget, host_bytes=host_bytes)
-    return offload.streamed_bytes
+def _ours(half: bool, task: Task, model: Any, **options: Any) -> int:
+    budget = task.nbytes // 2 if half else task.state["least_bytes"]["pack" in options]
+    return tensorlift.offload(model, task.device, gpu_bytes=budget, **options).streamed_bytes
 
 
 def _accelerate_all(task: Task, model: Any) -> None:
@@ -95,7 +94,8 @@ def _start(module: str, task: Task) -> None:
 def _prepare(set_up: _SetUp, task: Task) -> None:
     model = task.state["model"] = task.state["load"]()
     inputs = task.state["inputs"] = _inputs(model, task.device)
-    task.state["least_bytes"] = Manager({"": model}, open_device(task.device), None).least_bytes
+    managers = (Manager({"": model}, open_device(task.device), None, it) for it in (False, True))
+    task.state["least_bytes"] = [manager.least_bytes for manager in managers]
     details = task.state["details"] = {}
 
     def through_first_pass() -> None:
@@ -135,9 +135,11 @@ _BY_BLOCK = {"offload_type": "block_level", "num_blocks_per_group": 1}
 
 CONTENDERS = [
     _contender("resident", "", _resident),
-    _contender("tensorlift.offload", "least", partial(_ours, False, None)),
-    _contender("tensorlift.offload", "half", partial(_ours, True, None)),
-    _contender("tensorlift.offload", "unpinned half", partial(_ours, True, 0)),
+    _contender("tensorlift.offload", "least", partial(_ours, False)),
+    _contender("tensorlift.offload", "least, packed", partial(_ours, False, pack=True)),
+    _contender("tensorlift.offload", "half", partial(_ours, True)),
+    _contender("tensorlift.offload", "half, packed", partial(_ours, True, pack=True)),
+    _contender("tensorlift.offload", "unpinned half", partial(_ours, True, host_bytes=0)),
     _contender("diffusers", "leaf level", partial(_diffusers, _BY_LEAF), "diffusers.hooks"),
     _contender("diffusers", "block level", partial(_diffusers, _BY_BLOCK), "diffusers.hooks"),
     _contender("accelerate", "cpu_offload", _accelerate_all, "accelerate"),

@@ -15,6 +15,7 @@ def offload(
     *,
     gpu_bytes: int | None = None,
     host_bytes: int | None = None,
+    pack: bool = False,
 ) -> "Offload":
     """Makes a CPU model run on a GPU that need not hold it, for inference.
 
@@ -27,6 +28,7 @@ def offload(
             three quarters of what is free. 0 starts the model parked.
         host_bytes: The most host memory to pin. None takes up to half of what is available.
             Weights beyond it stay where they are, often in a mapped file.
+        pack: Pins bfloat16 and float32 weights in packed form, which crosses the link sooner.
     """
     import torch
 
@@ -44,7 +46,7 @@ def offload(
 
     from tensorlift._offload.manager import Manager
 
-    manager = Manager(components, opened, host_bytes)
+    manager = Manager(components, opened, host_bytes, pack)
     manager.resize(gpu_bytes)
     return Offload(manager, opened.name)
 

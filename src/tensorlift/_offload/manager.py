@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tensorlift._codec import kernel_runs_on
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.torch import streams
 from tensorlift._frameworks.torch.offloaded_model import OffloadedModel
@@ -13,9 +14,11 @@ from tensorlift._frameworks.torch.weights import (
     aligned,
     bytes_of,
     check_movable,
+    empty_bytes,
     find_units,
     plain_mode,
 )
+from tensorlift._offload.packed import PackedUnit, staging_bytes
 from tensorlift._offload.schedule import least_budget, place
 from tensorlift._offload.sources import InPlace, pin_units
 from tensorlift._offload.streamer import Streamer
@@ -30,13 +33,18 @@ _REMOVED = "this tensor belongs to an offload that has been removed. Take it fro
 
 class Manager:
     def __init__(
-        self, components: Mapping[str, Any], gpu: adapter.TorchDevice, host_bytes: int | None
+        self,
+        components: Mapping[str, Any],
+        gpu: adapter.TorchDevice,
+        host_bytes: int | None,
+        pack: bool = False,
     ) -> None:
         """Changes nothing in the model yet."""
         check_movable(components)
         with plain_mode():
             self._units = units = find_units(components)
         self._gpu, self._host_bytes = gpu, host_bytes
+        self._staging_bytes = staging_bytes(units) if pack and kernel_runs_on(gpu.ordinal) else 0
         self._model = OffloadedModel(components, units, gpu)
         experts = {number for number, unit in enumerate(units) if _is_expert(unit)}
         self._streamer = Streamer(units, experts, gpu)
@@ -85,6 +93,7 @@ class Manager:
     def _arrange(self, budget: int, returning: bool) -> None:
         """What leaves the GPU goes first, so the weights never take more than the larger budget."""
         self._streamer.stop()
+        self._streamer.link.staging = None
         self.resident_bytes = self.streamed_bytes = 0
         if not budget:
             self._keep_only([])
@@ -101,6 +110,7 @@ class Manager:
         # A model that has been parked once is likely to come back often.
         self._pin(streamed + resident if returning else streamed)
         self._model.move_fixed(self._gpu)
+        self._streamer.link.staging = empty_bytes(self._gpu, self._staging_bytes)
         self._load([unit for unit in resident if unit.weights[0].on_gpu is None])
         self._model.swap_parameters(self._streamer)
         self._streamer.start(ring_bytes)
@@ -120,12 +130,24 @@ class Manager:
         sources, pinned, limit = self._streamer.sources, self.pinned_bytes, self._host_bytes
         if limit is None:
             limit = int((available_memory() + pinned) * _HOST_SHARE)
-        chosen = []
+        plain = []
         for unit in units:
-            if not sources[unit].pinned_bytes and pinned + unit.weight_bytes <= limit:
-                chosen.append(unit)
-                pinned += unit.weight_bytes
-        for unit, source in pin_units(chosen, self._gpu.ordinal):
+            # Measuring reads a unit, so one that cannot fit is left alone.
+            if sources[unit].pinned_bytes or pinned + unit.weight_bytes // 2 > limit:
+                continue
+            packed = PackedUnit(unit) if self._staging_bytes else None
+            if not (packed and packed.shrinks):
+                if pinned + unit.weight_bytes <= limit:
+                    plain.append(unit)
+                    pinned += unit.weight_bytes
+            elif pinned + packed.pinned_bytes <= limit:
+                try:
+                    packed.pin(self._gpu.ordinal)
+                except (MemoryError, OSError):
+                    break
+                sources[unit] = packed
+                pinned += packed.pinned_bytes
+        for unit, source in pin_units(plain, self._gpu.ordinal):
             sources[unit] = source
 
     def _load(self, units: Sequence[Unit]) -> None:
@@ -133,7 +155,7 @@ class Manager:
         link.stream.follow_caller()
         try:
             for unit in units:
-                loaded.update({it: self._gpu.empty_with_layout(it.host) for it in unit.weights})
+                loaded.update({it: self._gpu.empty_with_layout(it.layout) for it in unit.weights})
                 targets = [bytes_of(loaded[weight]) for weight in unit.weights]
                 arrivals.append(self._streamer.sources[unit].send(link, targets))
             for arrival in arrivals:
@@ -144,7 +166,7 @@ class Manager:
             weight.make_resident(tensor)
 
     def _fixed_bytes(self) -> int:
-        return sum(map(aligned, self._model.fixed_bytes()))
+        return self._staging_bytes + sum(map(aligned, self._model.fixed_bytes()))
 
     def _usual_budget(self) -> int:
         streams.release_cached_memory()

@@ -26,16 +26,17 @@ class Link:
 
     def __init__(self, gpu: Device, model_bytes: int) -> None:
         self.stream = CopyStream(gpu.ordinal)
-        self._gpu, self._model_bytes = gpu, model_bytes
+        self.gpu, self._model_bytes = gpu, model_bytes
+        self.staging: Tensor = None  # On the GPU, for packed bytes.
         self._run: MoveRun | None = None
 
     def pump(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Arrival:
         """Copies to each first tensor, from memory that is not pinned."""
-        if not self._run and not pump_reaches(self._gpu.ordinal, IO()):
+        if not self._run and not pump_reaches(self.gpu.ordinal, IO()):
             return self.stream.copy(pairs)
         run = self._run = self._run or MoveRun(IO(), self._model_bytes)
         moves = [Move(_span(source), _span(target), (source, target)) for target, source in pairs]
-        run.submit(moves, self._gpu)
+        run.submit(moves, self.gpu)
         tables = run.submitted
         return lambda: run.wait(run.pending_bytes, run.submitted - tables)
 

@@ -87,7 +87,8 @@ class OffloadedModel:
             with torch.inference_mode(successor.is_inference()):
                 successor.requires_grad_(held.requires_grad)
         if isinstance(held, Resident):
-            repoint(held, weight.host)  # Whoever still holds it must not hold the GPU's memory.
+            # Whoever still holds it must not hold the GPU's memory.
+            repoint(held, weight.host_if_any)
         return successor
 
     def _fixed(self) -> list[torch.Tensor]:

@@ -121,7 +121,7 @@ def parameter_for(weight: Weight, lender: Lender, device: torch.device) -> torch
     """What a model holds in place of the weight's own parameter. It comes frozen."""
     made: Any
     if weight.on_gpu is None:
-        made = StandIn(weight, lender, _layout_like(weight.host, 0, weight.nbytes), device)
+        made = StandIn(weight, lender, _layout_like(weight.layout, 0, weight.nbytes), device)
         made._is_param = True
     else:
         made = Resident(weight.on_gpu, requires_grad=False)
@@ -190,7 +190,7 @@ def _run(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
             result = func(*_map(real, args), **{key: _map(real, it) for key, it in kwargs.items()})
         for it in written:
             if id(it) in loans:
-                bytes_of(it._weight.host).copy_(loans[id(it)].memory)
+                it._weight.write_back(loans[id(it)].memory)
             elif not it.is_inference():
                 # Seen from here, torch does not count the writes of a `_foreach` operation.
                 torch.autograd.graph.increment_version(it)

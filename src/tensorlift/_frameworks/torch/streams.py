@@ -1,6 +1,7 @@
 """A side stream for copies from pinned memory, and the CUDA state that offloading looks at."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ class CopyStream:
 
     def __init__(self, gpu: int) -> None:
         self._gpu = gpu
-        self._copies = cuda.Stream(gpu)
+        self._copies = cuda.Stream(gpu, priority=-1)  # Unpacking must not wait for long kernels.
         self._compute = cuda.current_stream(gpu)
 
     def follow_caller(self) -> None:
@@ -29,11 +30,21 @@ class CopyStream:
 
     def copy(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Callable[[], None]:
         """Copies to each first tensor. The result makes the caller's stream wait for that."""
+        with self.queueing():
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
+        return self.arrival()
+
+    @contextmanager
+    def queueing(self) -> Iterator[int]:
+        """Makes this stream torch's current one, and gives its handle."""
         # Kernels that are already queued may still read what the targets hold now.
         self._copies.wait_stream(self._compute)
         with cuda.stream(self._copies):
-            for target, source in pairs:
-                target.copy_(source, non_blocking=True)
+            yield self._copies.cuda_stream
+
+    def arrival(self) -> Callable[[], None]:
+        """The result makes the caller's stream wait for all that has been queued here."""
         done = self._copies.record_event()
         return lambda: self._compute.wait_event(done)
 

@@ -1,6 +1,7 @@
 """The weights of a model that is to be offloaded: finding them, grouping them, and their bytes."""
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,10 @@ from tensorlift._text import quoted
 _ALIGNMENT = 512
 # One kernel of these reads the weights of several of their children.
 FUSED = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
+_LOST_WRITE = (
+    "a write into a parameter that was taken before offload(pack=True) had no effect, since that "
+    "parameter was empty. Take it from the model again."
+)
 
 
 def aligned(nbytes: int) -> int:
@@ -33,34 +38,73 @@ class Weight:
 
     def __init__(self, parameter: torch.Tensor, unit: int, offset: int) -> None:
         self.originals = [parameter]  # The model's own parameters, which are views of `host`.
-        self.host = _alias(parameter) if parameter.is_inference() else parameter.detach()
+        # It is empty while the bytes exist only in packed form.
+        self.host_if_any = _alias(parameter) if parameter.is_inference() else parameter.detach()
+        self._unpack: Callable[[int], None] | None = None
+        self._released_version = 0
+        self.layout = torch.empty_strided(
+            parameter.shape, parameter.stride(), dtype=parameter.dtype, device="meta"
+        )
         self.nbytes = parameter.nbytes
         self.unit, self.offset = unit, offset
         self.on_gpu: torch.Tensor | None = None
         self._versions = (0, 0)  # Of both, when they last held the same values.
 
     @property
+    def host(self) -> torch.Tensor:
+        self.restore_host()
+        return self.host_if_any
+
+    @property
     def host_version(self) -> int:
-        return int(self.host._version)
+        return int(self.host_if_any._version)
 
     def move_host(self, memory: Any) -> None:
         """Lets go of the host tensor, whose bytes now lie at `offset` of a buffer."""
         host = self.host
         flat = torch.frombuffer(memory, dtype=host.dtype, count=host.numel(), offset=self.offset)
-        for tensor in (host, *self.originals):
-            repoint(tensor, flat.as_strided(host.shape, host.stride()))
+        self._point_at(flat.as_strided(host.shape, host.stride()))
+
+    def release_host(self, unpack: Callable[[int], None]) -> None:
+        """Lets go of the host tensor until it is needed. `unpack` writes its bytes to an address.
+
+        Memory that torch did not allocate stays, since a mapped file costs nothing.
+        """
+        if self.host.untyped_storage().resizable():
+            self._point_at(self.host.new_empty(0))
+            self._unpack, self._released_version = unpack, self.host_version
+
+    def restore_host(self) -> None:
+        if not (unpack := self._unpack):
+            return
+        with plain_mode():
+            host = adapter.open_device("cpu").empty_with_layout(self.layout)
+            unpack(host.data_ptr())
+            self._point_at(host)
+        self._unpack = None
+        if self.host_version != self._released_version:
+            warnings.warn(_LOST_WRITE, RuntimeWarning, stacklevel=2)
+
+    def _point_at(self, host: torch.Tensor) -> None:
+        for tensor in (self.host_if_any, *self.originals):
+            repoint(tensor, host)
 
     def make_resident(self, on_gpu: torch.Tensor) -> None:
         self.on_gpu = on_gpu
-        self._versions = (self.host._version, on_gpu._version)
+        self._versions = (self.host_version, on_gpu._version)
+
+    def write_back(self, on_gpu: torch.Tensor) -> None:
+        """Takes new bytes. Within a dispatch, torch would not count the write by itself."""
+        bytes_of(self.host).copy_(on_gpu)
+        torch.autograd.graph.increment_version(self.host)
 
     def reconcile(self, *, to_host: bool) -> None:
         """Carries a write into a resident weight over to its other copy."""
         if self.on_gpu is None:
             return
         if to_host and self.on_gpu._version != self._versions[1]:
-            bytes_of(self.host).copy_(bytes_of(self.on_gpu))
-        elif not to_host and self.host._version != self._versions[0]:
+            self.write_back(bytes_of(self.on_gpu))
+        elif not to_host and self.host_version != self._versions[0]:
             bytes_of(self.on_gpu).copy_(bytes_of(self.host))
         else:
             return
@@ -147,6 +191,10 @@ def find_units(components: Mapping[str, torch.nn.Module]) -> list[Unit]:
 def bytes_of(dense: torch.Tensor) -> torch.Tensor:
     """A flat view, in the order of memory."""
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def bytes_over(memory: Any) -> torch.Tensor:
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def empty_bytes(device: adapter.TorchDevice, nbytes: int) -> torch.Tensor:

@@ -1,0 +1,127 @@
+"""`pack=True`: units that wait in pinned memory packed, and are unpacked on the GPU.
+
+Frames cross the link into one staging buffer, a span at a time. The copies and the kernels share a
+stream, so the next span cannot overwrite one that is still being unpacked.
+"""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from tensorlift._codec import Codec, Unpacking
+from tensorlift._format.dtypes import DTYPES
+from tensorlift._format.packing import WIDTHS, Frames, Packed, may_shrink, worth_packing
+from tensorlift._frameworks import Tensor, name_of_dtype
+from tensorlift._frameworks.torch.weights import Unit, Weight, aligned, bytes_over
+from tensorlift._offload.sources import Arrival, InPlace, Link
+from tensorlift._os.memory import allocate
+from tensorlift._pump import IO
+from tensorlift._pump.pinned import Pin
+
+_SPAN_BYTES = 32 << 20  # Of values. Whole frames, of either width.
+_WHERE = "<offloaded model>"
+_CODES = {DTYPES[code].name: code for code in WIDTHS}
+
+
+def staging_bytes(units: Sequence[Unit]) -> int:
+    """Enough for any span, since one that does not shrink is sent as it is."""
+    sizes = (it.nbytes for unit in units for it in unit.weights if _code_of(it))
+    return aligned(min(_SPAN_BYTES, max(sizes, default=0)))
+
+
+class _Span(NamedTuple):
+    """A part of a weight."""
+
+    start: int  # In the weight's own bytes.
+    nbytes: int
+    frames: Frames | None  # None where it is kept as it is.
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.frames.nbytes if self.frames else self.nbytes
+
+
+_Stored = list[tuple[_Span, Tensor]]  # The spans of one weight, each with its pinned bytes.
+
+
+class PackedUnit:
+    """A `Source`. Making one measures the unit, and `pin` then packs it."""
+
+    def __init__(self, unit: Unit) -> None:
+        self._unit, self._codec = unit, Codec(IO())
+        self._spans = [list(self._measure(weight)) for weight in unit.weights]
+        spans = [span for spans in self._spans for span in spans]
+        self.shrinks = any(span.frames for span in spans)
+        self.pinned_bytes = sum(aligned(span.stored_bytes) for span in spans)
+
+    def pin(self, gpu: int) -> None:
+        """Raises MemoryError or OSError where the system refuses, and then changes nothing."""
+        memory = allocate(self.pinned_bytes, huge_pages=True)
+        free, weights = bytes_over(memory), self._unit.weights
+        self._versions = [weight.host_version for weight in weights]
+        self._stored: list[_Stored] = [[] for _ in weights]
+        for weight, spans, stored in zip(weights, self._spans, self._stored, strict=True):
+            for span in spans:
+                stored.append((span, free[: span.stored_bytes]))
+                self._pack(weight, *stored[-1])
+                free = free[aligned(span.stored_bytes) :]
+        self._pin = Pin(memory, gpu)
+        for weight, stored in zip(weights, self._stored, strict=True):
+            weight.release_host(partial(_unpack_on_host, self._codec, stored))
+
+    def send(self, link: Link, targets: Sequence[Tensor]) -> Arrival:
+        if self._versions != [weight.host_version for weight in self._unit.weights]:
+            return InPlace(self._unit).send(link, targets)  # The packed copy is out of date.
+        with link.stream.queueing() as stream:
+            for target, stored in zip(targets, self._stored, strict=True):
+                for span, source in stored:
+                    part = target[span.start : span.start + span.nbytes]
+                    landing = link.staging[: len(source)] if span.frames else part
+                    landing.copy_(source, non_blocking=True)
+                    work = _unpacking(span, landing.data_ptr(), part.data_ptr())
+                    self._codec.unpack(_WHERE, work, link.gpu.ordinal, stream, wait=False)
+        return link.stream.arrival()
+
+    def close(self) -> None:
+        for weight in self._unit.weights:
+            weight.restore_host()
+        self._pin.close()
+
+    def _measure(self, weight: Weight) -> Iterator[_Span]:
+        code, width = _code_of(weight), weight.layout.itemsize
+        for start in range(0, weight.nbytes, _SPAN_BYTES):
+            nbytes, frames = min(_SPAN_BYTES, weight.nbytes - start), None
+            if code:
+                values = nbytes // width
+                sizes = self._codec.measure(weight.host.data_ptr() + start, nbytes, width)
+                if worth_packing("", Packed(code, (values,), sizes)):
+                    frames = Frames(0, sum(sizes), sizes, values, width, 0, values)
+            yield _Span(start, nbytes, frames)
+
+    def _pack(self, weight: Weight, span: _Span, target: Tensor) -> None:
+        source, frames = weight.host.data_ptr() + span.start, span.frames
+        if not frames:
+            ctypes.memmove(target.data_ptr(), source, span.nbytes)
+        elif not self._codec.pack(
+            source, span.nbytes, frames.width, frames.sizes, target.data_ptr(), len(target)
+        ):
+            raise RuntimeError(f"a weight of {self._unit.path!r} changed while it was being packed")
+
+
+def _code_of(weight: Weight) -> str | None:
+    """Its dtype's code, where packing may pay."""
+    code = _CODES.get(name_of_dtype(weight.layout.dtype))
+    return code if code and may_shrink(code, weight.layout.shape) else None
+
+
+def _unpacking(span: _Span, source: int, target: int) -> list[Unpacking]:
+    return [Unpacking("", span.frames, source, target, span.nbytes)] if span.frames else []
+
+
+def _unpack_on_host(codec: Codec, stored: _Stored, target: int) -> None:
+    for span, source in stored:
+        if span.frames:
+            codec.unpack(_WHERE, _unpacking(span, source.data_ptr(), target + span.start))
+        else:
+            ctypes.memmove(target + span.start, source.data_ptr(), span.nbytes)
