@@ -1,33 +1,29 @@
-import contextlib
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 import tensorlift
+from tensorlift._pump import _native, address_of
 
 
 @pytest.fixture(autouse=True)
 def pinning(monkeypatch):
-    """What torch has pinned. Calls reach the real runtime where there is one."""
+    """What the driver has pinned for snapshots. It refuses more than `allowed` ranges."""
     seen = SimpleNamespace(ranges={}, calls=0, allowed=None)
-    real = torch.cuda.cudart() if torch.cuda.is_available() else None
+    real_pin, real_unpin = _native.pin, _native.unpin
 
-    def register(address, size, flags):
+    def pin(memory, gpu):
         seen.calls += 1
-        if seen.allowed is not None and len(seen.ranges) >= seen.allowed:
-            return real.cudaHostRegister(0, size, flags) if real else 2  # It refuses that.
-        seen.ranges[address] = size
-        return real.cudaHostRegister(address, size, flags) if real else 0
+        refused = seen.allowed is not None and len(seen.ranges) >= seen.allowed
+        real_pin(memory, 999 if refused else gpu)
+        seen.ranges[address_of(memory)] = len(memory)
 
-    def unregister(address):
-        del seen.ranges[address]
-        return real.cudaHostUnregister(address) if real else 0
+    def unpin(memory, gpu):
+        del seen.ranges[address_of(memory)]
+        real_unpin(memory, gpu)
 
-    runtime = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=unregister)
-    monkeypatch.setattr("tensorlift._frameworks.torch.pinned._runtime", lambda: runtime)
-    if not real:
-        monkeypatch.setattr(torch.cuda, "device", lambda gpu: contextlib.nullcontext())
+    monkeypatch.setattr(_native, "pin", pin)
+    monkeypatch.setattr(_native, "unpin", unpin)
     yield seen
     tensorlift.release()
     assert not seen.ranges

@@ -13,8 +13,8 @@ from support.states import assert_same_tree
 
 import tensorlift
 from tensorlift import load_state, save_state
-from tensorlift._frameworks.torch import pinned
 from tensorlift._os import memory
+from tensorlift._save import pinned
 from tensorlift._save.copier import Copier
 
 
@@ -90,6 +90,15 @@ def test_later_saves_go_straight_into_pinned_memory(
     assert (len(snapshots), pinning.calls, through_ring) == (1, 4, set())
     tensorlift.release()
     assert (snapshots[0](), pinning.ranges) == (None, {})
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_child_leaves_the_pinned_snapshot_alone(put, pinning, tmp_path):
+    save_and_check(state := new_state(put), tmp_path)
+    if not (child := os.fork()):
+        os._exit(len(pinning.ranges))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == len(pinning.ranges) == 1
+    save_and_check(state, tmp_path)
 
 
 @pytest.mark.parametrize("windows", [0, 3])

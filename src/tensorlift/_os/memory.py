@@ -17,10 +17,10 @@ def allocate(nbytes: int, *, huge_pages: bool = False, populate: bool = False) -
     return memory
 
 
-def withhold_from_children(memory: mmap.mmap) -> None:
-    """A fork would copy its pages, at once if they are pinned and else when they are written."""
-    memory.madvise(mmap.MADV_DONTFORK)
-    _withheld.add(memory)
+def share_with_children(memory: mmap.mmap, shared: bool) -> None:
+    """A fork copies the pages that it gets, at once if they are pinned and else when written."""
+    memory.madvise(mmap.MADV_DOFORK if shared else mmap.MADV_DONTFORK)
+    (_withheld.discard if shared else _withheld.add)(memory)
 
 
 def _never_unmap_withheld() -> None:
@@ -30,11 +30,6 @@ def _never_unmap_withheld() -> None:
 
 
 os.register_at_fork(after_in_child=_never_unmap_withheld)
-
-
-def share_with_children(memory: mmap.mmap, shared: bool) -> None:
-    """Whether a forked child has this memory too."""
-    memory.madvise(mmap.MADV_DOFORK if shared else mmap.MADV_DONTFORK)
 
 
 def reset_peak_resident() -> int | None:

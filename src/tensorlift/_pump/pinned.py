@@ -2,29 +2,35 @@
 
 import contextlib
 import mmap
+import os
 import weakref
 
 from tensorlift._os.memory import share_with_children
 from tensorlift._pump import _native
 
+_WHOLE = slice(None)
+
 
 class Pin:
     """Keeps memory pinned until it is closed or dropped. No copy may be under way by then."""
 
-    def __init__(self, memory: mmap.mmap, gpu: int) -> None:
-        """Raises MemoryError where the driver refuses."""
+    def __init__(self, memory: mmap.mmap, gpu: int, part: slice = _WHOLE) -> None:
+        """Raises MemoryError where the driver refuses. The parts of one memory close together."""
+        view = memoryview(memory)[part]
+        try:
+            _native.pin(view, gpu)
+        except _native.Failure as failure:
+            raise MemoryError(f"cannot pin {len(view):,} bytes: {failure.args[1]}") from None
         # A fork would otherwise copy the pages, or move them under a transfer.
         share_with_children(memory, False)
-        try:
-            _native.pin(memory, gpu)
-        except _native.Failure as failure:
-            raise MemoryError(f"cannot pin {len(memory):,} bytes: {failure.args[1]}") from None
-        self.close = weakref.finalize(self, _unpin, memory, gpu)
+        self.close = weakref.finalize(self, _unpin, memory, view, gpu, os.getpid())
         self.close.atexit = False
 
 
-def _unpin(memory: mmap.mmap, gpu: int) -> None:
+def _unpin(memory: mmap.mmap, view: memoryview, gpu: int, owner: int) -> None:
+    if os.getpid() != owner:
+        return  # A forked child has neither the memory nor a usable driver.
     # This fails only once CUDA itself has, and the memory must stay usable on the CPU.
     with contextlib.suppress(_native.Failure):
-        _native.unpin(memory, gpu)
+        _native.unpin(view, gpu)
     share_with_children(memory, True)

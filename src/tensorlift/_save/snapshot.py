@@ -7,7 +7,8 @@ Memory that is to be reused is therefore pinned afterwards, and the GPU then wri
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from mmap import mmap
+from typing import TYPE_CHECKING, cast
 
 from tensorlift._frameworks import Block, Outgoing
 from tensorlift._os import memory
@@ -19,7 +20,7 @@ from tensorlift._text import printable
 from tensorlift.errors import TransferError, _both
 
 if TYPE_CHECKING:
-    from tensorlift._frameworks.torch.pinned import PinnedMemory
+    from tensorlift._save.pinned import PinnedMemory
 
 # As on the GPU, so that both ends of a copy are aligned. A file's offsets are not.
 _ALIGNMENT = 512
@@ -39,7 +40,7 @@ class Snapshot:
         self.nbytes, self._location = nbytes, location
         self.tensors: dict[str, Outgoing] = {}  # The copies.
         mapping = memory.allocate(nbytes, huge_pages=True)
-        memory.withhold_from_children(mapping)
+        memory.share_with_children(mapping, False)
         self._memory = memoryview(mapping)
         self._pinned: PinnedMemory | None = None
 
@@ -71,10 +72,9 @@ class Snapshot:
         if report:
             report(sum(tensor.spec.nbytes for tensor in tensors.values()))
         if pin and not pinned and torch_gpu is not None:
-            from tensorlift._frameworks.torch.pinned import PinnedMemory
+            from tensorlift._save.pinned import PinnedMemory
 
-            self._pinned = PinnedMemory(self._memory, torch_gpu)
-            self._pinned.pin()
+            self._pinned = PinnedMemory(cast(mmap, self._memory.obj), torch_gpu)
 
     def close(self) -> None:
         self.tensors.clear()
