@@ -214,6 +214,32 @@ def test_write_through_a_parameter_from_before_is_seen(cuda):
         same_bits(model(x), expected(x))
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("pack", [False, True])
+def test_write_into_weights_that_were_cut_from_one_tensor(cuda, pack):
+    """Such parameters come from a checkpoint with fused projections, and share a write count."""
+    model, x = Stack(), inputs()
+    expected, fused = resident(model), torch.cat(list(model.parameters()))
+    for layer, part in zip(model.layers, fused.chunk(12), strict=True):
+        layer.weight = nn.Parameter(part)
+    with tensorlift.offload(model, cuda, gpu_bytes=8 * LAYER_BYTES, pack=pack):
+        for it in (model, expected):
+            it.load_state_dict(Stack(seed=5).state_dict())
+        same_bits(model(x), expected(x))
+    assert_same(model.state_dict(), expected.state_dict())
+
+
+def test_write_through_a_parameter_from_before_undoes_no_other(cuda):
+    model, x = Stack(count=2), inputs()
+    expected, fused = resident(model), torch.cat(list(model.parameters()))
+    for layer, part in zip(model.layers, fused.chunk(2), strict=True):
+        layer.weight = taken_before = nn.Parameter(part)
+    with tensorlift.offload(model, cuda, gpu_bytes=EVERYTHING):
+        for it in (model.layers[0].weight, taken_before, *expected.parameters()):
+            it.mul_(2)
+        same_bits(model(x), expected(x))
+
+
 def test_gradient_of_an_input_is_right_and_that_of_a_weight_is_refused(cuda):
     model, x = Stack(), inputs().requires_grad_()
     expected = resident(model)

@@ -1,14 +1,19 @@
 """Offloading with `pack=True`."""
 
 import weakref
+from unittest.mock import Mock
 
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from support.files import assert_same
 from support.offloading import EVERYTHING, LAYER_BYTES, Stack, inputs, resident, same_bits
 
 import tensorlift
 import tensorlift.torch
+from tensorlift._codec import Codec
+from tensorlift._frameworks.torch.weights import Weight
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -76,6 +81,91 @@ def test_writes_and_saves(cuda, tmp_path):
         tensorlift.save(model, tmp_path / "saved.safetensors")
     assert_same(tensorlift.load(tmp_path / "saved.safetensors"), expected.cpu().state_dict())
     assert_same(model.state_dict(), expected.state_dict())
+
+
+LAYERS = st.integers(0, 5)
+STEPS = st.one_of(
+    st.tuples(st.just("resize"), st.sampled_from([2, 4, 7])),
+    st.tuples(st.sampled_from(["park", "write", "write to state", "interrupt"]), LAYERS),
+)
+
+
+@settings(
+    max_examples=20,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(steps=st.lists(STEPS, max_size=8), host_layers=st.sampled_from([2, 9]))
+def test_any_steps_keep_the_model_right(cuda, steps, host_layers):
+    model, x = Stack(6), inputs()
+    expected = resident(model)
+    options = {"gpu_bytes": 3 * LAYER_BYTES, "host_bytes": host_layers * LAYER_BYTES, "pack": True}
+    with tensorlift.offload(model, cuda, **options) as offload:
+        for step, number in steps:
+            if step == "resize":
+                offload.resize(number * LAYER_BYTES)
+            elif step == "park":
+                offload.resize(0)
+                offload.resize((number + 2) * LAYER_BYTES)
+            elif step == "interrupt":
+                hook = Mock(side_effect=KeyboardInterrupt)
+                with (
+                    model.layers[number].register_forward_hook(hook),
+                    pytest.raises(KeyboardInterrupt),
+                ):
+                    model(x)
+            else:
+                for it in (model, expected):
+                    layer = it.layers[number]
+                    (layer.weight if step == "write" else layer.state_dict()["weight"]).neg_()
+            same_bits(model(x), expected(x))
+    assert_same(model.state_dict(), expected.cpu().state_dict())
+
+
+def test_resize_packs_written_weights_again(fake_gpu):
+    model, x = Stack().bfloat16(), inputs().bfloat16()
+    expected = resident(model)
+    with tensorlift.offload(model, "cuda", gpu_bytes=LAYER_BYTES, pack=True) as offload:
+        for it in (*model.parameters(), *expected.parameters()):
+            it.mul_(2)
+        offload.resize(LAYER_BYTES)
+        before = fake_gpu.count("copied_bytes")
+        same_bits(model(x), expected(x))
+        assert fake_gpu.count("copied_bytes") - before < 0.8 * offload.streamed_bytes
+    assert_same(model.state_dict(), expected.state_dict())
+
+
+def test_ctrl_c_while_an_original_is_freed_loses_nothing(cuda, monkeypatch):
+    model = Stack()
+    expected, real = Stack().state_dict(), Weight._point_at
+
+    def interrupted(weight, host):
+        real(weight, host)
+        if weight.unit == 3 and not host.numel():
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Weight, "_point_at", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tensorlift.offload(model, cuda, gpu_bytes=3 * LAYER_BYTES, pack=True)
+    assert_same(model.state_dict(), expected)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_remove_that_cannot_unpack_leaves_the_model_parked(cuda, monkeypatch, error):
+    model, x = Stack(), inputs()
+    expected = resident(model)
+    offload = tensorlift.offload(model, cuda, gpu_bytes=3 * LAYER_BYTES, pack=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(Codec, "unpack", Mock(side_effect=error))
+        with pytest.raises(error):
+            offload.remove()
+    assert_same(model.state_dict(), Stack().state_dict())
+    with pytest.raises(RuntimeError, match="parked"):
+        model(x)
+    offload.resize(3 * LAYER_BYTES)
+    same_bits(model(x), expected(x))
+    offload.remove()
 
 
 def test_mapped_weights_keep_their_mapping(cuda, tmp_path):

@@ -81,14 +81,16 @@ class Manager:
             self._budget = budget
 
     def remove(self) -> None:
+        """If it is interrupted, the model is parked."""
         with self._streamer.lock, plain_mode():
             self._arrange(0, returning=False)
+            self._budget = 0
+            # First, so that the model never holds a parameter that is still empty.
+            for unit in self._units:
+                self._unpin(unit)
             self._model.swap_parameters(None)
             self._model.remove_hooks()
             self._streamer.refusal = _REMOVED
-            for unit, source in self._streamer.sources.items():
-                source.close()
-                self._streamer.sources[unit] = InPlace(unit)
 
     def _arrange(self, budget: int, returning: bool) -> None:
         """What leaves the GPU goes first, so the weights never take more than the larger budget."""
@@ -127,7 +129,11 @@ class Manager:
 
     def _pin(self, units: Sequence[Unit]) -> None:
         """As many as `host_bytes` allows, the first ones first."""
-        sources, pinned, limit = self._streamer.sources, self.pinned_bytes, self._host_bytes
+        sources = self._streamer.sources
+        for unit in units:
+            if isinstance(source := sources[unit], PackedUnit) and source.is_outdated:
+                self._unpin(unit)
+        pinned, limit = self.pinned_bytes, self._host_bytes
         if limit is None:
             limit = int((available_memory() + pinned) * _HOST_SHARE)
         plain = []
@@ -149,6 +155,13 @@ class Manager:
                 pinned += packed.pinned_bytes
         for unit, source in pin_units(plain, self._gpu.ordinal):
             sources[unit] = source
+
+    def _unpin(self, unit: Unit) -> None:
+        """Leaves its weights in ordinary host tensors."""
+        for weight in unit.weights:
+            weight.restore_host()
+        source, self._streamer.sources[unit] = self._streamer.sources[unit], InPlace(unit)
+        source.close()
 
     def _load(self, units: Sequence[Unit]) -> None:
         link, loaded, arrivals = self._streamer.link, {}, []

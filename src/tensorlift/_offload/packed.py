@@ -70,9 +70,14 @@ class PackedUnit:
         for weight, stored in zip(weights, self._stored, strict=True):
             weight.release_host(partial(_unpack_on_host, self._codec, stored))
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a weight has been written to since it was packed."""
+        return self._versions != [weight.host_version for weight in self._unit.weights]
+
     def send(self, link: Link, targets: Sequence[Tensor]) -> Arrival:
-        if self._versions != [weight.host_version for weight in self._unit.weights]:
-            return InPlace(self._unit).send(link, targets)  # The packed copy is out of date.
+        if self.is_outdated:
+            return InPlace(self._unit).send(link, targets)
         with link.stream.queueing() as stream:
             for target, stored in zip(targets, self._stored, strict=True):
                 for span, source in stored:
@@ -84,8 +89,6 @@ class PackedUnit:
         return link.stream.arrival()
 
     def close(self) -> None:
-        for weight in self._unit.weights:
-            weight.restore_host()
         self._pin.close()
 
     def _measure(self, weight: Weight) -> Iterator[_Span]:

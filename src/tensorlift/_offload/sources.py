@@ -55,7 +55,7 @@ class Source(Protocol):
         """Starts to fill a flat tensor of bytes on the GPU for each of the unit's weights."""
 
     def close(self) -> None:
-        """Leaves the weights in ordinary host tensors."""
+        """Unpins its memory. No copy may be under way."""
 
 
 class InPlace:

@@ -1,5 +1,6 @@
 """The weights of a model that is to be offloaded: finding them, grouping them, and their bytes."""
 
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from tensorlift._text import quoted
 _ALIGNMENT = 512
 # One kernel of these reads the weights of several of their children.
 FUSED = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
+_VERSION = operator.attrgetter("_version")  # torch's count of the writes into a tensor.
 _LOST_WRITE = (
     "a write into a parameter that was taken before offload(pack=True) had no effect, since that "
     "parameter was empty. Take it from the model again."
@@ -37,9 +39,12 @@ class Weight:
     """The memory of a parameter: always in host memory, and also on the GPU while resident."""
 
     def __init__(self, parameter: torch.Tensor, unit: int, offset: int) -> None:
-        self.originals = [parameter]  # The model's own parameters, which are views of `host`.
-        # It is empty while the bytes exist only in packed form.
-        self.host_if_any = _alias(parameter) if parameter.is_inference() else parameter.detach()
+        # It is empty while the bytes exist only in packed form. It counts its own writes, since
+        # parameters that were cut from one tensor share their count.
+        self.host_if_any = _alias(parameter)
+        self.originals: list[torch.Tensor] = []  # The model's own parameters, views of `host`.
+        self._counted = [self.host_if_any]
+        self.add_original(parameter)
         self._unpack: Callable[[int], None] | None = None
         self._released_version = 0
         self.layout = torch.empty_strided(
@@ -50,6 +55,11 @@ class Weight:
         self.on_gpu: torch.Tensor | None = None
         self._versions = (0, 0)  # Of both, when they last held the same values.
 
+    def add_original(self, parameter: torch.Tensor) -> None:
+        self.originals.append(parameter)
+        if not parameter.is_inference():
+            self._counted.append(parameter)
+
     @property
     def host(self) -> torch.Tensor:
         self.restore_host()
@@ -57,7 +67,8 @@ class Weight:
 
     @property
     def host_version(self) -> int:
-        return int(self.host_if_any._version)
+        """Grows with each write into the host copy."""
+        return sum(map(_VERSION, self._counted))
 
     def move_host(self, memory: Any) -> None:
         """Lets go of the host tensor, whose bytes now lie at `offset` of a buffer."""
@@ -68,11 +79,12 @@ class Weight:
     def release_host(self, unpack: Callable[[int], None]) -> None:
         """Lets go of the host tensor until it is needed. `unpack` writes its bytes to an address.
 
-        Memory that torch did not allocate stays, since a mapped file costs nothing.
+        Memory that torch cannot resize stays. It is usually a mapped file, which costs nothing.
         """
         if self.host.untyped_storage().resizable():
-            self._point_at(self.host.new_empty(0))
+            # In this order, since freeing is slow enough for a Ctrl-C to land in it.
             self._unpack, self._released_version = unpack, self.host_version
+            self._point_at(self.host_if_any.new_empty(0))
 
     def restore_host(self) -> None:
         if not (unpack := self._unpack):
@@ -102,9 +114,11 @@ class Weight:
         """Carries a write into a resident weight over to its other copy."""
         if self.on_gpu is None:
             return
-        if to_host and self.on_gpu._version != self._versions[1]:
+        host_changed = self.host_version != self._versions[0]
+        # Where both have changed the GPU wins, since the host may have counted a neighbour's write.
+        if (to_host or host_changed) and self.on_gpu._version != self._versions[1]:
             self.write_back(bytes_of(self.on_gpu))
-        elif not to_host and self.host_version != self._versions[0]:
+        elif host_changed and not to_host:
             bytes_of(self.on_gpu).copy_(bytes_of(self.host))
         else:
             return
@@ -178,7 +192,7 @@ def find_units(components: Mapping[str, torch.nn.Module]) -> list[Unit]:
             for it in module.parameters(recurse=isinstance(module, FUSED)):
                 view = (it.data_ptr(), it.dtype, it.shape, it.stride())
                 if view in by_view:
-                    by_view[view].originals.append(it)
+                    by_view[view].add_original(it)
                 elif it.nbytes and is_bytes(it):
                     by_view[view] = weight = Weight(it, len(units), unit.nbytes)
                     unit.weights.append(weight)
