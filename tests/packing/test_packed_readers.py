@@ -143,6 +143,17 @@ def test_enable_gives_safetensors_the_real_tensors(packed_file, model):
     assert safetensors.torch.load_file(packed_file)["norm"].dtype == torch.uint8
 
 
+def test_enable_unpacks_a_file_that_was_read_into_memory(packed_file, model):
+    """That is how transformers and diffusers load with `disable_mmap=True`."""
+    content, plain = packed_file.read_bytes(), {"w": model["norm"]}
+    with tensorlift.enable():
+        assert_same(safetensors.torch.load(content), model)
+        assert_same(safetensors.torch.load(safetensors.torch.save(plain)), plain)
+        with pytest.raises(safetensors.SafetensorError, match="cut short"):
+            safetensors.torch.load(content[:-1])
+    assert safetensors.torch.load(content)["norm"].dtype == torch.uint8
+
+
 def test_bucket(s3, model, device):
     tensorlift.save(model, s3.url, pack=True, checksums=True, max_shard_bytes=2 << 20)
     assert_same(tensorlift.load(s3.url, device=device), model)

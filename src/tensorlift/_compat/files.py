@@ -18,6 +18,8 @@ from tensorlift._storage.tree import Shard
 from tensorlift._text import printable, quoted, without_secrets
 from tensorlift.errors import TransferError, _both
 
+_QUOTED_PACKING_KEY = f'"{PACKING_KEY}"'.encode()
+
 
 def open_file(filename: str | os.PathLike[str]) -> Shard:
     path = arguments.parse_filename(filename)
@@ -34,9 +36,17 @@ def is_packed_file(filename: Any) -> bool:
         if os.path.isfile(path := os.fspath(filename)):
             with open(path, "rb") as file:
                 length = int.from_bytes(file.read(LENGTH_BYTES), "little")
-                key = f'"{PACKING_KEY}"'.encode()
-                return length <= MAX_HEADER_BYTES and key in file.read(length)
+                return length <= MAX_HEADER_BYTES and _QUOTED_PACKING_KEY in file.read(length)
     return False
+
+
+def is_packed_content(data: object) -> bool:
+    """The same for a file's bytes."""
+    if not isinstance(data, bytes):
+        return False
+    length = int.from_bytes(data[:LENGTH_BYTES], "little")
+    end = LENGTH_BYTES + length
+    return length <= MAX_HEADER_BYTES and data.find(_QUOTED_PACKING_KEY, LENGTH_BYTES, end) >= 0
 
 
 def open_content(data: bytes) -> Shard:

@@ -5,15 +5,22 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-from tensorlift._compat.files import is_packed_file
+from tensorlift._compat import raw
+from tensorlift._compat.files import is_packed_content, is_packed_file
 from tensorlift._integrations.handles import IntegratedOpen, catchable, pumped_gpu
 from tensorlift._integrations.patches import Patches, check_version, seam
 
 
 def attach(module: ModuleType, patches: Patches) -> None:
-    """`load_file` opens its file with `safe_open`, and so needs no patch of its own."""
+    """`load_file` calls `safe_open` and `load` calls `deserialize`, so they need no patch."""
     check_version("safetensors", (0, 4, 3), (0, 10))
     reference: Any = seam(module, "safe_open")
+    parse = seam(module, "deserialize")
+
+    @functools.wraps(parse)
+    def deserialize(bytes: Any) -> Any:
+        ours = patches.active and is_packed_content(bytes)
+        return (catchable(raw.deserialize) if ours else parse)(bytes)
 
     class Either(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -33,6 +40,7 @@ def attach(module: ModuleType, patches: Patches) -> None:
 
     members = {"__doc__": reference.__doc__, "__module__": "safetensors"}
     patches.rebind(reference, Either("safe_open", (), members))
+    patches.rebind(parse, deserialize)
 
 
 def attach_saving(module: ModuleType, patches: Patches) -> None:
