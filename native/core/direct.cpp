@@ -16,8 +16,8 @@ constexpr std::size_t reads_for_a_verdict = 64, pins_for_a_verdict = 16;
 constexpr double windows_of_lead = 2;
 // Each call to pin has a fixed cost, which a shorter run does not repay.
 constexpr std::uint64_t least_window_bytes = 3 << 20;
-// The driver makes a copy of up to 64 KiB with the CPU, even from pinned memory. From a file that
-// has shrunk, that would raise SIGBUS.
+// The driver makes small copies with the CPU, even from pinned memory: version 580 one of 24 KiB,
+// though not one of 32. From a file that has shrunk, that would raise SIGBUS.
 constexpr std::uint64_t least_copy_bytes = 128 << 10;
 
 }  // namespace
