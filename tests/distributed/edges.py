@@ -105,8 +105,7 @@ def interrupt_on_entry_leaves_the_group_usable():
 
 def interrupt_while_files_open_stays_an_interrupt():
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    real = distributed.resolve
-    with mock.patch.object(distributed, "resolve", lambda *it: (time.sleep(0.01), real(*it))[1]):
+    with opening_after(lambda: time.sleep(0.01)):
         for method in (Requests.submit, distributed.result_of):
             for moment in itertools.count():
                 outcomes = [None, None]

@@ -419,11 +419,11 @@ def unfinished_collective_leaves_the_stream_free():
 
 def one_rank_dies():
     if RANK == 1:
-        distributed.resolve = lambda *_: os._exit(0)
+        distributed.resolve = lambda *_, **__: os._exit(0)
     if RANK == 2:  # It must not be taken for dead.
         blind_during(lambda: wait_for(FOLDER / "raised-0")).start()
     if RANK == 3:  # It is in a long read, and loses the store during the roll call.
-        distributed.resolve = lambda *_: time.sleep(100)
+        distributed.resolve = lambda *_, **__: time.sleep(100)
         asked = []
 
         def check(keys):

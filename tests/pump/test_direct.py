@@ -160,12 +160,13 @@ def test_verify_still_finds_damage(tmp_path, cuda):
 def test_load_larger_than_the_cap_goes_in_rounds(large_file, large, cuda, monkeypatch):
     monkeypatch.setattr(direct, "available_memory", lambda: 32 * MIB)
     take_peak_pinned_bytes()
-    loaded, direct_bytes = load(large_file, io=IO(direct=True, threads=1))
+    # With chunks this small, the ring never has enough queued to make a window needless.
+    loaded, direct_bytes = load(large_file, io=IO(direct=True, threads=1, chunk_bytes=64 << 10))
     assert_same(loaded, large)
     assert 0 < take_peak_pinned_bytes() <= 8 * MIB < direct_bytes
 
 
-def test_ring_carries_what_a_slow_link_lets_it(tmp_path, large, fake_gpu):
+def test_ring_and_windows_share_a_load(tmp_path, large, fake_gpu):
     tensors = {f"{name}.{copy}": it.clone() for name, it in large.items() for copy in range(4)}
     target = {name: fake_gpu.empty(it.shape, it.dtype) for name, it in tensors.items()}
     fake_gpu.slow_down(40_000)
@@ -173,7 +174,8 @@ def test_ring_carries_what_a_slow_link_lets_it(tmp_path, large, fake_gpu):
     with tensorlift.open(path, io=IO(direct=True, threads=4)) as checkpoint:
         checkpoint.load_into(target)
     assert_same(target, tensors)
-    assert 0 < checkpoint.report.direct_bytes < checkpoint.report.bytes_read / 2
+    # The split follows the machine, and so its load.
+    assert 0 < checkpoint.report.direct_bytes <= checkpoint.report.bytes_read - 8 * MIB
 
 
 @pytest.mark.parametrize("after", [0, 1])
@@ -214,8 +216,14 @@ def test_what_cannot_be_unpinned_keeps_its_addresses(large_file, fake_gpu, run_p
 
 
 def test_ctrl_c_leaves_nothing_pinned(large_file, fake_gpu):
-    fake_gpu.slow_down(200_000)
-    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    def interrupt_once_pinned():
+        deadline = time.monotonic() + 10
+        while not fake_gpu.count("peak_window_bytes") and time.monotonic() < deadline:
+            time.sleep(0.001)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    fake_gpu.slow_down(300_000)
+    threading.Thread(target=interrupt_once_pinned).start()
     with pytest.raises(KeyboardInterrupt):
         load(large_file)
     assert fake_gpu.count("peak_window_bytes") > 0
