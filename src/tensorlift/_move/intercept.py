@@ -1,7 +1,7 @@
 """Sending the copies that someone else's code makes to a GPU through the ring."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -45,17 +45,18 @@ class _Carrier:
 
 
 @contextmanager
-def ring_copies(*, deferred: bool) -> Iterator[None]:
+def ring_copies(*, deferred: bool) -> Iterator[Callable[[], None]]:
     """Inside it, this thread's `to`, `cuda` and `copy_` from the host to a GPU take the ring.
 
     `deferred` lets a copy finish later, though before any other torch call can touch its data.
     That is only safe around code that does not hand tensors to other threads or to extensions.
+    It yields a function that waits for the pending copies.
     """
     from tensorlift._frameworks.torch.copy_mode import RingCopies
 
     with closing(_Carrier(deferred)) as carrier:
         try:
             with RingCopies(carrier):
-                yield
+                yield carrier.wait
         finally:
             carrier.wait()
