@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from integrations.test_libraries import beside_ours
 
 SCRIPT = """

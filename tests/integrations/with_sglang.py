@@ -28,6 +28,11 @@ from sglang.srt.model_loader.weight_utils import RUNAI_STREAMER_TENSOR_ATTR  # n
 from sglang.srt.models import registry  # noqa: E402, F401 (once, before the fork)
 from sglang.srt.server_args import ServerArgs  # noqa: E402
 
+# With no GPU, SGLang takes a kernel from vLLM, which only running the model needs.
+sys.modules["vllm._custom_ops"] = MagicMock()
+# After a load it looks for LoRA layers, whose module would import the whole server.
+sys.modules["sglang.srt.lora.layers"] = MagicMock(BaseLayerWithLoRA=type("LoRA", (), {}))
+
 CPU = DeviceConfig("cpu")
 
 
