@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.18...4.0)
 project(tensorlift LANGUAGES CXX)
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  message(FATAL_ERROR "tensorlift builds on Linux only")
+  message(FATAL_ERROR "tensorlift's native module builds on Linux only")
 endif()
 
 set(CMAKE_CXX_STANDARD 17)

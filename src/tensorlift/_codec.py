@@ -4,12 +4,13 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorlift._format.packing import Frames
 from tensorlift._os.machine import cpus_beyond_binding, usable_cpus
-from tensorlift._pump import IO, _native
-from tensorlift._pump.native import _public_error
+from tensorlift._pump import IO
+from tensorlift._pump.compiled import NATIVE_PROBLEM, Failure, _native
+from tensorlift._pump.failures import public_error
 from tensorlift._pump.settings import pump_enabled
 from tensorlift._pump.table import Verb
 from tensorlift._text import printable, quoted
@@ -34,17 +35,24 @@ class Codec:
     def __init__(self, io: IO) -> None:
         threads = io.threads or min(_MOST_THREADS, usable_cpus())
         self._threads = (threads if pump_enabled(io) else 1, cpus_beyond_binding())
+        self._host = _native
+        if NATIVE_PROBLEM and not TYPE_CHECKING:
+            from tensorlift import _numpy_codec
+
+            self._host = _numpy_codec
 
     def measure(self, source: int, nbytes: int, width: int) -> list[int]:
         """The size of each frame that these values in host memory will make."""
-        return _native.measure_frames(source, nbytes // width, width, *self._threads)
+        return self._host.measure_frames(source, nbytes // width, width, *self._threads)
 
     def pack(
         self, source: int, nbytes: int, width: int, sizes: Sequence[int], target: int, capacity: int
     ) -> bool:
         """False where the values have changed since `measure` gave these sizes."""
         values = nbytes // width
-        return _native.pack_frames(source, values, width, sizes, target, capacity, *self._threads)
+        return self._host.pack_frames(
+            source, values, width, sizes, target, capacity, *self._threads
+        )
 
     def unpack(
         self,
@@ -64,7 +72,7 @@ class Codec:
         ]
         with _explaining("load", file):
             if gpu is None:
-                damaged = _native.unpack_on_host(runs, *self._threads)
+                damaged = self._host.unpack_on_host(runs, *self._threads)
             else:
                 damaged = _native.unpack_on_gpu(runs, gpu, stream, wait)
         if damaged is not None:
@@ -84,9 +92,11 @@ def changed_meanwhile(file: str, tensor_name: str) -> TransferError:
 @functools.cache
 def kernel_runs_on(gpu: int) -> bool:
     """Loads the kernel on first use, and warns once where that fails."""
+    if NATIVE_PROBLEM:
+        return False  # `pump_reaches` gives the one warning.
     try:
         _native.load_kernel(gpu)
-    except _native.Failure as failure:
+    except Failure as failure:
         message = f"tensorlift cannot unpack on this GPU ({failure.args[1]}), so the CPU does."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return False
@@ -97,5 +107,5 @@ def kernel_runs_on(gpu: int) -> bool:
 def _explaining(verb: Verb, file: str) -> Iterator[None]:
     try:
         yield
-    except _native.Failure as failure:
-        raise _public_error(failure, verb, file, "its packed tensors") from None
+    except Failure as failure:
+        raise public_error(failure, verb, file, "its packed tensors") from None

@@ -13,6 +13,7 @@ from contextlib import closing, contextmanager
 from tensorlift._frameworks import Device
 from tensorlift._os.machine import available_memory
 from tensorlift._pump import IO, DirectRoute
+from tensorlift._pump.compiled import NATIVE_PROBLEM
 
 LEAST_DIRECT_BYTES = 64 << 20
 
@@ -39,7 +40,7 @@ def direct_enabled(io: IO) -> bool:
 
 
 def _may_pin(io: IO, gpus: Collection[Device], nbytes: int) -> bool:
-    if not direct_enabled(io):
+    if NATIVE_PROBLEM or not direct_enabled(io):
         return False
     if io.direct:
         return True

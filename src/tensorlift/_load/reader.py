@@ -13,7 +13,7 @@ from tensorlift._load.prefetch import Prefetcher, stop_all
 from tensorlift._load.request import shape_on, warn_of_narrowing
 from tensorlift._load.run import LoadRun, direct_route_for
 from tensorlift._plan.regions import Region, region_of
-from tensorlift._pump import IO, CopyTable, DirectRoute, NativeJob
+from tensorlift._pump import IO, CopyTable, DirectRoute, PumpJob
 from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.tree import Shard
 from tensorlift.errors import TransferError
@@ -138,7 +138,7 @@ class TensorReader:
         access = settings.access[self.header]
         table = CopyTable("load", source.file, access, gpu, read.device.stream())
         offset, pattern = read.locate()
-        job, tensor = NativeJob(settings.pump, direct=direct), None
+        job, tensor = PumpJob(settings.pump, direct=direct), None
         try:
             tensor, address, capacity = allocate(read)
             table.add(

@@ -16,7 +16,7 @@ from tensorlift._load.scratch import ScratchCopies, Slabs
 from tensorlift._load.unpack import PackedCopies
 from tensorlift._load.verify import Verifier
 from tensorlift._progress import Reporter
-from tensorlift._pump import CopyTable, DirectRoute, InlineJob, Job, NativeJob
+from tensorlift._pump import CopyTable, DirectRoute, InlineJob, Job, PumpJob
 from tensorlift._storage.remote.job import RemoteJob
 
 
@@ -65,7 +65,7 @@ def open_job(settings: ReadSettings, checksums: bool, direct: DirectRoute | None
         return RemoteJob(settings.pump, checksums, settings.io)
     if settings.job == "inline":
         return InlineJob(checksums)
-    return NativeJob(settings.pump, checksums, direct)
+    return PumpJob(settings.pump, checksums, direct)
 
 
 def direct_route_for(plan: LoadPlan) -> AbstractContextManager[DirectRoute | None]:

@@ -4,9 +4,11 @@ import contextlib
 import errno
 import fcntl
 import os
+from collections.abc import Sequence
 
 _KERNEL_ENOTSUPP = 524  # It has no name outside the kernel, but Lustre and NFS let it through.
 NOT_SUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, _KERNEL_ENOTSUPP)
+MOST_BUFFERS = 1024  # Of one read or write.
 _NO_LOCKS = (errno.ENOLCK, *NOT_SUPPORTED)
 # A folder that we may not read, or a filesystem that does not sync folders.
 _NO_FOLDER_SYNC = (errno.EACCES, *NOT_SUPPORTED)
@@ -30,6 +32,16 @@ def read_at(descriptor: int, nbytes: int, offset: int) -> bytes:
 
 def read_into(descriptor: int, target: memoryview, offset: int) -> int:
     return os.preadv(descriptor, [target], offset)
+
+
+def read_into_many(descriptor: int, targets: Sequence[memoryview], offset: int) -> int:
+    """Returns how many bytes it read, which may be fewer than fit. 0 is the end of the file."""
+    return os.preadv(descriptor, targets, offset)
+
+
+def write_from_many(descriptor: int, sources: Sequence[memoryview], offset: int) -> int:
+    """Returns how many bytes it wrote, which may be fewer than all."""
+    return os.pwritev(descriptor, sources, offset)
 
 
 def write_at(descriptor: int, content: memoryview, offset: int) -> None:

@@ -1,6 +1,8 @@
 """The pump runs tables of copies. It knows addresses and files, and no tensors and no format."""
 
-from tensorlift._pump._native import (
+from typing import TYPE_CHECKING
+
+from tensorlift._pump.backend import (
     DirectRoute,
     address_of,
     crc32c,
@@ -9,10 +11,17 @@ from tensorlift._pump._native import (
     release,
     take_peak_pinned_bytes,
 )
+from tensorlift._pump.compiled import NATIVE_PROBLEM
 from tensorlift._pump.job import InlineJob, Job
 from tensorlift._pump.native import File, NativeJob, extend_checksum, pump_reaches
 from tensorlift._pump.settings import IO
 from tensorlift._pump.table import Access, Copy, CopyTable, Pattern
+
+# The job for local files and memory.
+if TYPE_CHECKING or NATIVE_PROBLEM is None:
+    PumpJob = NativeJob
+else:
+    from tensorlift._pump.portable.job import PortableJob as PumpJob
 
 __all__ = [
     "IO",
@@ -25,6 +34,7 @@ __all__ = [
     "Job",
     "NativeJob",
     "Pattern",
+    "PumpJob",
     "address_of",
     "crc32c",
     "crc32c_share",

@@ -4,7 +4,7 @@ from collections import deque
 from typing import Protocol, cast
 
 from tensorlift._progress import Reporter
-from tensorlift._pump._native import crc32c
+from tensorlift._pump.backend import crc32c
 from tensorlift._pump.native import File
 from tensorlift._pump.table import CopyTable
 

@@ -1,8 +1,9 @@
-"""The native pump's files and jobs. This is the one place where its failures become errors."""
+"""The pump's files, the native pump's jobs, and whether it reaches a GPU."""
 
 import atexit
 import contextlib
 import os
+import sys
 import threading
 import time
 import warnings
@@ -12,17 +13,15 @@ from collections.abc import Iterator
 from typing import Any, Self, cast
 
 from tensorlift._progress import Reporter
-from tensorlift._pump import _native
-from tensorlift._pump._native import DirectRoute, Failure
+from tensorlift._pump.backend import DirectRoute, Handle, crc32c_share
+from tensorlift._pump.compiled import NATIVE_PROBLEM, Failure, _native, without_native_module
+from tensorlift._pump.failures import error_in_table, part_named, public_error
 from tensorlift._pump.settings import IO, Settings, beside_direct_route, pump_enabled
 from tensorlift._pump.table import CopyTable, Pattern, Verb
-from tensorlift._text import printable, quoted
-from tensorlift.errors import TransferError, _system_error
 
 # Python runs signal handlers between waits, so this is how long Ctrl-C can take.
 _WAIT_MICROSECONDS = 50_000
 _EXIT_PATIENCE_SECONDS = 2
-_UNNAMED = {"load": "its tensors", "save": "it", "move": "tensors"}
 
 _callers: weakref.WeakKeyDictionary["NativeJob", threading.Thread] = weakref.WeakKeyDictionary()
 _problems_warned_of: set[str] = set()
@@ -31,21 +30,21 @@ _problems_warned_of: set[str] = set()
 class File:
     """A file's bytes, behind a descriptor or in memory. `name` stands for it in errors."""
 
-    def __init__(self, name: str, handle: _native.File) -> None:
+    def __init__(self, name: str, handle: Handle) -> None:
         self.name, self.handle = name, handle
 
     @classmethod
     def adopt(cls, name: str, descriptor: int, size: int) -> Self:
-        return cls(name, _native.File.adopt(descriptor, size))
+        return cls(name, Handle.adopt(descriptor, size))
 
     @classmethod
     def in_memory(cls, name: str, content: Any, begin: int = 0) -> Self:
         """`content` is a buffer with the file's bytes from `begin` on."""
-        return cls(name, _native.File.in_memory(content, begin))
+        return cls(name, Handle.in_memory(content, begin))
 
     @classmethod
     def at_address(cls, name: str, address: int, size: int) -> Self:
-        return cls(name, _native.File.at_address(address, size))
+        return cls(name, Handle.at_address(address, size))
 
     def fileno(self) -> int:
         """-1 for a file in memory."""
@@ -68,7 +67,7 @@ class File:
     def read_into(
         self, offset: int, target: memoryview, pattern: Pattern, tensor_name: str | None
     ) -> None:
-        with self._explaining("load", _part("load", tensor_name)):
+        with self._explaining("load", part_named("load", tensor_name)):
             self.handle.read_into(offset, target, pattern)
 
     def map_privately(self) -> Any:
@@ -89,7 +88,7 @@ class File:
         try:
             yield
         except Failure as failure:
-            raise _public_error(failure, verb, self.name, part) from None
+            raise public_error(failure, verb, self.name, part) from None
 
 
 class NativeJob:
@@ -163,37 +162,9 @@ class NativeJob:
         self._pending.clear()
 
     def _error(self, failure: Failure) -> BaseException:
-        *_, number, offset = failure.args
+        *_, number, _ = failure.args
         table = self._pending.get(number) or next(iter(self._pending.values()), None)
-        if table is None:
-            return _public_error(failure, "load", "<job>", "its tensors")
-        part = _part(table.verb, table.tensor_at(offset))
-        return _public_error(failure, table.verb, table.file.name, part)
-
-
-def _part(verb: Verb, tensor_name: str | None) -> str:
-    return _UNNAMED[verb] if tensor_name is None else f"tensor {quoted(tensor_name)}"
-
-
-def _public_error(failure: Failure, verb: Verb, file: str, part: str) -> BaseException:
-    kind, detail, errno, _, offset = failure.args
-    if kind == "exiting":
-        return SystemExit()  # Ends a daemon thread without a traceback.
-    if kind == "system":
-        return _system_error(errno, f"{verb.removesuffix('e')}ing {part} ({detail})", file)
-    if kind == "end_of_file":
-        cause = (
-            f"the file now ends before byte {offset + 1:,}. It was cut short after it was "
-            "opened, or is being overwritten."
-        )
-    elif kind == "driver":
-        cause = (
-            f"the CUDA call {detail}. CUDA reports faults late, so the cause may be earlier "
-            "work of this process."
-        )
-    else:
-        cause = f"{detail}."
-    return TransferError(f"{printable(file)}: cannot {verb} {part}: {cause}")
+        return error_in_table(failure, table)
 
 
 @contextlib.contextmanager
@@ -208,6 +179,8 @@ def pinning_ring(settings: Settings, gpu: int) -> Iterator[None]:
 
 def gpu_problem(ordinal: int) -> str | None:
     """Why the pump cannot reach this GPU, or None if it can."""
+    if NATIVE_PROBLEM:
+        return f"the native module {NATIVE_PROBLEM}"
     try:
         _native.bind_gpu(ordinal)
     except Failure as failure:
@@ -226,23 +199,24 @@ def pinning_problem(file: File, offset: int, nbytes: int, gpu: int) -> str | Non
 
 
 def pump_reaches(gpu: int, io: IO) -> bool:
-    """Warns once where the driver is what stands in the way."""
-    if not pump_enabled(io):
+    """Warns once where the driver stands in the way, or the lack of the native module."""
+    if not pump_enabled(io) or (NATIVE_PROBLEM and sys.platform != "linux"):
         return False
     problem = gpu_problem(gpu)
     if problem is not None and problem not in _problems_warned_of:
         _problems_warned_of.add(problem)
         message = f"tensorlift cannot use the CUDA driver ({problem}), so GPU copies are slower."
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warnings.warn(
+            without_native_module() if NATIVE_PROBLEM else message, RuntimeWarning, stacklevel=2
+        )
     return problem is None
 
 
 def extend_checksum(before: int, part: int, part_bytes: int) -> int:
     """The CRC32C of two ranges, one after the other, from that of each."""
-    return _native.crc32c_share(before, part_bytes) ^ part
+    return crc32c_share(before, part_bytes) ^ part
 
 
-@atexit.register
 def _stop_for_exit() -> None:
     """Ends all copies while their tensors and the driver exist. A waiting daemon thread exits."""
     callers = [_callers.get(job) for reference in _callers.keyrefs() if (job := reference())]
@@ -253,3 +227,7 @@ def _stop_for_exit() -> None:
         if caller and caller.daemon:
             with contextlib.suppress(RuntimeError, AssertionError):  # Not started by Python.
                 caller.join(max(0, deadline - time.monotonic()))
+
+
+if NATIVE_PROBLEM is None:
+    atexit.register(_stop_for_exit)

@@ -12,7 +12,7 @@ from tensorlift._pump import (
     Access,
     CopyTable,
     File,
-    NativeJob,
+    PumpJob,
     address_of,
     extend_checksum,
     pump_reaches,
@@ -128,7 +128,7 @@ class Copier:
             files=None if any(file.fileno() < 0 for file in files) else len(files),
             gpu=any(table.gpu is not None for table in tables.values()),
         )
-        with closing(NativeJob(settings, self._summing)) as job:
+        with closing(PumpJob(settings, self._summing)) as job:
             for table in tables.values():
                 job.submit(table)
             job.wait(None, self._report_done)

@@ -59,6 +59,7 @@ def doctor(
 
 def _rows(found: "Diagnosis") -> Iterator[tuple[str, str]]:
     yield "Machine", f"{found.cpus} usable CPUs, {size(found.available_memory_bytes)} free"
+    yield "Pump", "native" if found.native_module else "portable, in Python"
     yield "torch", found.torch or "not installed"
     yield "GPU", found.gpu or "none"
     yield "Driver", found.driver or "none found"

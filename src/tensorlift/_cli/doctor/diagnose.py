@@ -1,6 +1,7 @@
 """What a load would do on this machine, and what would limit it."""
 
 import importlib.util
+import sys
 import time
 import warnings
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from tensorlift._load.plan import Planner
 from tensorlift._os import page_cache
 from tensorlift._os.machine import available_memory, nvidia_driver_version, usable_cpus
 from tensorlift._pump import IO, Access
+from tensorlift._pump.compiled import NATIVE_PROBLEM, without_native_module
 from tensorlift._pump.native import gpu_problem, pinning_problem
 from tensorlift._pump.settings import pump_enabled
 from tensorlift._storage.local.source import LocalSource
@@ -49,6 +51,7 @@ class Diagnosis:
     limit: str | None = None
     least_seconds: float | None = None
     notes: list[str] = field(default_factory=list)
+    native_module: bool = NATIVE_PROBLEM is None
 
 
 def diagnose(stored: RawCheckpoint | None) -> Diagnosis:
@@ -56,6 +59,8 @@ def diagnose(stored: RawCheckpoint | None) -> Diagnosis:
     device = _examine_gpu(found) or open_device("numpy", None)
     with warnings.catch_warnings(action="ignore"):
         found.route = Planner(IO()).route(device)
+        if NATIVE_PROBLEM and sys.platform == "linux":
+            found.notes.append(without_native_module())
         if not pump_enabled(IO()):
             found.notes.append("TENSORLIFT_PUMP=0 is set, so the framework does every copy.")
         if stored:
@@ -86,7 +91,7 @@ def _examine_gpu(found: Diagnosis) -> Device | None:
         return None
     if device.kind != "cuda":
         found.notes.append("The pump reaches NVIDIA GPUs only.")
-    elif problem := gpu_problem(device.ordinal):
+    elif not NATIVE_PROBLEM and (problem := gpu_problem(device.ordinal)):
         found.notes.append(f"The pump cannot use the CUDA driver: {problem}.")
     return device
 

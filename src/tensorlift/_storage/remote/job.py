@@ -16,7 +16,7 @@ from tensorlift._pump import (
     Access,
     CopyTable,
     File,
-    NativeJob,
+    PumpJob,
     address_of,
     crc32c_share,
     prefer_huge_pages,
@@ -188,7 +188,7 @@ class RemoteJob:
             batch.checksums = self._pump(table)
 
     def _pump(self, table: CopyTable) -> list[int]:
-        with closing(NativeJob(self._settings, self._summing)) as job:
+        with closing(PumpJob(self._settings, self._summing)) as job:
             job.submit(table)
             job.wait(None, lambda _: self._raise_if_closed())
             return job.checksums(0) if self._summing else []

@@ -1,0 +1,1 @@
+"""The pump in Python, for an installation without the native module."""

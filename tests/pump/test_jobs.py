@@ -1,0 +1,233 @@
+"""What every `Job` promises. A new one joins by a line in `KINDS`."""
+
+import errno
+import gc
+import os
+import random
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from crc32c import crc32c
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.files import open_descriptors
+
+from tensorlift import IO, TransferError
+from tensorlift._pump import Access, CopyTable, File, InlineJob, NativeJob, _native, address_of
+from tensorlift._pump.portable import checksums
+from tensorlift._pump.portable.file import Handle
+from tensorlift._pump.portable.job import PortableJob
+from tensorlift._pump.settings import Settings
+from tensorlift._storage.remote.job import RemoteJob
+
+SETTINGS = Settings(threads=3, chunk_bytes=64 << 10, slots=0, cpus=())
+CONTENT = random.Random(0).randbytes(6 << 20)
+
+
+class Kind(NamedTuple):
+    open: Callable
+    handle: type
+    writes: bool = False
+
+
+KINDS = {
+    "native": Kind(lambda sums: NativeJob(SETTINGS, sums), _native.File, writes=True),
+    "portable": Kind(lambda sums: PortableJob(SETTINGS, sums), Handle, writes=True),
+    "inline": Kind(InlineJob, _native.File),
+    "inline-portable": Kind(InlineJob, Handle),
+    "remote": Kind(lambda sums: RemoteJob(SETTINGS, sums, IO()), _native.File),
+}
+every_job = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+WRITERS = {name: kind for name, kind in KINDS.items() if kind.writes}
+every_writer = pytest.mark.parametrize("kind", WRITERS.values(), ids=WRITERS)
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "data").write_bytes(CONTENT)
+    return tmp_path / "data"
+
+
+def on_disk(kind, path, flags=os.O_RDONLY):
+    return closing(File("data", kind.handle.adopt(os.open(path, flags), len(CONTENT))))
+
+
+def in_memory(kind, content, begin=0):
+    return closing(File("data", kind.handle.in_memory(content, begin)))
+
+
+def reading(file, *rows):
+    """Each row is an offset, a length, and perhaps a pattern. Its memory has guard bytes."""
+    table = CopyTable("load", file, Access.READ)
+    for number, (offset, nbytes, *pattern) in enumerate(rows):
+        owner = np.full(nbytes + 6, 7, np.uint8)
+        address, name = address_of(owner), f"t{number}"
+        table.add(
+            offset, nbytes, address, len(owner), *pattern, owner=owner, start=3, tensor_name=name
+        )
+    return table
+
+
+def writing(file, *rows):
+    table = CopyTable("save", file, Access.WRITE)
+    for offset, nbytes in rows:
+        part = CONTENT[offset : offset + nbytes]
+        table.add(offset, nbytes, address_of(part), nbytes, owner=part, tensor_name="w")
+    return table
+
+
+def landed(table):
+    assert all(bytes(row.owner[:3]) + bytes(row.owner[-3:]) == b"\7" * 6 for row in table.rows)
+    return [row.owner[3:-3].tobytes() for row in table.rows]
+
+
+def run(kind, table):
+    with closing(kind.open(True)) as job:
+        job.submit(table)
+        job.wait()
+        return job.checksums(0)
+
+
+@every_job
+@pytest.mark.parametrize("place", ["disk", "memory"])
+def test_rows_of_any_size_and_order_land_and_are_summed(kind, path, place):
+    rows = [(5, 3_000_001), (3_000_006, 0), (9, 1), (len(CONTENT) - 70_000, 70_000)]
+    rows += [(4_000_000 + 11 * number, 11) for number in range(3000)]  # More than one call takes.
+    with on_disk(kind, path) if place == "disk" else in_memory(kind, CONTENT[5:], 5) as file:
+        sums = run(kind, table := reading(file, *rows))
+    expected = [CONTENT[offset : offset + nbytes] for offset, nbytes in rows]
+    assert landed(table) == expected
+    assert sums == list(map(crc32c, expected))
+
+
+@st.composite
+def patterns(draw):
+    """A pattern, and the offset of each byte that it selects."""
+    run = draw(st.sampled_from([1, 2, 3, 8, 1000, 70_000]))
+    offsets, levels = np.arange(run), []
+    for _ in range(draw(st.integers(1, 3))):
+        stride = int(offsets[-1]) + 1 + draw(st.sampled_from([0, 1, 500, 40_000]))
+        most = max(1, min(3000, 5_000_000 // stride, 400_000 // len(offsets)))
+        count = draw(st.just(most) | st.integers(1, most))
+        offsets = (np.arange(count)[:, None] * stride + offsets).reshape(-1)
+        levels[:0] = count, stride
+    first = draw(st.integers(0, len(offsets) - 1))
+    end = draw(st.just(len(offsets)) | st.integers(first, len(offsets)))
+    return (first, run, *levels), offsets[first:end]
+
+
+@every_job
+@settings(max_examples=40)
+@given(case=patterns())
+def test_patterns_gather_their_runs(kind, path, case):
+    pattern, offsets = case
+    with on_disk(kind, path) as file:
+        sums = run(kind, table := reading(file, (13, len(offsets), pattern)))
+    expected = np.frombuffer(CONTENT, np.uint8)[13 + offsets].tobytes()
+    assert (landed(table), sums) == ([expected], [crc32c(expected)])
+
+
+@every_job
+def test_tables_complete_in_order_and_are_then_let_go(kind, path):
+    reports = []
+    with on_disk(kind, path) as file, closing(kind.open(False)) as job:
+        tables = [reading(file, (at, 2 << 20)) for at in range(3)] + [reading(file)]
+        for table in tables:
+            job.submit(table)
+        job.start()
+        job.wait(1)
+        assert landed(tables[0]) == [CONTENT[: 2 << 20]]
+        first = weakref.ref(tables.pop(0).rows[0].owner)
+        job.wait(None, reports.append)
+        assert landed(tables[1]) == [CONTENT[2 : 2 + (2 << 20)]]
+        gc.collect(1)
+        assert first() is None
+    assert reports == sorted(reports)
+    assert reports[-1] == 6 << 20
+
+
+@every_job
+def test_nothing_lands_after_close(kind, path):
+    with on_disk(kind, path) as file:
+        table = reading(file, *[(0, len(CONTENT))] * 4)
+        with closing(kind.open(False)) as job:
+            job.submit(table)
+            job.start()
+        for row in table.rows:
+            row.owner[:] = 7
+        run(kind, reading(file, (0, len(CONTENT))))  # Time enough for a stray copy.
+    assert all((row.owner == 7).all() for row in table.rows)
+
+
+@every_job
+def test_a_file_cut_short_is_named_with_its_tensor_and_then_closes(kind, path):
+    before = open_descriptors()
+    with on_disk(kind, path) as file:
+        os.truncate(path, 2_000_000)
+        with pytest.raises(TransferError, match="data: cannot load tensor 't1': the file now ends"):
+            run(kind, reading(file, (0, 1_999_000), (1_999_000, 3_000_000)))
+    assert open_descriptors() == before
+
+
+@every_job
+def test_a_failed_read_keeps_its_errno(kind, path):
+    refusal = pytest.raises(OSError, match=r"loading tensor 't0' \(read\)")
+    with on_disk(kind, path, os.O_WRONLY) as file, refusal as raised:
+        run(kind, reading(file, (0, 3_000_000)))
+    assert (raised.value.errno, raised.value.filename) == (errno.EBADF, "data")
+
+
+@every_job
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ((len(CONTENT) - 1, 2), "reaches past the end of its file"),
+        ((0, 4, (0, 2, 2, len(CONTENT))), "reaches past the end of its file"),
+        ((0, 5, (0, 2, 2, 8)), "outruns its pattern"),
+        ((0, 4, (0, 2, 2, 1)), "do not ascend"),
+    ],
+)
+def test_a_row_that_leaves_its_file_is_refused(kind, row, cause):
+    with in_memory(kind, CONTENT) as file, pytest.raises(TransferError, match=cause):
+        run(kind, reading(file, row))
+
+
+@every_writer
+def test_files_are_written_side_by_side_and_summed(kind, tmp_path):
+    rows = [(4_000_003, len(CONTENT) - 4_000_003), (0, 3), (3, 0), (3, 4_000_000)]
+    memory, path = bytearray(len(CONTENT)), tmp_path / "new"
+    with ExitStack() as held:
+        job = held.enter_context(closing(kind.open(True)))
+        for file in (on_disk(kind, path, os.O_WRONLY | os.O_CREAT), in_memory(kind, memory)):
+            job.submit(writing(held.enter_context(file), *rows))
+        job.wait()
+        sums = [crc32c(CONTENT[offset : offset + nbytes]) for offset, nbytes in rows]
+        assert job.checksums(0) == job.checksums(1) == sums
+    assert path.read_bytes() == memory == CONTENT
+
+
+@every_writer
+def test_a_full_disk_and_read_only_memory_are_errors(kind):
+    refusal = pytest.raises(OSError, match=r"No space left on device while saving tensor 'w'")
+    with on_disk(kind, "/dev/full", os.O_WRONLY) as file, refusal:
+        run(kind, writing(file, (0, 3_000_000)))
+    with in_memory(kind, bytes(8)) as file, pytest.raises(TransferError, match="read-only"):
+        run(kind, writing(file, (0, 8)))
+
+
+@every_writer
+def test_a_job_keeps_a_closed_file_open(kind, path):
+    with closing(kind.open(False)) as job:
+        with on_disk(kind, path) as file:
+            job.submit(table := reading(file, (0, len(CONTENT))))
+        job.wait()
+    assert landed(table) == [CONTENT]
+
+
+@given(part=st.integers(0, 2**32 - 1), bytes_after=st.integers(0, 2**45))
+def test_portable_checksums_join_as_the_native_ones(part, bytes_after):
+    assert checksums.crc32c_share(part, bytes_after) == _native.crc32c_share(part, bytes_after)
