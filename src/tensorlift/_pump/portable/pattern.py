@@ -7,8 +7,8 @@ from tensorlift._pump.portable.content import Content
 from tensorlift._pump.portable.memory import view_at
 from tensorlift._pump.table import Pattern
 
-# A gap is read and thrown away where that costs less than one more read from Python.
-_GAP_BYTES = 32 << 10
+# A gap of up to a page is read and thrown away, as the native pump does.
+_GAP_BYTES = 4 << 10
 _WINDOW_BYTES = 1 << 20
 
 
