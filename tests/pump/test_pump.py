@@ -219,7 +219,7 @@ def test_ring_keeps_its_budget_beside_a_job_with_other_chunks(tmp_path, fake_gpu
     tensorlift.release()
     with tensorlift.safe_open(path, "pt", device="cuda") as file:
         file.get_tensor("a")
-        tensorlift.load(path, device="cuda", io=IO(chunk_bytes=64 << 10, threads=64))
+        tensorlift.load(path, device="cuda", io=IO(chunk_bytes=64 << 10, threads=64, direct=False))
     assert fake_gpu.count("pinned_bytes") <= 16 << 20
 
 
