@@ -14,7 +14,8 @@ import safetensors.torch
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.files import DTYPE_NAMES, DTYPES, assert_same, random_tensor
+from support.files import DTYPE_NAMES, DTYPES, FP4, assert_same, random_tensor
+from support.versions import needs_fp4
 
 import tensorlift
 import tensorlift.numpy
@@ -116,7 +117,7 @@ def spec(top, **changes):
         lambda top: top.torch.save({"a": BASE.to_sparse()}),
         lambda top: top.torch.save({"a": BASE.t()}),
         lambda top: top.torch.save({"a": BASE, "b": BASE[1]}),
-        lambda top: top.torch.save({"a": random_tensor((), torch.float4_e2m1fn_x2)}),
+        pytest.param(lambda top: top.torch.save({"a": random_tensor((), FP4)}), marks=needs_fp4),
         lambda top: top.numpy.save({"a": np.zeros(1, complex)}),
         lambda top: top.serialize({"a": spec(top, data_len=63)}),
         lambda top: spec(top, dtype="F32"),
@@ -215,4 +216,5 @@ def test_private_helpers_agree_with_the_reference():
         ours, theirs = (top.torch._to_ndarray(tensor)[0] for top in (tensorlift, safetensors))
         np.testing.assert_array_equal(ours, theirs, strict=True)
     assert safetensors.torch._TYPES.items() <= tensorlift.torch._TYPES.items()
-    assert tensorlift.torch._getdtype("F8_E8M0") == torch.float8_e8m0fnu
+    assert tensorlift.torch._getdtype("F8_E4M3") == torch.float8_e4m3fn
+    assert tensorlift.torch._TYPES.get("F8_E8M0") == getattr(torch, "float8_e8m0fnu", None)

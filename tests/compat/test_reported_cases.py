@@ -9,7 +9,15 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support.files import assert_same, bytes_read_by_process, file_bytes, random_tensor, write_file
+from support.files import (
+    FP4,
+    assert_same,
+    bytes_read_by_process,
+    file_bytes,
+    random_tensor,
+    write_file,
+)
+from support.versions import needs_e8m0, needs_fp4
 
 import tensorlift
 import tensorlift.numpy
@@ -45,14 +53,16 @@ def test_metadata_has_one_order():
     assert len({save(ROWS, dict.fromkeys(order, "v")) for order in orders}) == 1
 
 
+@needs_e8m0
 def test_e8m0_from_bytes():
     tensors = {"w": random_tensor((5,), torch.float8_e8m0fnu)}
     assert_same(load(save(tensors)), tensors)
 
 
 @both_backends
+@needs_fp4
 def test_slice_of_packed_fp4(path, backend, device):
-    write_file(path, {"w": random_tensor((3, 4), torch.float4_e2m1fn_x2)})
+    write_file(path, {"w": random_tensor((3, 4), FP4)})
     with safe_open(path, "pt", device, backend=backend) as file:
         assert_same({"w": file.get_slice("w")[...]}, {"w": file.get_tensor("w")})
 

@@ -9,8 +9,9 @@ import safetensors.numpy
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.files import DTYPES, assert_same, bytes_read_by_process, random_tensor, write_file
+from support.files import DTYPES, FP4, assert_same, bytes_read_by_process, random_tensor, write_file
 from support.indices import any_indices, shapes, valid_indices, wide_shapes
+from support.versions import needs_fp4
 
 import tensorlift
 
@@ -32,7 +33,7 @@ def outcome(action):
 @settings(max_examples=200)
 @given(data=st.data(), shape=shapes | wide_shapes, dtype=st.sampled_from(DTYPES))
 def test_any_index_equals_indexing_the_whole(tmp_path, device, backend, data, shape, dtype):
-    tensor = random_tensor(shape or (1,) * (dtype == torch.float4_e2m1fn_x2), dtype)
+    tensor = random_tensor(shape or (1,) * (dtype == FP4), dtype)
     index = data.draw(valid_indices(tensor.shape))
     (path := tmp_path / "w.safetensors").unlink(missing_ok=True)
     write_file(path, {"w": tensor}, shift=8 if backend == "mmap" else 3)
@@ -177,8 +178,9 @@ def test_slices_ignore_torchs_default_device(model_file, tensors, backend):
     assert_same({"w": found[2]}, {"w": tensors["head"][1:3]})
 
 
+@needs_fp4
 def test_slice_describes_its_tensor_as_the_header_does(tmp_path):
-    path = write_file(tmp_path / "w", {"w": random_tensor((3, 4), torch.float4_e2m1fn_x2)})
+    path = write_file(tmp_path / "w", {"w": random_tensor((3, 4), FP4)})
     part = tensorlift.safe_open(path, "pt").get_slice("w")
     assert (part.get_shape(), part.get_dtype()) == ([3, 8], "F4")
     assert isinstance(part, tensorlift.PySafeSlice)

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.files import (
     DTYPES,
+    FP4,
     assert_same,
     file_bytes,
     random_tensor,
@@ -43,7 +44,7 @@ def test_every_dtype_rank_and_empty_shape(tmp_path, device, io):
         f"{dtype} {shape}": random_tensor(shape, dtype, seed)
         for seed, dtype in enumerate(DTYPES)
         for shape in shapes
-        if shape or dtype != torch.float4_e2m1fn_x2
+        if shape or dtype != FP4
     }
     path = write_file(tmp_path / "all.safetensors", tensors, shift=1)
     assert_same(tensorlift.load(path, device=device, io=io), tensors)
@@ -93,7 +94,7 @@ def test_tensors_outlive_their_file(model_file, tensors):
 
 
 def test_numpy_gets_every_dtype_that_it_can_hold(tmp_path):
-    dtypes = [dtype for dtype in DTYPES if dtype != torch.float4_e2m1fn_x2]
+    dtypes = [dtype for dtype in DTYPES if dtype != FP4]
     tensors = {str(d).removeprefix("torch."): random_tensor((3, 5), d) for d in dtypes}
     path = write_file(tmp_path / "all.safetensors", tensors, shift=5)
     for io in (IO(), IO(pump=False)):

@@ -1,5 +1,7 @@
 """Every reader sees the real tensors of a packed file."""
 
+import importlib.util
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -104,6 +106,7 @@ def test_numpy(packed_file, model):
         assert raw(found[name]) == raw(model[name][index])
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 def test_jax(packed_file, run_python):
     script = """
         import numpy as np, tensorlift

@@ -13,7 +13,8 @@ import safetensors.torch
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.files import DTYPES, assert_same, random_tensor, raw, read_as_transformers
+from support.files import DTYPES, FP4, assert_same, random_tensor, raw, read_as_transformers
+from support.versions import needs_fp4
 
 import tensorlift
 import tensorlift.torch
@@ -266,7 +267,9 @@ def freed():
         (lambda: torch.ones(2).to_sparse(), ValueError, "sparse"),
         (lambda: torch.ones(2, device="meta"), ValueError, "meta"),
         (lambda: np.ma.array([1, 2], mask=[0, 1]), ValueError, "mask"),
-        (lambda: torch.empty((), dtype=torch.float4_e2m1fn_x2), ValueError, "one dimension"),
+        pytest.param(
+            lambda: torch.empty((), dtype=FP4), ValueError, "one dimension", marks=needs_fp4
+        ),
         (freed, ValueError, "freed"),
     ],
 )

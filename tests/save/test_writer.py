@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from support.files import assert_same, random_tensor, read_as_transformers
+from support.files import FP4, assert_same, random_tensor, read_as_transformers
 
 import tensorlift
 
@@ -18,7 +18,7 @@ def declare(tensors):
 
 
 def test_any_order_gives_the_files_of_save(tmp_path, tensors, place):
-    tensors = tensors | {"fp4": random_tensor((2, 3), torch.float4_e2m1fn_x2)}
+    tensors = tensors | {"fp4": random_tensor((2, 3), FP4 or torch.uint8)}
     options = {"max_shard_bytes": 7_000_000, "checksums": True, "metadata": {"k": "v"}}
     tensorlift.save(tensors, tmp_path / "saved", **options)
     with tensorlift.Writer(tmp_path / "written", declare(tensors), **options) as writer:

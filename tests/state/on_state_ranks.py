@@ -34,7 +34,7 @@ class Average:
 
 
 def new_run(seed):
-    from torch.distributed.fsdp import fully_shard
+    from support.sharding import fully_shard
 
     torch.manual_seed(seed)
     model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 2)).to(DEVICE)
@@ -45,17 +45,25 @@ def new_run(seed):
 
 
 def train(run):
+    from support.sharding import HAS_FSDP2
+
     run["optimizer"].zero_grad()
-    run["model"](torch.ones(3, 5, device=DEVICE)).square().sum().backward()
+    if HAS_FSDP2:
+        run["model"](torch.ones(3, 5, device=DEVICE)).square().sum().backward()
+    else:
+        for parameter in run["model"].parameters():
+            parameter.grad = 2 * parameter.detach()
     run["optimizer"].step()
     run["scheduler"].step()
 
 
 def whole(run):
+    from support.sharding import DTensor
+
     trees = copy.deepcopy({name: it.state_dict() for name, it in run.items()})
     trees["model"] = dict(trees["model"])
     full = torch.utils._pytree.tree_map_only
-    return full(torch.distributed.tensor.DTensor, lambda it: it.full_tensor(), trees)
+    return full(DTensor, lambda it: it.full_tensor(), trees)
 
 
 def first(rank, world):
@@ -87,7 +95,7 @@ def first(rank, world):
 
 def stages(rank, world):
     """In a pipeline, each stage has its own mesh, and each optimizer counts from 0."""
-    from torch.distributed.tensor import DTensor, Shard
+    from support.sharding import DTensor, Shard
 
     mesh = init_device_mesh(DEVICE, (world, 1), mesh_dim_names=("stage", "data"))["data"]
 
@@ -143,8 +151,8 @@ def on_ranks(work, world, meeting):
 
 WORLDS = [1, 1] if DEVICE == "cuda" else [2, 3, 1]
 if DEVICE == "cpu":  # Or each fork would import them. They may start a GPU's driver.
+    import support.sharding  # noqa: F401
     import torch._dynamo
-    import torch.distributed.fsdp
 for number, world in enumerate(WORLDS):
     on_ranks(resumed if number else first, world, f"meeting-{number}")
 print("done")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support.states import assert_same_tree, new_run, state_dicts, train
+from support.versions import needs_torch
 
 from tensorlift import MismatchError, load_state, save_state
 
@@ -13,10 +14,11 @@ OPTIMIZERS = [
     (torch.optim.AdamW, {}),
     (torch.optim.AdamW, {"fused": True}),
     (torch.optim.SGD, {"momentum": 0.9}),
-    (torch.optim.Adafactor, {}),
     (torch.optim.Adagrad, {}),
     (torch.optim.LBFGS, {"max_iter": 2}),
 ]
+if hasattr(torch.optim, "Adafactor"):
+    OPTIMIZERS.append((torch.optim.Adafactor, {}))
 
 
 @pytest.mark.parametrize(("optimizer", "options"), OPTIMIZERS)
@@ -164,7 +166,9 @@ def test_extra_state_of_a_module(tmp_path):
     assert_same_tree(second.state_dict(), first.state_dict())
 
 
-@pytest.mark.parametrize("way", ["post_hook", "pre_hook", "method"])
+@pytest.mark.parametrize(
+    "way", ["post_hook", pytest.param("pre_hook", marks=needs_torch("2.5")), "method"]
+)
 def test_part_of_a_module_learns_that_it_was_loaded(way, tmp_path):
     class Caching(torch.nn.Linear):
         def refresh(self, *_):
@@ -189,12 +193,13 @@ def test_part_of_a_module_learns_that_it_was_loaded(way, tmp_path):
 def test_wrapped_module_is_not_taken_for_an_old_version(tmp_path):
     first, second = torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2)
     versions = []
-    second.register_load_state_dict_pre_hook(lambda *it: versions.append(it[3].get("version")))
+    second._register_load_state_dict_pre_hook(lambda *it: versions.append(it[2].get("version")))
     save_state(first, tmp_path)
     load_state(tmp_path, into=torch.nn.ModuleDict({"module": second}))
     assert versions == [second._version]
 
 
+@needs_torch("2.6")
 def test_named_parameters_in_another_order_are_refused(tmp_path):
     named = [(name, torch.nn.Parameter(torch.ones(2))) for name in "ab"]
     save_state(torch.optim.AdamW(named), tmp_path)

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save, save_file
 DTYPE_NAMES = """uint64 int64 float64 complex64 float32 uint32 int32 bfloat16 float16 uint16 int16
     float8_e5m2fnuz float8_e4m3fnuz float8_e8m0fnu float8_e4m3fn float8_e5m2 int8 uint8
     float4_e2m1fn_x2 bool"""
-DTYPES = [getattr(torch, name) for name in DTYPE_NAMES.split()]
+DTYPES = [getattr(torch, name) for name in DTYPE_NAMES.split() if hasattr(torch, name)]
+FP4 = getattr(torch, "float4_e2m1fn_x2", None)
 
 
 def random_tensor(shape, dtype=torch.float32, seed=0):

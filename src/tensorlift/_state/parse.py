@@ -18,6 +18,16 @@ from tensorlift._state.format import DICTS, MAX_DEPTH, MAX_TREE_BYTES, STATE_KEY
 from tensorlift._text import printable, quoted
 from tensorlift.errors import FormatError, MismatchError
 
+# In msgspec 0.19, a DecodeError is not a ValueError.
+_BAD_TREE = (
+    ValueError,
+    msgspec.DecodeError,
+    TypeError,
+    RuntimeError,
+    UnsupportedError,
+    struct.error,
+)
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -45,7 +55,7 @@ def parse_tree(checkpoint: Checkpoint, location: str) -> Any:
             case {"version": int(version)} if version > VERSION:
                 raise ValueError(f"it has version {version}, which needs a newer tensorlift")
         raise ValueError("it lacks its version or its tree")
-    except (ValueError, TypeError, RuntimeError, UnsupportedError, struct.error) as error:
+    except _BAD_TREE as error:
         cause = printable(str(error)[:400]).removesuffix(".")
         raise FormatError(f"{printable(location)}: cannot read its state: {cause}.") from None
 

@@ -201,8 +201,11 @@ class _Pairing:
         if not isinstance(saved, Stored):
             inside = _items(current)
             return _mapped(saved, lambda key, it: self._new(it, (*path, key), inside.get(key)))
-        if is_instance(current, "torch.distributed.tensor", "DTensor"):
-            return self._beside(current, saved, path)
+        if is_instance(current, "torch", "Tensor"):
+            from tensorlift._frameworks.torch.dtensor import is_sharded
+
+            if is_sharded(current):
+                return self._beside(current, saved, path)
         return self._allocate(saved, self._device, path)
 
     def _beside(self, model: Tensor, saved: Any, path: Path) -> Any:

@@ -8,9 +8,12 @@ import torch
 from tensorlift._frameworks.device import UnsupportedError
 from tensorlift._plan.boxes import Box, items_in, shape_of
 
+_BEFORE_2_5 = torch.__version__ < "2.5"  # torch compares this as a version.
+_MODULE = "torch.distributed._tensor" if _BEFORE_2_5 else "torch.distributed.tensor"
+
 
 def is_sharded(value: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
+    module = sys.modules.get(_MODULE)
     return module is not None and isinstance(value, module.DTensor)
 
 
@@ -20,6 +23,9 @@ def local_part(tensor: Any) -> tuple[torch.Tensor, Box]:
     mesh = tensor.device_mesh
     if (coordinate := mesh.get_coordinate()) is None:
         return local, (range(0),) * max(1, tensor.dim())
+    if _BEFORE_2_5 and _is_cut_twice(tensor):
+        # Its placements do not say which cut came first, and FSDP2 makes them in reverse.
+        raise UnsupportedError("a DTensor that is sharded twice in one dimension needs torch 2.5")
     # Each placement cuts the indices as it would cut the tensor.
     indices = {dim: torch.arange(size, device="cpu") for dim, size in enumerate(tensor.shape)}
     for axis, placement in enumerate(tensor.placements):
@@ -36,3 +42,9 @@ def local_part(tensor: Any) -> tuple[torch.Tensor, Box]:
     if shape_of(box) != tuple(local.shape) and (items_in(box) or local.numel()):
         raise UnsupportedError("its local part is not one block of the whole")
     return local, box
+
+
+def _is_cut_twice(tensor: Any) -> bool:
+    axes = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    dims = [placement.dim for placement, ranks in axes if placement.is_shard() and ranks > 1]
+    return len(set(dims)) < len(dims)

@@ -76,7 +76,8 @@ class OffloadedModel:
         original: torch.Tensor = self._originals.get(held, held)
         if (weight := self._weights.get(id(original))) is None:
             return held
-        if lender and isinstance(held, StandIn if weight.on_gpu is None else Resident):
+        # Not isinstance: to torch 2.4, a stand-in is an instance of every subclass of Parameter.
+        if lender and type(held) is (StandIn if weight.on_gpu is None else Resident):
             return held
         successor = original
         if lender:
@@ -86,7 +87,7 @@ class OffloadedModel:
         if successor.requires_grad != held.requires_grad:
             with torch.inference_mode(successor.is_inference()):
                 successor.requires_grad_(held.requires_grad)
-        if isinstance(held, Resident):
+        if type(held) is Resident:
             # Whoever still holds it must not hold the GPU's memory.
             repoint(held, weight.host_if_any)
         return successor
