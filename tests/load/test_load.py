@@ -20,6 +20,7 @@ from support.files import (
     write_file,
     write_sharded,
 )
+from support.versions import needs_fp4
 
 import tensorlift
 from tensorlift import IO
@@ -109,7 +110,7 @@ def test_numpy_gets_every_dtype_that_it_can_hold(tmp_path):
     ("dtype", "shape", "framework", "cause"),
     [
         ("F6_E2M3", [4], "torch", "no dtype for F6_E2M3"),
-        ("F4", [2, 3], "torch", "last dimension is odd"),
+        pytest.param("F4", [2, 3], "torch", "last dimension is odd", marks=needs_fp4),
         ("F4", [6], "numpy", "no dtype for packed F4"),
     ],
 )

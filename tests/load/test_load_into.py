@@ -204,7 +204,7 @@ def test_what_cannot_be_filled(tmp_path, value, cause):
 
 def test_copy_made_by_a_state_dict_hook_is_refused(saved):
     model = network(1)
-    model.register_state_dict_post_hook(
+    model._register_state_dict_hook(
         lambda module, state, *_: state.update({"2.bias": state["2.bias"] * 1})
     )
     with pytest.raises(MismatchError, match=r"'2\.bias': .* makes a copy"):

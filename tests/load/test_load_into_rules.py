@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.files import assert_same, random_tensor, write_file
+from support.versions import needs_torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils.parametrizations import weight_norm
@@ -131,6 +132,7 @@ def test_overrides_that_convert(tmp_path):
     assert not ours[0]._load_state_dict_pre_hooks
 
 
+@needs_torch("2.5")
 def test_hook_that_mends_a_shape(tmp_path):
     model = nn.Linear(3, 2, bias=False)
     model.register_load_state_dict_pre_hook(
@@ -150,7 +152,7 @@ def test_nothing_is_written_where_hooks_leave_a_mismatch(tmp_path):
 
 def test_hook_that_fails_on_part_of_a_checkpoint(tmp_path):
     model = nn.Linear(3, 2)
-    model.register_load_state_dict_pre_hook(lambda _, state, *__: state["weight"])
+    model._register_load_state_dict_pre_hook(lambda state, *_: state["weight"])
     path = write_file(tmp_path / "w", {"bias": torch.ones(2)})
     with pytest.raises(MismatchError, match=r"load hook .* KeyError: 'weight'"):
         load_into(model, path)
