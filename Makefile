@@ -9,6 +9,8 @@ CORE_TESTS := $(addprefix tests/,compat format load move os pump released save) 
 
 # Python compiles only the modules that are imported, and must keep them for the next process.
 unexport PYTHONDONTWRITEBYTECODE
+# A compiler's error must stop the build, and not give a pure-Python package.
+export TENSORLIFT_REQUIRE_NATIVE ?= 1
 
 .PHONY: demo quick test libraries servers lint kernel packages clean
 
