@@ -11,6 +11,7 @@ from tensorlift._compat.raw import TensorSpec, deserialize, serialize, serialize
 from tensorlift._compat.safe_open import safe_open
 from tensorlift._compat.shared_tensors import storage_ptr, storage_size
 from tensorlift._format.dtypes import CODES
+from tensorlift._frameworks.torch import bytes_of
 from tensorlift._frameworks.torch.saving import OutgoingTensor
 
 __all__ = [
@@ -126,4 +127,4 @@ def _getdtype(dtype_str: str) -> torch.dtype:
 def _to_ndarray(tensor: torch.Tensor) -> tuple[Any, torch.Tensor]:
     """The tensor's bytes as a flat NumPy array, and the CPU tensor that holds them."""
     owner = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return owner.as_strided((owner.numel(),), (1,)).view(torch.uint8).numpy(), owner
+    return bytes_of(owner).numpy(), owner

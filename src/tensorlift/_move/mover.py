@@ -9,6 +9,7 @@ from typing import Any
 
 from tensorlift._frameworks import Tensor
 from tensorlift._frameworks import torch as adapter
+from tensorlift._frameworks.torch import addresses_of
 from tensorlift._frameworks.torch.moving import Copies, is_bytes
 from tensorlift._move.run import Move, MoveRun
 from tensorlift._plan.batches import Batcher
@@ -105,12 +106,8 @@ class Mover:
 def _queue(job: MoveRun, pairs: list[tuple[Tensor, Tensor]], gpu: Any, to_host: bool) -> None:
     sides = [pair[::-1] if to_host else pair for pair in pairs if pair[0].nbytes]
     moves = [
-        Move(_addresses(host), _addresses(on_gpu), (host.detach(), on_gpu.detach()))
+        Move(addresses_of(host), addresses_of(on_gpu), (host.detach(), on_gpu.detach()))
         for host, on_gpu in sides
     ]
     if moves:
         job.submit(moves, gpu)
-
-
-def _addresses(tensor: Tensor) -> range:
-    return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)

@@ -7,12 +7,10 @@ from typing import Any
 
 from tensorlift._codec import kernel_runs_on
 from tensorlift._frameworks import torch as adapter
-from tensorlift._frameworks.torch import streams
+from tensorlift._frameworks.torch import bytes_of, streams
 from tensorlift._frameworks.torch.offloaded_model import OffloadedModel
 from tensorlift._frameworks.torch.weights import (
     Unit,
-    aligned,
-    bytes_of,
     check_movable,
     empty_bytes,
     find_units,
@@ -23,6 +21,7 @@ from tensorlift._offload.schedule import least_budget, place
 from tensorlift._offload.sources import InPlace, pin_units
 from tensorlift._offload.streamer import Streamer
 from tensorlift._os.machine import available_memory
+from tensorlift._plan.batches import gpu_aligned
 
 # With no budget given, the share of the GPU's free memory and of the host's that weights take.
 _GPU_SHARE, _HOST_SHARE = 0.75, 0.5
@@ -179,7 +178,7 @@ class Manager:
             weight.make_resident(tensor)
 
     def _fixed_bytes(self) -> int:
-        return self._staging_bytes + sum(map(aligned, self._model.fixed_bytes()))
+        return self._staging_bytes + sum(map(gpu_aligned, self._model.fixed_bytes()))
 
     def _usual_budget(self) -> int:
         streams.release_cached_memory()

@@ -13,9 +13,11 @@ from tensorlift._codec import Codec, Unpacking
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.packing import WIDTHS, Frames, Packed, may_shrink, worth_packing
 from tensorlift._frameworks import Tensor, name_of_dtype
-from tensorlift._frameworks.torch.weights import Unit, Weight, aligned, bytes_over
+from tensorlift._frameworks.torch import bytes_over
+from tensorlift._frameworks.torch.weights import Unit, Weight
 from tensorlift._offload.sources import Arrival, InPlace, Link
 from tensorlift._os.memory import allocate
+from tensorlift._plan.batches import gpu_aligned
 from tensorlift._pump import IO
 from tensorlift._pump.pinned import Pin
 
@@ -27,7 +29,7 @@ _CODES = {DTYPES[code].name: code for code in WIDTHS}
 def staging_bytes(units: Sequence[Unit]) -> int:
     """Enough for any span, since one that does not shrink is sent as it is."""
     sizes = (it.nbytes for unit in units for it in unit.weights if _code_of(it))
-    return aligned(min(_SPAN_BYTES, max(sizes, default=0)))
+    return gpu_aligned(min(_SPAN_BYTES, max(sizes, default=0)))
 
 
 class _Span(NamedTuple):
@@ -53,7 +55,7 @@ class PackedUnit:
         self._spans = [list(self._measure(weight)) for weight in unit.weights]
         spans = [span for spans in self._spans for span in spans]
         self.shrinks = any(span.frames for span in spans)
-        self.pinned_bytes = sum(aligned(span.stored_bytes) for span in spans)
+        self.pinned_bytes = sum(gpu_aligned(span.stored_bytes) for span in spans)
 
     def pin(self, gpu: int) -> None:
         """Raises MemoryError or OSError where the system refuses, and then changes nothing."""
@@ -65,7 +67,7 @@ class PackedUnit:
             for span in spans:
                 stored.append((span, free[: span.stored_bytes]))
                 self._pack(weight, *stored[-1])
-                free = free[aligned(span.stored_bytes) :]
+                free = free[gpu_aligned(span.stored_bytes) :]
         self._pin = Pin(memory, gpu)
         for weight, stored in zip(weights, self._stored, strict=True):
             weight.release_host(partial(_unpack_on_host, self._codec, stored))

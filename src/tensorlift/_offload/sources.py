@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Protocol, TypeAlias
 
 from tensorlift._frameworks import Device, Tensor
+from tensorlift._frameworks.torch import addresses_of, bytes_of
 from tensorlift._frameworks.torch.streams import CopyStream
-from tensorlift._frameworks.torch.weights import Unit, bytes_of
+from tensorlift._frameworks.torch.weights import Unit
 from tensorlift._move.run import Move, MoveRun
 from tensorlift._os.machine import usable_cpus
 from tensorlift._os.memory import allocate
@@ -35,7 +36,10 @@ class Link:
         if not self._run and not pump_reaches(self.gpu.ordinal, IO()):
             return self.stream.copy(pairs)
         run = self._run = self._run or MoveRun(IO(), self._model_bytes)
-        moves = [Move(_span(source), _span(target), (source, target)) for target, source in pairs]
+        moves = [
+            Move(addresses_of(source), addresses_of(target), (source, target))
+            for target, source in pairs
+        ]
         run.submit(moves, self.gpu)
         tables = run.submitted
         return lambda: run.wait(run.pending_bytes, run.submitted - tables)
@@ -122,7 +126,3 @@ def pin_units(units: Sequence[Unit], gpu: int) -> Iterator[tuple[Unit, Source]]:
 
 def _host_bytes(unit: Unit) -> list[Tensor]:
     return [bytes_of(weight.host) for weight in unit.weights]
-
-
-def _span(tensor: Tensor) -> range:
-    return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)

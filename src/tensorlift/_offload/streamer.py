@@ -16,8 +16,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tensorlift._frameworks import Tensor
-from tensorlift._frameworks.torch import TorchDevice, streams
-from tensorlift._frameworks.torch.weights import Unit, Weight, bytes_of, empty_bytes, plain_mode
+from tensorlift._frameworks.torch import TorchDevice, bytes_of, streams
+from tensorlift._frameworks.torch.weights import Unit, Weight, empty_bytes, plain_mode
 from tensorlift._offload.schedule import Ring
 from tensorlift._offload.sources import Arrival, InPlace, Link, Source
 

@@ -13,6 +13,7 @@ _FIRST_BYTES = 16 << 20
 _MOST_BYTES = 1 << 30
 _MOST_TENSORS = 128
 _SLAB_ALIGNMENT = 16
+_GPU_ALIGNMENT = 512
 
 
 class Batcher:
@@ -81,3 +82,8 @@ def fill_slabs(
 def aligned(nbytes: int) -> int:
     """Rounds up to where the next piece of a slab starts."""
     return -(-nbytes // _SLAB_ALIGNMENT) * _SLAB_ALIGNMENT
+
+
+def gpu_aligned(nbytes: int) -> int:
+    """Rounds up as torch's allocator does on a GPU. Kernels and copies are chosen by alignment."""
+    return -(-nbytes // _GPU_ALIGNMENT) * _GPU_ALIGNMENT

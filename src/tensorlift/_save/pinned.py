@@ -5,7 +5,7 @@ import mmap
 
 from tensorlift._frameworks import Tensor
 from tensorlift._frameworks import torch as adapter
-from tensorlift._frameworks.torch.weights import bytes_of, bytes_over
+from tensorlift._frameworks.torch import bytes_of, bytes_over
 from tensorlift._pump.pinned import Pin
 
 # Some drivers fail or hang on a very large range.

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, cast
 from tensorlift._frameworks import Block, Outgoing
 from tensorlift._os import memory
 from tensorlift._os.machine import available_memory
+from tensorlift._plan.batches import gpu_aligned
 from tensorlift._progress import Reporter
 from tensorlift._pump import IO, File, address_of, pump_reaches
 from tensorlift._save.copier import Copier
@@ -22,12 +23,10 @@ from tensorlift.errors import TransferError, _both
 if TYPE_CHECKING:
     from tensorlift._save.pinned import PinnedMemory
 
-# As on the GPU, so that both ends of a copy are aligned. A file's offsets are not.
-_ALIGNMENT = 512
-
 
 def room_for(tensors: Mapping[str, Outgoing]) -> int:
-    return max(1, sum(map(_room, tensors.values())))
+    """Each copy is aligned like its tensor on the GPU, which a file's offsets are not."""
+    return max(1, sum(gpu_aligned(it.spec.nbytes) for it in tensors.values()))
 
 
 class Snapshot:
@@ -62,7 +61,7 @@ class Snapshot:
                     if not (of_torch and pinned and pinned.start_copy(block.owner, at)):
                         copier.put(file, at, name, block)
                     at += block.nbytes
-                offset += _room(tensor)
+                offset += gpu_aligned(tensor.spec.nbytes)
             yield
             copier.run()
         finally:
@@ -92,7 +91,3 @@ class _Copy(Outgoing):
 
     def blocks(self, from_gpu: bool) -> Iterator[Block]:
         yield Block(self._content, address_of(self._content), len(self._content))
-
-
-def _room(tensor: Outgoing) -> int:
-    return -(-tensor.spec.nbytes // _ALIGNMENT) * _ALIGNMENT

@@ -60,6 +60,19 @@ def view_of_mapping(mapping: Any, data_start: int, entry: Entry) -> torch.Tensor
     return flat.view(shape)
 
 
+def bytes_of(dense: torch.Tensor) -> torch.Tensor:
+    """A flat view, in the order of memory."""
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def bytes_over(memory: Any) -> torch.Tensor:
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def addresses_of(dense: torch.Tensor) -> range:
+    return range(dense.data_ptr(), dense.data_ptr() + dense.nbytes)
+
+
 class TorchDevice(Device):
     casts_in_place = True
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from tensorlift._frameworks.torch.weights import Weight, bytes_of, plain_mode
+from tensorlift._frameworks.torch import bytes_of
+from tensorlift._frameworks.torch.weights import Weight, plain_mode
 
 
 class Lender(Protocol):

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from tensorlift._frameworks import torch as adapter
+from tensorlift._frameworks.torch import bytes_of
 from tensorlift._frameworks.torch.moving import is_bytes, is_plain
+from tensorlift._plan.batches import gpu_aligned
 from tensorlift._text import quoted
 
-# As in torch's allocator. Kernels are chosen by alignment, and must be those of a resident model.
-_ALIGNMENT = 512
 # One kernel of these reads the weights of several of their children.
 FUSED = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
 _VERSION = operator.attrgetter("_version")  # torch's count of the writes into a tensor.
@@ -22,10 +22,6 @@ _LOST_WRITE = (
     "a write into a parameter that was taken before offload(pack=True) had no effect, since that "
     "parameter was empty. Take it from the model again."
 )
-
-
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
 @contextmanager
@@ -196,19 +192,10 @@ def find_units(components: Mapping[str, torch.nn.Module]) -> list[Unit]:
                 elif it.nbytes and is_bytes(it):
                     by_view[view] = weight = Weight(it, len(units), unit.nbytes)
                     unit.weights.append(weight)
-                    unit.nbytes += aligned(weight.nbytes)
+                    unit.nbytes += gpu_aligned(weight.nbytes)
             if unit.weights:
                 units.append(unit)
     return units
-
-
-def bytes_of(dense: torch.Tensor) -> torch.Tensor:
-    """A flat view, in the order of memory."""
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-
-
-def bytes_over(memory: Any) -> torch.Tensor:
-    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def empty_bytes(device: adapter.TorchDevice, nbytes: int) -> torch.Tensor:
