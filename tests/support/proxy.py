@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import http.server
+import re
 import socket
 import struct
 import threading
@@ -48,6 +49,15 @@ def reply(handler, status, headers=(), body=b""):
     handler.wfile.write(body)
 
 
+def deny_deleting(request):
+    """A fault. S3 answers a bulk request with 200, and refuses each key in the body."""
+    if "?delete" not in request.path:
+        return request.method == "DELETE" and 403
+    refusal = b"<Error>%s<Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
+    keys = re.findall(b"<Key>.*?</Key>", request.content)
+    return b"<DeleteResult>%s</DeleteResult>" % b"".join(refusal % key for key in keys)
+
+
 class Cut(NamedTuple):
     """A fault: the connection ends after this much of the body."""
 
@@ -74,12 +84,15 @@ class Proxy(Server):
         content = handler.rfile.read(int(handler.headers.get("content-length", 0)))
         headers = {name.lower(): value for name, value in handler.headers.items()}
         request = SimpleNamespace(
-            method=handler.command, path=handler.path, headers=headers, answered=0
+            method=handler.command, path=handler.path, headers=headers, content=content, answered=0
         )
         self.requests.append(request)
         fault = self.fault(request)
+        del request.content  # The record would keep every upload.
         if isinstance(fault, int) and fault:
             return reply(handler, fault, body=f"<Error>{handler.path} {headers}</Error>".encode())
+        if isinstance(fault, bytes):
+            return reply(handler, 200, body=fault)
         if fault == "reset":
             handler.connection.setsockopt(
                 socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)

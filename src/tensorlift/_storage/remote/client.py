@@ -93,6 +93,8 @@ def _worded(name: str, doing: str, kind: str, text: str) -> Exception:
         return _os_error(errno.ENOENT, f"No such object: {answer or 'it is not there'}", name)
     if kind in ("PermissionDeniedError", "UnauthenticatedError"):
         return _os_error(errno.EACCES, f"Access denied: {answer}. Check the credentials", name)
+    if re.search(r"\(code: (AccessDenied|403)\)", text):  # For one key of a bulk request.
+        return _os_error(errno.EACCES, "Access denied. Check the credentials", name)
     cause = next((advice for words, advice in _ADVICE.items() if words in text), None)
     summary = re.sub(r"\S+://\S+|\?\S+", "...", text.partition("\n")[0])[:200]
     error = EmptyRangeError if status and status[1].startswith("416") else TransferError

@@ -121,15 +121,13 @@ class BucketSink(Sink):
                 wait([done], ABORT_SECONDS)
 
     def _commit(self, naming: Naming) -> None:
-        obsolete = [it for it in self._old_shards if naming.is_shard(it)]
+        obsolete = [it for it in self._old_shards if naming.is_shard(it) and it not in self.names]
         if len(self.names) > 1:
             self._publish_index(naming)
-        else:
-            obsolete.append(naming.index)
         with contextlib.suppress(TransferError):  # The save stands all the same.
-            for name in reversed(obsolete):
-                if name not in self.names:
-                    self._remove(name)
+            if len(self.names) == 1:
+                self._remove([naming.index])
+            self._remove(obsolete)
 
     def _publish_index(self, naming: Naming) -> None:
         shards = {name: it.entries for name, it in zip(self.names, self._layouts, strict=True)}
@@ -139,17 +137,25 @@ class BucketSink(Sink):
             self._to_remove = list(self.names)
             raise
         try:
-            self._remove(naming.single)
-        except PermissionError as error:
-            if self._tree.exists(self._key_of(naming.single)):
-                cause = "No right to remove it, so it still loads in place of the new shards"
-                raise _os_error(errno.EACCES, cause, error.filename) from None
+            self._remove([naming.single])
+        except TransferError as error:
+            if self._is_there(naming.single):
+                cause = "It cannot be removed, so it still loads in place of the new shards"
+                number = errno.EACCES if isinstance(error, PermissionError) else errno.EIO
+                name = self._tree.name(self._key_of(naming.single))
+                raise _os_error(number, cause, name) from error
+
+    def _is_there(self, name: str) -> bool:
+        try:
+            return self._tree.exists(self._key_of(name))
+        except PermissionError:  # S3's answer for an absent key, to those who may not list.
+            return False
 
     def close(self) -> None:
         """The save's outcome stands whether or not these can be removed."""
+        names, self._to_remove = self._to_remove, []
         with contextlib.suppress(TransferError):
-            while self._to_remove:
-                self._remove(self._to_remove.pop())
+            self._remove(names)
 
     def _choose_names(self) -> list[str]:
         if not self._naming:
@@ -176,7 +182,5 @@ class BucketSink(Sink):
             self._tree.name(key), "save it", lambda: put(self._tree.store, key, content, **options)
         )
 
-    def _remove(self, name: str) -> None:
-        key, delete = self._key_of(name), obstore().delete
-        with contextlib.suppress(FileNotFoundError):
-            attempt(self._tree.name(key), "remove it", lambda: delete(self._tree.store, key))
+    def _remove(self, names: Sequence[str]) -> None:
+        self._tree.delete([self._key_of(name) for name in names])

@@ -4,9 +4,11 @@ import base64
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing, suppress
 from datetime import timedelta
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar, cast
 from urllib.parse import quote, unquote, urlsplit
 
@@ -84,28 +86,55 @@ class StoreTree(RemoteTree):
         return RemoteSource(self.name(key), Address(self.store, key))
 
     def names(self, folder: str) -> list[str] | None:
-        if isinstance(self.store, obstore().store.HTTPStore):
-            return None
-        listing = obstore().list_with_delimiter
-        try:
-            found = attempt(
-                self.name(folder), "list it", lambda: listing(self.store, folder or None)
-            )
-        except PermissionError:
-            return None  # The right to read does not bring the right to list.
-        return [posixpath.basename(it["path"]) for it in found["objects"]]
+        found = self._list_if_allowed(folder)
+        return [posixpath.basename(it["path"]) for it in found["objects"]] if found else None
 
     def folders(self, folder: str) -> list[str]:
-        if isinstance(self.store, obstore().store.HTTPStore):
-            return []
+        found = self._list_if_allowed(folder)
+        return [posixpath.basename(it) for it in found["common_prefixes"]] if found else []
+
+    def delete(self, keys: Sequence[str]) -> None:
+        """Tries every key, in no order, and then raises the first failure. A key may be absent."""
+        store = self.store
+        if keys and _deletes_in_bulk(store):
+            with suppress(TransferError):
+                return self._delete(store, keys)
+            # Some servers lack the bulk call, and obstore words only its first refusal.
+            store = _with_single_deletes(store)
+
+        def failure_of(key: str) -> TransferError | None:
+            try:
+                with suppress(FileNotFoundError):
+                    self._delete(store, [key])
+            except TransferError as error:
+                return error
+            return None
+
+        for failure in filter(None, self.each(failure_of, keys)):
+            raise failure
+
+    def drop_folder(self, folder: str) -> None:
+        """Where a store has real folders, one stays when its last object goes. Never raises."""
+        with suppress(OSError, TransferError):
+            if isinstance(self.store, obstore().store.LocalStore):
+                return Path(self.store.prefix or "/", folder).rmdir()
+            found = self._list(folder)
+            # Where folders are not real, an object may have the folder's name.
+            if not (found["objects"] or found["common_prefixes"] or self.exists(folder)):
+                self.delete([folder])
+
+    def _delete(self, store: Any, keys: Sequence[str]) -> None:
+        attempt(self.name(keys[0]), "remove it", lambda: obstore().delete(store, list(keys)))
+
+    def _list(self, folder: str) -> Any:
         listing = obstore().list_with_delimiter
-        try:
-            found = attempt(
-                self.name(folder), "list it", lambda: listing(self.store, folder or None)
-            )
-        except PermissionError:
-            return []
-        return [posixpath.basename(it) for it in found["common_prefixes"]]
+        return attempt(self.name(folder), "list it", lambda: listing(self.store, folder or None))
+
+    def _list_if_allowed(self, folder: str) -> Any:
+        if not isinstance(self.store, obstore().store.HTTPStore):
+            with suppress(PermissionError):  # The right to read does not bring the right to list.
+                return self._list(folder)
+        return None
 
 
 class WebTree(RemoteTree):
@@ -174,10 +203,24 @@ def tree_of(location: str, store: Any, saving: bool = False) -> tuple[RemoteTree
         )
     root, options = f"{scheme}://{bucket}", _client_options(_VARIABLES[scheme], saving)
     make = obstore().store.from_url
+    if _VARIABLES[scheme] == "AWS":  # A checkpoint has few files, and every server takes these.
+        make = partial(make, disable_bulk_delete=True)
     store = attempt(
         root, "open it", lambda: make(root, client_options=options, retry_config=_RETRIES)
     )
     return StoreTree(store, f"{root}/"), key.strip("/")
+
+
+def _deletes_in_bulk(store: Any) -> bool:
+    is_s3 = isinstance(store, obstore().store.S3Store)
+    return is_s3 and store.config.get("disable_bulk_delete") != "true"
+
+
+def _with_single_deletes(store: Any) -> Any:
+    """A copy of an S3 store, made as pickle would make it."""
+    arguments, options = store.__getnewargs_ex__()
+    options["config"] = {**options.get("config", {}), "disable_bulk_delete": True}
+    return obstore().store.S3Store(*arguments, **options)
 
 
 def _client_options(prefix: str, saving: bool) -> dict[str, Any]:
