@@ -4,6 +4,7 @@ At a release, run `python tests/released/snapshot.py COMMIT` with that commit in
 the folder `tests/released/COMMIT`, which then never changes.
 """
 
+import collections
 import dataclasses
 import enum
 import importlib
@@ -105,6 +106,48 @@ def stored_tensors():
     }
 
 
+def packable_tensors():
+    """Values near one another, which pack, beside a tensor that stays plain."""
+    import torch
+
+    near = (torch.arange(4096) * 7919 % 1021 + 64) / 1024
+    near[::500] = 2.0**-40  # These are stored as escapes.
+    return {"bf16": near.bfloat16().view(64, 64), "f32": -near, "ids": torch.arange(5)}
+
+
+def stored_run(step):
+    """A tied model and its optimizer after so many steps, in values that every system agrees on."""
+    import torch
+
+    model = torch.nn.Sequential(
+        torch.nn.Embedding(6, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 6)
+    )
+    model[2].weight = model[0].weight
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.001 * (step + 1))
+    for number, parameter in enumerate(model.parameters()):
+        values = torch.arange(parameter.numel()).view_as(parameter) / 4 + number + step
+        parameter.data.copy_(values)
+        if step:
+            moments = {"exp_avg": values / 2, "exp_avg_sq": values * 2}
+            optimizer.state[parameter] = {"step": torch.tensor(float(step)), **moments}
+    model[1].num_batches_tracked += step
+    return {"model": model, "optimizer": optimizer}
+
+
+def stored_leaves():
+    """Each kind of container, key and leaf that version 1 of a training state has."""
+    import numpy
+    import torch
+
+    return {
+        "plain": [None, True, -3, 2**70, 0.1, float("nan"), -float("inf"), "ü", b"\0\xff"],
+        "containers": ((1, [2]), collections.OrderedDict(b=1, a=2), collections.Counter("aab")),
+        "keys": {1: torch.ones(2), "1": torch.zeros(2), (None, 2.5): "tuple", b"k": torch.int8},
+        "torch": [torch.bfloat16, torch.device("cuda:1"), torch.Size([2, 3]), torch.empty(0, 2)],
+        "numpy": [numpy.arange(6, dtype="int16").reshape(2, 3), numpy.float32(1.5)],
+    }
+
+
 def write_checkpoints(folder):
     import torch
 
@@ -115,6 +158,16 @@ def write_checkpoints(folder):
     tensorlift.save({"other": torch.ones(1)}, folder / "variant")
     tensorlift.save(tensors, folder / "checksums", max_shard_bytes=100, checksums=True)
     tensorlift.save(tensors | {"head.weight": tensors["embed.weight"]}, folder / "ties")
+    tensorlift.save(packable_tensors(), folder / "packed.safetensors", pack=True)
+    options = {"max_shard_bytes": 10_000, "checksums": True}
+    tensorlift.save(packable_tensors(), folder / "packed-checksums", pack=True, **options)
+
+    state = stored_run(3) | {"leaves": stored_leaves()}
+    tensorlift.save_state(state, folder / "state.safetensors", checksums=False)
+    tensorlift.save_state(state, folder / "state-checksums", max_shard_bytes=300, checksums=True)
+    history = tensorlift.History(folder / "history", max_shard_bytes=300)
+    for step in (1, 2, 10):
+        history.save(stored_run(step) | {"step": step}, step)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,20 @@
 """Programs written against a release keep working, and the files that it saved keep opening."""
 
+import shutil
+
 import pytest
 import torch
-from released.promises import RELEASES, assert_names_and_signatures_are_kept, promised
-from released.snapshot import MODULES, describe_commands, stored_tensors
+from released.promises import RELEASES, assert_names_and_signatures_are_kept, is_kept, promised
+from released.snapshot import (
+    MODULES,
+    describe_commands,
+    packable_tensors,
+    stored_leaves,
+    stored_run,
+    stored_tensors,
+)
 from support.files import assert_same
+from support.states import assert_same_tree
 
 import tensorlift
 
@@ -15,6 +25,29 @@ IN_OWN_PROCESS = {f"tensorlift.{name}" for name in ("flax", "mlx", "paddle", "te
 @pytest.fixture(params=RELEASES, ids=lambda it: it.name)
 def release(request):
     return request.param
+
+
+def having(name):
+    """The earliest releases could not write each kind of file."""
+    return [
+        pytest.param(it / name, id=f"{it.name}/{name}") for it in RELEASES if (it / name).exists()
+    ]
+
+
+def assert_resumed(run, step):
+    expected = stored_run(step)
+    assert_same(run["model"].state_dict(), expected["model"].state_dict())
+    assert run["model"][2].weight is run["model"][0].weight
+    found, wanted = run["optimizer"].state_dict(), expected["optimizer"].state_dict()
+    assert_same_tree(found["state"], wanted["state"])
+    assert found["param_groups"][0]["lr"] == wanted["param_groups"][0]["lr"]
+
+
+def test_only_a_default_that_the_changelog_lists_may_change():
+    assert is_kept("verify=False", "verify=None")
+    assert not is_kept("durable=True", "durable=False")
+    assert not is_kept("verify", "verify=None")
+    assert not is_kept("check=False", "verify=None")
 
 
 @pytest.mark.parametrize("module", [it for it in MODULES if it not in IN_OWN_PROCESS])
@@ -59,3 +92,31 @@ def test_recorded_tie_fills_its_twin(release):
     target = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
     assert tensorlift.load_into(target, release / "ties") == ([], [])
     assert_same(target, expected)
+
+
+@pytest.mark.parametrize("path", having("packed.safetensors") + having("packed-checksums"))
+def test_packed_checkpoints_load_whole(path, device):
+    with tensorlift.open(path) as checkpoint:
+        assert all(checkpoint[it].stored_nbytes < checkpoint[it].nbytes for it in ("bf16", "f32"))
+        assert_same(checkpoint.load(device=device), packable_tensors())
+
+
+@pytest.mark.parametrize("path", having("state.safetensors") + having("state-checksums"))
+def test_training_states_load_and_resume(path):
+    state = tensorlift.load_state(path)
+    assert_same_tree(state["leaves"], stored_leaves())
+    assert_same(state["model"], stored_run(3)["model"].state_dict())
+    tensorlift.load_state(path, into=(run := stored_run(0)))
+    assert_resumed(run, 3)
+
+
+@pytest.mark.parametrize("path", having("history"))
+def test_history_resumes_and_goes_on(path, tmp_path):
+    history = tensorlift.History(shutil.copytree(path, tmp_path / "run"), keep=2)
+    assert (history.steps, history.latest) == ([1, 2, 10], 10)
+    for step in (2, None):
+        run = stored_run(0)
+        assert history.load(step, into=run)["step"] == (step or 10)
+        assert_resumed(run, step or 10)
+    history.save(run, 11)
+    assert (history.steps, history.latest) == ([10, 11], 11)
