@@ -23,7 +23,7 @@ from tensorlift._progress import Progress, progress_bar
 from tensorlift._pump import IO
 from tensorlift._pump.settings import checked_io
 from tensorlift._save.older_weights import warn_of_older_weights
-from tensorlift._save.plan import DEFAULT_SHARD_BYTES, copy_metadata, lay_out
+from tensorlift._save.plan import DEFAULT_SHARD_BYTES, copy_metadata, keeps_checksums, lay_out
 from tensorlift._state.restore import restore
 from tensorlift._storage.destination import find_destination
 from tensorlift._storage.local.sink import LocalDestination
@@ -45,7 +45,7 @@ def load(
     dtype: object = None,
     select: Select = None,
     framework: str = "torch",
-    verify: bool = False,
+    verify: bool | None = None,
     progress: Progress = False,
     variant: str | None = None,
     stem: str | None = None,
@@ -79,7 +79,7 @@ def load_into(
     strict: bool = True,
     rename: Rename = None,
     device: object = None,
-    verify: bool = False,
+    verify: bool | None = None,
     progress: Progress = False,
     variant: str | None = None,
     stem: str | None = None,
@@ -111,7 +111,7 @@ def save(
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
     stem: str = "model",
     variant: str | None = None,
-    checksums: bool = False,
+    checksums: bool | None = None,
     durable: bool = True,
     wait: bool = True,
     progress: Progress = False,
@@ -136,7 +136,7 @@ def save(
             stem,
             variant,
             max_shard_bytes,
-            bool(checksums),
+            None if checksums is None else bool(checksums),
         ]
         everyone = ranks.gather(own)
         if any(theirs[1:] != own[1:] for theirs in everyone):
@@ -146,7 +146,8 @@ def save(
             )
         metadata = everyone[0][0]
         held = ShardMap(ranks, tensors, destination.name, metadata or {})
-        options: Any = {"max_shard_bytes": max_shard_bytes, "checksums": checksums}
+        summed = keeps_checksums(checksums, metadata)
+        options: Any = {"max_shard_bytes": max_shard_bytes, "checksums": summed}
         metadata = {**(metadata or {}), **held.ties} if held.ties else metadata
         layouts = lay_out(held.specs, metadata, destination, for_torch=True, **options)
         if ranks.rank == 0:
@@ -164,11 +165,11 @@ def save(
                         report(done := done + stretch[2].nbytes)
 
             if isinstance(destination, BucketDestination):
-                save_to_bucket(ranks, destination, layouts, stretches, checksums)
+                save_to_bucket(ranks, destination, layouts, stretches, summed)
             else:
                 assert isinstance(destination, LocalDestination)
                 save_locally(
-                    ranks, destination, layouts, stretches, io, checksums=checksums, durable=durable
+                    ranks, destination, layouts, stretches, io, checksums=summed, durable=durable
                 )
 
     ranks.together(lambda: write(metadata, io))
@@ -198,7 +199,7 @@ def load_state(
     select: Iterable[Any] | None = None,
     into: Any = None,
     device: object = None,
-    verify: bool = False,
+    verify: bool | None = None,
     progress: Progress = False,
     variant: str | None = None,
     stem: str | None = None,

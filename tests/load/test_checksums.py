@@ -21,7 +21,7 @@ ROUTES = [IO(), IO(cache="bypass"), IO(pump=False), IO(chunk_bytes=1 << 16)]
 def test_stored_format_is_fixed():
     tensors = {"b": torch.tensor(list(b"123456789"), dtype=torch.uint8), "é": torch.ones(0)}
     tensorlift.save(tensors, file := io.BytesIO(), checksums=True)
-    assert tensorlift.open(file.getvalue()).metadata == {KEY: '{"b":"e3069283","é":"00000000"}'}
+    assert tensorlift.open(file.getvalue()).metadata[KEY] == '{"b":"e3069283","é":"00000000"}'
     assert_same(safetensors.torch.load(file.getvalue()), tensors)
 
 

@@ -51,7 +51,8 @@ class StoredFile:
         return np.frombuffer(self.data, np.uint8)[slice(*self.header[name]["data_offsets"])]
 
     def write(self, path):
-        text = self.record if isinstance(self.record, str) else json.dumps(self.record)
+        compact = json.dumps(self.record, separators=(",", ":"))  # As it was sealed.
+        text = self.record if isinstance(self.record, str) else compact
         self.header["__metadata__"][KEY] = text
         Path(path).write_bytes(file_bytes(self.header, bytes(self.data)))
         return path

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorlift._cli.output import Flags, advising, with_flags
-from tensorlift._format.checksums import CHECKSUM_KEY, stored_checksums
+from tensorlift._format.checksums import LIKELY_CAUSES
 from tensorlift._format.dtypes import DTYPES, item_bytes
 from tensorlift._format.entries import Entry
 from tensorlift._format.header import Header
@@ -25,6 +25,8 @@ from tensorlift._pump import IO, crc32c, extend_checksum
 from tensorlift._storage.repository import Member
 from tensorlift._storage.resolve import resolve
 from tensorlift._storage.tree import Shard
+from tensorlift._text import printable, quoted
+from tensorlift.errors import ChecksumError
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -70,13 +72,19 @@ class RawCheckpoint:
         return [name for name in shard.header.entries if self._shards.holding[name] is shard]
 
     def checksums(self) -> dict[str, int]:
-        """Of the tensors in those files that keep any."""
+        """Of the tensors in those files that keep any. Raises for damaged records."""
+        self._shards.check_records()
         found: dict[str, int] = {}
         for shard in self.shards:
-            if CHECKSUM_KEY in (metadata := shard.header.metadata or {}):
-                names = self.names_in(shard)
-                sums = stored_checksums(shard.source.name, metadata, names)
-                found.update(zip(names, sums, strict=True))
+            if not (stored := shard.header.checksums):
+                continue
+            for name in self.names_in(shard):
+                if (checksum := stored.of(name)) is None:
+                    raise ChecksumError(
+                        f"{printable(shard.source.name)}: it has no checksum for {quoted(name)}. "
+                        f"{LIKELY_CAUSES}"
+                    )
+                found[name] = checksum
         return found
 
     def is_packed(self, name: str) -> bool:
@@ -94,12 +102,16 @@ class RawCheckpoint:
     def read(
         self, names: Sequence[str], unpack: bool = True
     ) -> Generator[Iterator[Bytes], None, None]:
-        """For each name, its bytes in pieces. Use those up before going on to the next."""
+        """For each name, its bytes in pieces. Use those up before going on to the next.
+
+        It compares no checksums, so that a command can report each damaged tensor and go on.
+        """
         planner = Planner(IO())
         for first in range(0, len(names), _TENSORS_PLANNED):
             window = names[first : first + _TENSORS_PLANNED]
             reads = [list(self._reads(name, planner, unpack)) for name in window]
-            plan = planner.plan(list(itertools.chain(*reads)), read_ahead=_READ_AHEAD_BYTES)
+            pieces = list(itertools.chain(*reads))
+            plan = planner.plan(pieces, verify=False, read_ahead=_READ_AHEAD_BYTES)
             with closing(LoadRun(plan)) as run:
                 for of_one in reads:
                     yield (taken[1].view(np.uint8) for _ in of_one if (taken := run.take()))

@@ -13,6 +13,8 @@ from tensorlift._format.entries import U64_END, Entry
 from tensorlift._format.layout import Spec
 from tensorlift._frameworks import Block, Outgoing, open_device
 from tensorlift._load.reader import TensorReader
+from tensorlift._load.verify import mismatch
+from tensorlift._pump import crc32c
 from tensorlift.errors import SafetensorError
 
 _SUPPORTED = (
@@ -91,7 +93,11 @@ def deserialize(bytes: bytes) -> list[tuple[str, dict[str, Any]]]:
     def data_of(name: str, entry: Entry) -> bytearray:
         if reader.is_packed(name):
             return bytearray(reader.read(name, open_device("numpy", None)).reshape(-1).view("u1"))
-        return source.read(header.data_start + entry.data_offsets[0], entry.nbytes)
+        expected = reader.checksum_of(name)
+        data = source.read(header.data_start + entry.data_offsets[0], entry.nbytes)
+        if expected is not None and crc32c(memoryview(data)) != expected:
+            raise mismatch(source.name, [name])
+        return data
 
     with closing(source):
         return [

@@ -1,5 +1,6 @@
 """A load whose shared bytes are read by one rank and passed to the others."""
 
+import math
 import os
 import zlib
 from collections.abc import Iterator, Sequence
@@ -16,13 +17,13 @@ from tensorlift._frameworks import torch as adapter
 from tensorlift._load.checkpoint import Checkpoint
 from tensorlift._load.finish import allocate
 from tensorlift._load.plan import Into, LoadPlan, Planner, Read
-from tensorlift._load.run import LoadRun, Run
+from tensorlift._load.run import LoadRun, Run, verifier_of
 from tensorlift._plan import boxes
 from tensorlift._plan.boxes import Box
 from tensorlift._plan.regions import region_of
 from tensorlift._plan.sharing import Piece, Sharing, Wanted
 from tensorlift._progress import Reporter
-from tensorlift._pump import IO, DirectRoute, prefer_huge_pages
+from tensorlift._pump import IO, Copy, DirectRoute, prefer_huge_pages
 from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.remote.source import RemoteSource
 from tensorlift._storage.resolve import Shards
@@ -45,14 +46,14 @@ class SharedCheckpoint(Checkpoint):
     ) -> Run:
         reporter = self._ranks.watching(reporter)
         if self._worth_sharing(plan):
-            return Exchange(self._ranks, self._shards, planner, plan.reads, reporter)
+            return Exchange(self._ranks, self._shards, planner, plan, reporter)
         return super()._run(planner, plan, reporter, direct)
 
     def _worth_sharing(self, plan: LoadPlan) -> bool:
         """Every rank comes to the same answer."""
         files = self._shards.files
-        # A checksum covers a whole tensor, which no rank of an exchange need ever see.
-        possible = not plan.verify and all(
+        # A checksum covers a whole tensor, of which an exchange reads only the wanted parts.
+        possible = all(read.whole for read in plan.checksums) and all(
             isinstance(read.device, adapter.TorchDevice) and not read.wave for read in plan.reads
         )
         from_storage = plan.settings.job == "remote" or plan.settings.cache != "read"
@@ -77,10 +78,13 @@ class Exchange:
         ranks: Ranks,
         shards: Shards,
         planner: Planner,
-        reads: Sequence[Read],
+        plan: LoadPlan,
         report: Reporter,
     ) -> None:
-        self._ranks, self._planner, self._reads, self._report = ranks, planner, reads, report
+        self._ranks, self._planner, self._reads, self._report = ranks, planner, plan.reads, report
+        self._plan = plan
+        self._checked: set[str] = set()  # The tensors that any rank checks.
+        self._sums: list[tuple[str, int, int, int]] = []  # Of the ranges that this rank has read.
         self._shard_of = shards.holding
         self._targets: dict[str, dict[Box, list[tuple[Read, Tensor]]]] = {}
         self.unreliable: set[Read] = set()
@@ -96,11 +100,14 @@ class Exchange:
                     prefer_huge_pages(target.data_ptr(), target.nbytes)
                 self._targets.setdefault(read.name, {}).setdefault(box, []).append((read, target))
             sharing = Sharing(self._wanted(), self._ranks.rank, self._ranks.world)
+            own_checked = [read.name for read in self._plan.checksums]
+            self._checked.update(*self._ranks.gather(own_checked))
             self.unreliable = {read for read in self._reads if read.into}
             done = self._pass_around(sharing.rounds, report)
             alone = [it for name, own in sharing.alone.items() for it in self._alone(name, own)]
             later = report and (lambda nbytes: report(done + nbytes))
-            LoadRun(self._planner.plan(alone), later).take_all()
+            self._run(alone, later).take_all()
+            self._verify()
         except BaseException:
             tensors.clear()
             raise
@@ -109,6 +116,27 @@ class Exchange:
             for device in {read.device for read in self._reads}:
                 device.synchronize()
         return list(tensors.values())
+
+    def _run(self, reads: Sequence[Read], report: Reporter, ahead: float = math.inf) -> LoadRun:
+        plan = self._planner.plan(reads, verify=False, read_ahead=ahead)
+        return LoadRun(plan, report, take_sum=self._take_sum if self._checked else None)
+
+    def _take_sum(self, read: Read, row: Copy, checksum: int) -> None:
+        if read.name in self._checked and not row.pattern:
+            self._sums.append((read.name, row.offset, row.nbytes, checksum))
+
+    def _verify(self) -> None:
+        """Each piece was summed by the rank that read it, so no byte is read again."""
+        if not self._checked:
+            return
+        verifier, reads = verifier_of(self._plan), {it.name: it for it in self._plan.checksums}
+        for theirs in self._ranks.gather(self._sums):
+            for name, offset, nbytes, checksum in theirs:
+                if name in reads:
+                    verifier.add(reads[name], offset, nbytes, checksum)
+        for read in reads.values():
+            verifier.passes(read)
+        verifier.raise_if_damaged()
 
     def _wanted(self) -> Iterator[Wanted]:
         own = {
@@ -129,8 +157,7 @@ class Exchange:
         device = adapter.open_device(ranks.device)
         own = (piece for pieces in rounds for piece in pieces if piece.reader == ranks.rank)
         reads = [self._read(piece.name, piece.box, device) for piece in own]
-        plan = self._planner.plan(reads, read_ahead=_READ_AHEAD_BYTES)
-        with closing(LoadRun(plan, ranks.watching(None))) as run:
+        with closing(self._run(reads, ranks.watching(None), _READ_AHEAD_BYTES)) as run:
             for pieces in rounds:
                 sending: list[list[Tensor]] = [[] for _ in range(ranks.world)]
                 coming: list[list[tuple[str, Box]]] = [[] for _ in range(ranks.world)]

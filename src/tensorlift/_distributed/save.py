@@ -61,7 +61,8 @@ def save_locally(
                     n: held.enter_context(closing(_open(paths[n][0], layouts[n], destination.name)))
                     for n in own
                 }
-            _fill(files, layouts, gathered, Copier(io, checksums=checksums, durable=durable))
+            copier = Copier(io, checksums=checksums, durable=durable)
+            _fill(ranks, files, layouts, gathered, copier)
             for file in files.values() if durable else ():
                 sync_file(file.fileno())
             for file in files.values():
@@ -75,7 +76,11 @@ def save_locally(
 
 
 def _fill(
-    files: Mapping[int, File], layouts: Sequence[Layout], gathered: Gathered, copier: Copier
+    ranks: Ranks,
+    files: Mapping[int, File],
+    layouts: Sequence[Layout],
+    gathered: Gathered,
+    copier: Copier,
 ) -> None:
     copier.checksums = {name: 0 for number in files for name in layouts[number].entries}
     offsets = {number: layouts[number].data_start for number in files}
@@ -84,7 +89,17 @@ def _fill(
         copier.put(files[number], offsets[number], name, block)
         offsets[number] += content.nbytes
     copier.run()
-    copier.seal(list(files.values()), [layouts[n].header(copier.checksums) for n in files])
+    digests = _digests(ranks, layouts, copier.checksums)
+    headers = [layouts[number].header(copier.checksums, digests) for number in files]
+    copier.write_headers(list(files.values()), headers)
+
+
+def _digests(ranks: Ranks, layouts: Sequence[Layout], sums: Mapping[str, int]) -> list[str]:
+    """Every file's seal lists all files, and a rank has the sums of only its own."""
+    if not layouts[0].checksums:
+        return []
+    own = [(number, layouts[number].digest(sums)) for number in _own_files(ranks, layouts)]
+    return [digest for _, digest in sorted(it for theirs in ranks.gather(own) for it in theirs)]
 
 
 def _open(path: str, layout: Layout, location: str) -> File:
@@ -136,6 +151,7 @@ def _feed(
     begin: Callable[[int], _Fed],
 ) -> None:
     """Writes this rank's files from front to back, one after the other."""
+    digests = _digests(ranks, layouts, sums)
     with ExitStack() as held:
         unstarted, current = deque(_own_files(ranks, layouts)), list[_Fed]()
 
@@ -144,7 +160,7 @@ def _feed(
                 if current:
                     current.pop().finish()
                 current.append(held.enter_context(closing(begin(unstarted[0]))))
-                current[0].feed(layouts[unstarted.popleft()].header(sums))
+                current[0].feed(layouts[unstarted.popleft()].header(sums, digests))
 
         for number, _, content in gathered():
             begin_up_to(number)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import NoReturn
 
+from tensorlift._format.checksums import CHECKSUM_KEYS, Checksums
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.entries import U64_END, Entry, InvalidJSONError, decode_entries
 from tensorlift._format.lookalikes import SNIFF_BYTES, recognise
@@ -40,6 +41,9 @@ class Header:
         self._metadata = metadata
         self._entries = MappingProxyType(_in_data_order(entries))
         self._check_coverage(self._check_layout(), size)
+        self.checksums: Checksums | None = None
+        if metadata and not CHECKSUM_KEYS.isdisjoint(metadata):
+            self.checksums = Checksums(name, self._entries, metadata)
         if metadata and PACKING_KEY in metadata:
             try:
                 self._metadata, entries = read_record(metadata, self._entries)

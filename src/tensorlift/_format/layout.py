@@ -1,12 +1,19 @@
 """Laying out a new file, byte for byte as safetensors does."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 
-from tensorlift._format.checksums import CHECKSUM_KEY, encode_checksums
+from tensorlift._format.checksums import (
+    CHECKSUM_KEY,
+    DIGEST_DIGITS,
+    SEAL_KEY,
+    digest_of,
+    encode_checksums,
+    encode_seal,
+)
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.entries import METADATA_KEY, Entry
 from tensorlift._format.header import LENGTH_BYTES, MAX_HEADER_BYTES
@@ -37,16 +44,22 @@ def in_write_order(specs: Mapping[str, Spec]) -> list[str]:
 
 class Layout:
     def __init__(
-        self, specs: Mapping[str, Spec], metadata: Mapping[str, str] | None, checksums: bool
+        self,
+        specs: Mapping[str, Spec],
+        metadata: Mapping[str, str] | None,
+        checksums: bool,
+        files: int = 1,
+        ties: Sequence[str] = (),
     ) -> None:
-        self._metadata = metadata
-        self._checksums = checksums
+        """For the seal, `files` counts those of the save, and `ties` are the keys of its ties."""
+        self.metadata, self.checksums = metadata, checksums
+        self._files, self._ties = files, ties
         self.entries: dict[str, Entry] = {}  # In the order of the data.
         size = 0
         for name in in_write_order(specs):
             spec = specs[name]
             self.entries[name] = Entry(spec.dtype, spec.shape, (size, size := size + spec.nbytes))
-        self.data_start = len(self.header(dict.fromkeys(specs, 0)))
+        self.data_start = len(self.header(dict.fromkeys(specs, 0), ["0" * DIGEST_DIGITS] * files))
         self.size = self.data_start + size
         if (length := self.data_start - LENGTH_BYTES) > MAX_HEADER_BYTES:
             raise FormatError(
@@ -60,18 +73,35 @@ class Layout:
             return self
         specs = {name: Spec(it.dtype, it.shape) for name, it in self.entries.items()}
         specs |= {name: Spec("U8", (sum(it.frames),)) for name, it in own.items()}
-        empty = self._metadata == {} and not self._checksums
-        metadata = {**(self._metadata or {}), PACKING_KEY: encode_record(own, empty)}
-        return Layout(specs, metadata, self._checksums)
+        empty = self.metadata == {} and not self.checksums
+        metadata = {**(self.metadata or {}), PACKING_KEY: encode_record(own, empty)}
+        return Layout(specs, metadata, self.checksums, self._files, self._ties)
 
-    def header(self, checksums: Mapping[str, int]) -> bytes:
-        """All that comes before the data. `checksums` is read only if the file keeps them."""
-        metadata = self._metadata
-        if self._checksums:
-            own = {name: checksums[name] for name in self.entries}
-            metadata = {**(metadata or {}), CHECKSUM_KEY: encode_checksums(own)}
+    def digest(self, checksums: Mapping[str, int]) -> str:
+        """What the seal will hold for this file."""
+        return digest_of(self.entries, self._metadata_with(checksums), self._ties)
+
+    def header(self, checksums: Mapping[str, int], digests: Sequence[str]) -> bytes:
+        """All that comes before the data. The arguments count only if the file keeps checksums."""
+        metadata = self.metadata
+        if self.checksums:
+            metadata = self._metadata_with(checksums) | {SEAL_KEY: encode_seal(digests, self._ties)}
         first = {} if metadata is None else {METADATA_KEY: dict(sorted(metadata.items()))}
         # The hook takes subclasses of str, such as torch.__version__.
         text = msgspec.json.encode({**first, **self.entries}, enc_hook=str.__str__)
         text += b" " * (-len(text) % 8)
         return len(text).to_bytes(LENGTH_BYTES, "little") + text
+
+    def _metadata_with(self, checksums: Mapping[str, int]) -> dict[str, str]:
+        own = {name: checksums[name] for name in self.entries}
+        return {**(self.metadata or {}), CHECKSUM_KEY: encode_checksums(own)}
+
+
+def digests_of(layouts: Iterable[Layout], checksums: Mapping[str, int]) -> list[str]:
+    return [layout.digest(checksums) for layout in layouts if layout.checksums]
+
+
+def headers_of(layouts: Sequence[Layout], checksums: Mapping[str, int]) -> list[bytes]:
+    """Of all files of a save."""
+    digests = digests_of(layouts, checksums)
+    return [layout.header(checksums, digests) for layout in layouts]

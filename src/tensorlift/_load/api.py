@@ -43,7 +43,7 @@ def load(
     dtype: object = None,
     select: Select = None,
     framework: str = "torch",
-    verify: bool = False,
+    verify: bool | None = None,
     progress: Progress = False,
     variant: str | None = None,
     stem: str | None = None,
@@ -60,7 +60,8 @@ def load(
         select: The names to load, or a mapping of each to `...`, an index or a `Part`. The default
             is all, in the order of the data.
         framework: "torch", "numpy" or "jax".
-        verify: Checks each tensor against its stored checksum, and raises where there is none.
+        verify: By default, checks each tensor that is read whole and has a checksum. True also
+            checks parts, and raises where there is no checksum. False checks nothing.
         progress: True shows a bar on standard error. A function is called with the bytes done and
             the bytes in all.
     """
@@ -83,7 +84,7 @@ def stream(
     dtype: object = None,
     select: Select = None,
     framework: str = "torch",
-    verify: bool = False,
+    verify: bool | None = None,
     progress: Progress = False,
     variant: str | None = None,
     stem: str | None = None,
@@ -118,7 +119,7 @@ def load_into(
     strict: bool = True,
     rename: Rename = None,
     device: object = None,
-    verify: bool = False,
+    verify: bool | None = None,
     progress: Progress = False,
     variant: str | None = None,
     stem: str | None = None,

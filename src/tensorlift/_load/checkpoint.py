@@ -139,12 +139,13 @@ class Checkpoint(Mapping[str, TensorInfo]):
         dtype: object = None,
         select: Select = None,
         framework: str = "torch",
-        verify: bool = False,
+        verify: bool | None = None,
         progress: Progress = False,
     ) -> dict[str, Tensor]:
         """Loads tensors. The arguments are those of `tensorlift.load`."""
         started, planner = time.perf_counter(), Planner(self._io)
         with self._in_use():
+            self._check_records(verify)
             request = Request(self._shards, select, device, framework)
             with _pinning_early(planner, request):
                 names = request.names_in_data_order()
@@ -163,7 +164,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         dtype: object = None,
         select: Select = None,
         framework: str = "torch",
-        verify: bool = False,
+        verify: bool | None = None,
         progress: Progress = False,
     ) -> Generator[tuple[str, Tensor], None, None]:
         """Yields tensors as they arrive. The arguments are those of `tensorlift.stream`."""
@@ -173,6 +174,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         def tensors() -> Generator[tuple[str, Tensor] | None, None, None]:
             started, planner = time.perf_counter(), Planner(self._io)
             with self._in_use():
+                self._check_records(verify)
                 request = Request(self._shards, select, device, framework)
                 with _pinning_early(planner, request):
                     reads = request.reads(planner, request.indices, dtype)
@@ -197,12 +199,13 @@ class Checkpoint(Mapping[str, TensorInfo]):
         strict: bool = True,
         rename: Rename = None,
         device: object = None,
-        verify: bool = False,
+        verify: bool | None = None,
         progress: Progress = False,
     ) -> IncompatibleKeys:
         """Fills tensors in place. The arguments are those of `tensorlift.load_into`."""
         started, planner = time.perf_counter(), Planner(self._io)
         with self._in_use():
+            self._check_records(verify)
             filled = Target(target)
             request = Request(self._shards, select, device, "numpy" if device is None else "torch")
             with _pinning_early(planner, request, filled.first_device()):
@@ -223,6 +226,11 @@ class Checkpoint(Mapping[str, TensorInfo]):
             self._closed = True
             if not self._calls:
                 self._shards.close()
+
+    def _check_records(self, verify: bool | None) -> None:
+        """Call it before relying on a name, a shape or a record. It reads no data."""
+        if verify is None or verify:
+            self._shards.check_records()
 
     def _run(
         self, planner: Planner, plan: LoadPlan, reporter: Reporter, direct: DirectRoute | None

@@ -22,6 +22,8 @@ from tensorlift._plan.unpacking import SLAB_BYTES, Span, buffered_spans, straigh
 from tensorlift._pump import IO, Access, CopyTable, Pattern
 from tensorlift._pump.settings import Settings, choose_access, choose_settings, pump_enabled
 from tensorlift._storage.tree import Shard
+from tensorlift._text import listed, printable
+from tensorlift.errors import ChecksumError
 
 Route: TypeAlias = Literal["gpu", "host", "framework"]
 CacheUse: TypeAlias = Literal["read", "filled", "bypassed"]
@@ -63,6 +65,12 @@ class Read(msgspec.Struct, eq=False, gc=False, kw_only=True):
         return self.straight and self.result.dtype == self.entry.dtype and not self.spans
 
     @property
+    def whole(self) -> bool:
+        """Whether it takes every value of the stored tensor, which is what a checksum covers."""
+        stored = self.shard.header.entries[self.name]
+        return (self.region or self.entry).nbytes == stored.nbytes and self.device.kind != "meta"
+
+    @property
     def new_bytes(self) -> int:
         return 0 if self.into else self.result.nbytes
 
@@ -93,6 +101,11 @@ class Step(NamedTuple):
     def way(self) -> Way:
         return "packed" if self.spans else "scratch" if self.pieces else "straight"
 
+    @property
+    def reads_by_row(self) -> Sequence[Read]:
+        """The read that each row of its table serves. A span has two rows."""
+        return [read for read in self.reads for _ in range(2)] if self.spans else self.reads
+
     def new_table(self) -> CopyTable:
         gpu = self.reads[0].device.gpu_stream() if self.on_gpu else None
         return CopyTable("load", self.reads[0].shard.source.file, self.access, gpu)
@@ -114,7 +127,7 @@ class LoadPlan(NamedTuple):
     devices: Collection[Device]
     nbytes: int  # In the files.
     settings: ReadSettings
-    verify: bool
+    checksums: Mapping[Read, int]  # The stored one of each read that will be checked.
     read_ahead: float  # The most bytes of tensors that are allocated and not yet handed out.
     slab_bytes: int  # Of one scratch buffer. 0 where no read needs one.
 
@@ -234,7 +247,7 @@ class Planner:
         self,
         reads: Sequence[Read],
         *,
-        verify: bool = False,
+        verify: bool | None = None,
         read_ahead: float = math.inf,
         settings: ReadSettings | None = None,
     ) -> LoadPlan:
@@ -269,7 +282,7 @@ class Planner:
             devices=devices,
             nbytes=sum(sizes.values()),
             settings=settings,
-            verify=verify,
+            checksums=_checksums_for(groups, verify),
             read_ahead=read_ahead,
             slab_bytes=slab_bytes,
         )
@@ -302,6 +315,33 @@ def _bytes_by_shard(groups: Iterable[Sequence[Read]]) -> dict[Shard, int]:
     for group in groups:
         sizes[group[0].shard] = sizes.get(group[0].shard, 0) + sum(read.nbytes for read in group)
     return sizes
+
+
+def _checksums_for(groups: Iterable[Sequence[Read]], verify: bool | None) -> dict[Read, int]:
+    """Raises for a damaged header, and where a checksum is demanded and absent."""
+    found: dict[Read, int] = {}
+    for group in groups if verify is None or verify else ():
+        if stored := group[0].shard.header.checksums:
+            stored.check_header()
+            for read in group:
+                if (verify or read.whole) and (checksum := stored.of(read.name)) is not None:
+                    found[read] = checksum
+        if verify:
+            _demand_checksums(group, found)
+    return found
+
+
+def _demand_checksums(group: Sequence[Read], found: Collection[Read]) -> None:
+    source, header = group[0].shard
+    if group[0].device.kind == "meta":
+        raise ValueError("verify=True needs a device that holds data, not meta")
+    if not header.checksums:
+        raise ChecksumError(
+            f"{printable(source.name)}: it has no checksums. Save it with checksums=True, or load "
+            "it without verify=True."
+        )
+    if absent := [read.name for read in group if read not in found]:
+        raise ChecksumError(f"{printable(source.name)}: it has no checksum for {listed(absent)}.")
 
 
 def _cache_use(accesses: Sequence[Access]) -> CacheUse:

@@ -157,10 +157,9 @@ class Prefetcher:
             self._expected, self._mode = deque(reads), reads[0].device.allocation_mode()
             large = any(read.nbytes > _SMALL_BYTES for read in reads)
             ahead = 2 * _LARGE_BYTES if large else 4 * _SMALL_BYTES
-            plan = self._planner.plan(reads, read_ahead=ahead, settings=settings)
-            self._run = LoadRun(plan)
-            _started.add(self)
             try:
+                self._run = LoadRun(self._planner.plan(reads, read_ahead=ahead, settings=settings))
+                _started.add(self)
                 self._run.start()
             except SafetensorError:
                 self._give_up()

@@ -12,8 +12,9 @@ from tensorlift._load.plan import Into, LoadPlan, Planner, Read, ReadSettings
 from tensorlift._load.prefetch import Prefetcher, stop_all
 from tensorlift._load.request import shape_on, warn_of_narrowing
 from tensorlift._load.run import LoadRun, direct_route_for, open_job
+from tensorlift._load.verify import mismatch
 from tensorlift._plan.regions import Region, region_of
-from tensorlift._pump import IO, Access, CopyTable, DirectRoute, view_at
+from tensorlift._pump import IO, Access, CopyTable, DirectRoute, crc32c, view_at
 from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.tree import Shard
 from tensorlift.errors import TransferError
@@ -43,6 +44,13 @@ class TensorReader:
 
     def is_packed(self, name: str) -> bool:
         return isinstance(self.header.entries[name], PackedEntry)
+
+    def checksum_of(self, name: str) -> int | None:
+        """Raises where the header is damaged."""
+        if not (stored := self.header.checksums):
+            return None
+        stored.check_header()
+        return stored.of(name)
 
     def plan(self, regions: Mapping[str, Region | None], device: Device, io: IO) -> LoadPlan:
         planner = Planner(io)
@@ -138,11 +146,13 @@ class TensorReader:
             ]
         source, gpu = self._shard.source, read.device.gpu_stream()
         access = settings.access[self.header]
+        expected = self.checksum_of(read.name) if self.header.checksums and read.whole else None
         if gpu is None and access is Access.READ and 0 < read.nbytes <= _MOST_BYTES_WITHOUT_JOB:
-            return self._read_without_job(read)
+            return self._read_without_job(read, expected)
         table = CopyTable("load", source.file, access, gpu)
         offset, pattern = read.locate()
-        job, tensor = open_job(settings, False, direct), None
+        summing = expected is not None  # The direct route gives no sums.
+        job, tensor = open_job(settings, summing, None if summing else direct), None
         try:
             tensor, address, capacity = allocate(read)
             table.add(
@@ -153,6 +163,8 @@ class TensorReader:
                 prefetcher.start_after(read, settings)
             job.wait()
             source.check_unchanged()
+            if summing and job.checksums(0)[0] != expected:
+                raise mismatch(self.name, [read.name])
             return hand_out(read, tensor)
         finally:
             job.close()
@@ -160,13 +172,16 @@ class TensorReader:
             table.rows.clear()
             del tensor
 
-    def _read_without_job(self, read: Read) -> Tensor:
+    def _read_without_job(self, read: Read, expected: int | None) -> Tensor:
         """A job would take longer to open than this takes to read."""
         source, (offset, pattern) = self._shard.source, read.locate()
         assert isinstance(source, LocalSource)
         tensor, address, _ = allocate(read)
-        source.file.read_into(offset, view_at(address, read.nbytes), pattern, read.name)
+        content = view_at(address, read.nbytes)
+        source.file.read_into(offset, content, pattern, read.name)
         source.check_unchanged()
+        if expected is not None and crc32c(content) != expected:
+            raise mismatch(self.name, [read.name])
         return hand_out(read, tensor)
 
     def _mapped(self) -> Any:

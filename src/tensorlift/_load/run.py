@@ -3,10 +3,10 @@
 import math
 import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from tensorlift._frameworks import Tensor
 from tensorlift._load.direct import direct_route
@@ -16,8 +16,12 @@ from tensorlift._load.scratch import ScratchCopies, Slabs
 from tensorlift._load.unpack import PackedCopies
 from tensorlift._load.verify import Verifier
 from tensorlift._progress import Reporter
-from tensorlift._pump import CopyTable, DirectRoute, InlineJob, Job, open_pump_job
+from tensorlift._pump import Copy, CopyTable, DirectRoute, InlineJob, Job, open_pump_job
 from tensorlift._storage.remote.job import RemoteJob
+
+TakeSum: TypeAlias = Callable[[Read, Copy, int], None]  # Is given the checksum of a read's row.
+
+_MOST_SHARE_READ_TWICE = 1 / 32
 
 
 class Run(Protocol):
@@ -68,13 +72,24 @@ def open_job(settings: ReadSettings, checksums: bool, direct: DirectRoute | None
     return open_pump_job(settings.pump, checksums, direct, by_framework=settings.job == "ring")
 
 
+def verifier_of(plan: LoadPlan) -> Verifier:
+    return Verifier(plan, partial(open_job, plan.settings, checksums=True))
+
+
 def direct_route_for(plan: LoadPlan) -> AbstractContextManager[DirectRoute | None]:
     """For a plan that runs to its end in one call, since the pages stay pinned until then."""
     gpus = {step.reads[0].device for step in plan.steps if step.on_gpu}
-    # Checksums need the CPU to read each byte anyway.
-    if not gpus or plan.verify or plan.settings.job != "pump":
+    if not gpus or plan.settings.job != "pump" or not _checks_little(plan):
         return nullcontext()
     return direct_route(plan.settings.io, gpus, plan.nbytes)
+
+
+def _checks_little(plan: LoadPlan) -> bool:
+    """The direct route gives no sums, since the CPU never sees the bytes.
+
+    A load of parts keeps that route all the same, and reads its few whole tensors a second time.
+    """
+    return sum(read.nbytes for read in plan.checksums) <= _MOST_SHARE_READ_TWICE * plan.nbytes
 
 
 class LoadRun:
@@ -90,12 +105,17 @@ class LoadRun:
         *,
         direct: DirectRoute | None = None,
         alone_above: float = math.inf,
+        take_sum: TakeSum | None = None,
     ) -> None:
-        """A tensor larger than `alone_above` is read only when it is asked for, and by itself."""
+        """A tensor larger than `alone_above` is read only when it is asked for, and by itself.
+
+        `take_sum` is for a caller who checks the tensors itself, and so plans with `verify=False`.
+        """
         self._plan, self._report, self._alone_above = plan, report, alone_above
-        self._verifier = None
-        if plan.verify:
-            self._verifier = Verifier(plan, partial(open_job, plan.settings, checksums=True))
+        self._verifier = verifier_of(plan) if plan.checksums else None
+        if self._verifier and not (direct and _checks_little(plan)):
+            take_sum, direct = self._verifier.add_row, None
+        self._take_sum = take_sum
         self._outputs = Outputs(plan)
         self.unreliable = self._outputs.unreliable
 
@@ -111,7 +131,7 @@ class LoadRun:
         self._ready: deque[tuple[Read, Tensor]] = deque()
         self._ended_steps = 0
         self._ahead_bytes = 0  # Of the tensors that are running or ready.
-        self._job = open_job(plan.settings, plan.verify, direct)
+        self._job = open_job(plan.settings, take_sum is not None, direct)
 
     def start(self) -> None:
         """Sets the job going on as much as the read-ahead allows."""
@@ -191,9 +211,12 @@ class LoadRun:
 
     def _end_step(self, step: Step, table: CopyTable) -> None:
         filled = self._landings[step.way].end(step, table)
+        if self._take_sum:
+            sums = self._job.checksums(self._ended_steps)
+            for read, row, checksum in zip(step.reads_by_row, table.rows, sums, strict=True):
+                self._take_sum(read, row, checksum)
         if self._verifier:
-            damaged = self._verifier.check(step, table, self._job.checksums(self._ended_steps))
-            filled = [(read, tensor) for read, tensor in filled if read not in damaged]
+            filled = [(read, tensor) for read, tensor in filled if self._verifier.passes(read)]
         self._ended_steps += 1
         step.reads[0].shard.source.check_unchanged()
         self._ready += ((read, self._outputs.finish(read, tensor)) for read, tensor in filled)

@@ -30,21 +30,26 @@ class PackedCopies:
                 _, address, capacity = self._tensors[read] = allocate(read)
                 if read.straight and not step.on_gpu and not read.into:
                     prefer_huge_pages(address, capacity)
-            table.add(
-                read.shard.header.data_start + read.entry.data_offsets[0] + span.frames.offset,
-                span.frames.nbytes,
-                slab.address,
-                slab.nbytes,
-                owner=slab.content,
-                start=start,
-                tensor_name=read.name,
-            )
-            start += span.frames.nbytes
+            offset = read.shard.header.data_start + read.entry.data_offsets[0] + span.frames.offset
+            # The first frame may also end the span before. In a row of its own it has a sum of its
+            # own, and so counts once in the tensor's checksum.
+            first = span.frames.sizes[0]
+            for nbytes in (first, span.frames.nbytes - first):
+                table.add(
+                    offset,
+                    nbytes,
+                    slab.address,
+                    slab.nbytes,
+                    owner=slab.content,
+                    start=start,
+                    tensor_name=read.name,
+                )
+                offset, start = offset + nbytes, start + nbytes
         return table
 
     def end(self, step: Step, table: CopyTable) -> list[tuple[Read, Tensor]]:
         slab, in_place, filled = self._slabs.oldest(), [], []
-        for read, span, row in zip(step.reads, step.spans, table.rows, strict=True):
+        for read, span, row in zip(step.reads, step.spans, table.rows[::2], strict=True):
             tensor, address, capacity = self._tensors[read]
             source = slab.address + row.start
             if read.straight:

@@ -22,6 +22,7 @@ from tensorlift._save.plan import (
     check_names,
     copy_metadata,
     find_ties,
+    keeps_checksums,
     lay_out,
 )
 from tensorlift._save.run import run_save
@@ -38,7 +39,7 @@ def save(
     max_shard_bytes: int = ...,
     stem: str = ...,
     variant: str | None = ...,
-    checksums: bool = ...,
+    checksums: bool | None = ...,
     pack: bool = ...,
     durable: bool = ...,
     wait: Literal[False],
@@ -55,7 +56,7 @@ def save(
     max_shard_bytes: int = ...,
     stem: str = ...,
     variant: str | None = ...,
-    checksums: bool = ...,
+    checksums: bool | None = ...,
     pack: bool = ...,
     durable: bool = ...,
     wait: bool = ...,
@@ -71,7 +72,7 @@ def save(
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
     stem: str = "model",
     variant: str | None = None,
-    checksums: bool = False,
+    checksums: bool | None = None,
     pack: bool = False,
     durable: bool = True,
     wait: bool = True,
@@ -89,7 +90,8 @@ def save(
         max_shard_bytes: The most tensor data in one of a folder's files.
         stem: What a folder's file names start with.
         variant: Goes into a folder's file names, such as "fp16".
-        checksums: Keeps a CRC32C of each tensor, for `load(verify=True)`.
+        checksums: Keeps checksums of the tensors and the header, which every load then checks.
+            By default, only a training state has them.
         pack: Stores BF16 and F32 tensors in fewer bytes, without loss. Other programs cannot use
             those until `tensorlift convert --unpack` has restored them.
         durable: Syncs the data to the disk before it is published.
@@ -103,6 +105,7 @@ def save(
     values, twins = state_of(tensors)
     check_names(values, destination.name)
     metadata = copy_metadata(metadata, destination.name)
+    checksums = keeps_checksums(checksums, metadata)
     stored = {name: borrow_tensor(name, value, destination.name) for name, value in values.items()}
     if ties := find_ties(stored, twins, metadata or {}):
         metadata = {**(metadata or {}), **ties}

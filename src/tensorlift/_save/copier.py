@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
 from tensorlift._format.header import LENGTH_BYTES
-from tensorlift._format.layout import Layout
+from tensorlift._format.layout import Layout, headers_of
 from tensorlift._frameworks import Block, Outgoing
 from tensorlift._progress import Reporter
 from tensorlift._pump import (
@@ -60,7 +60,7 @@ class Copier:
         finally:
             self._jobs_behind = 0
             self._abandon()
-        self.seal(files, [layout.header(self.checksums) for layout in layouts])
+        self.write_headers(files, headers_of(layouts, self.checksums))
 
     def windows(
         self, location: str, layout: Layout, tensors: Mapping[str, Outgoing]
@@ -115,7 +115,7 @@ class Copier:
         if self._scratch_bytes >= _MOST_SCRATCH_BYTES:
             self._run(self._jobs_behind)
 
-    def seal(self, files: Sequence[File], starts: Sequence[bytes | memoryview]) -> None:
+    def write_headers(self, files: Sequence[File], starts: Sequence[bytes | memoryview]) -> None:
         """Writes the start of each file, and its length field last: that makes the file valid."""
         self._report = None
         for first, end in ((LENGTH_BYTES, None), (0, LENGTH_BYTES)):

@@ -3,10 +3,11 @@
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensorlift._format.checksums import CHECKSUM_KEY
+from tensorlift._format.checksums import CHECKSUM_KEYS
 from tensorlift._format.entries import METADATA_KEY
 from tensorlift._format.layout import Layout, Spec
 from tensorlift._format.packing import PACKING_KEY
+from tensorlift._format.state import STATE_KEY
 from tensorlift._frameworks import Outgoing, UnsupportedError, borrow
 from tensorlift._plan.shards import split_into_shards
 from tensorlift._pump import IO
@@ -16,7 +17,7 @@ from tensorlift._text import printable, quoted
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
 
-_KEYS_OF_A_FILE = (CHECKSUM_KEY, PACKING_KEY)
+_KEYS_OF_A_FILE = CHECKSUM_KEYS | {PACKING_KEY}
 
 
 class SavePlan(NamedTuple):
@@ -53,6 +54,11 @@ def copy_metadata(metadata: Mapping[str, str] | None, location: str) -> dict[str
         _check_text(key, "a metadata key", location)
         _check_text(value, f"the metadata value of {quoted(key)}", location)
     return {key: value for key, value in metadata.items() if key not in _KEYS_OF_A_FILE}
+
+
+def keeps_checksums(asked: bool | None, metadata: Mapping[str, str] | None) -> bool:
+    """By default a training state does. Plain weights stay as safetensors would write them."""
+    return STATE_KEY in (metadata or {}) if asked is None else bool(asked)
 
 
 def _check_text(text: object, role: str, location: str) -> None:
@@ -107,9 +113,19 @@ def lay_out(
 ) -> list[Layout]:
     if not isinstance(max_shard_bytes, int | float) or not max_shard_bytes >= 1:
         raise ValueError(f"max_shard_bytes must be a positive number, not {max_shard_bytes!r}")
+    ties = _recorded_ties(specs, metadata or {})
     if not destination.naming:
-        return [Layout(specs, metadata, checksums)]
+        return [Layout(specs, metadata, checksums, ties=ties)]
     if for_torch:
         metadata = {"format": "pt", **(metadata or {})}
     shards = split_into_shards({name: spec.nbytes for name, spec in specs.items()}, max_shard_bytes)
-    return [Layout({name: specs[name] for name in shard}, metadata, checksums) for shard in shards]
+    return [
+        Layout({name: specs[name] for name in shard}, metadata, checksums, len(shards), ties)
+        for shard in shards
+    ]
+
+
+def _recorded_ties(stored: Collection[str], metadata: Mapping[str, str]) -> list[str]:
+    """The keys that a load takes for ties, whether this save or an earlier one found them."""
+    ties = (key for key, kept in metadata.items() if kept in stored and key not in stored)
+    return sorted(key for key in ties if key != "format")

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import cached_property
 from itertools import chain
 
+from tensorlift._format.layout import digests_of
 from tensorlift._frameworks import Outgoing
 from tensorlift._progress import Reporter
 from tensorlift._pump import File
@@ -39,9 +41,14 @@ class TensorContent:
 
     def parts(self, number: int) -> Iterator[bytes]:
         layout, name = self._plan.layouts[number], self._plan.destination.name
-        # They stand before the data, and neither a bucket nor every file object can seek back.
-        summing = Copier(self._plan.io, checksums=True)
-        for _ in summing.windows(name, layout, self._tensors) if self._plan.checksums else ():
-            pass
-        data = self._streaming.windows(name, layout, self._tensors)
-        return chain([layout.header(summing.checksums)], data)
+        header = layout.header(*self._sums_and_digests)
+        return chain([header], self._streaming.windows(name, layout, self._tensors))
+
+    @cached_property
+    def _sums_and_digests(self) -> tuple[dict[str, int], list[str]]:
+        """They stand before the data, and neither a bucket nor every file object can seek back."""
+        plan, summing = self._plan, Copier(self._plan.io, checksums=True)
+        for layout in plan.layouts if plan.checksums else ():
+            for _ in summing.windows(plan.destination.name, layout, self._tensors):
+                pass
+        return summing.checksums, digests_of(plan.layouts, summing.checksums)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.entries import MAX_RANK
-from tensorlift._format.layout import Spec
+from tensorlift._format.layout import Spec, headers_of
 from tensorlift._frameworks import UnsupportedError, declare
 from tensorlift._os.files import read_at
 from tensorlift._progress import Progress, progress_bar
@@ -25,6 +25,7 @@ from tensorlift._save.plan import (
     borrow_tensor,
     check_names,
     copy_metadata,
+    keeps_checksums,
     lay_out,
     refusal,
 )
@@ -55,7 +56,7 @@ class Writer:
         max_shard_bytes: int = DEFAULT_SHARD_BYTES,
         stem: str = "model",
         variant: str | None = None,
-        checksums: bool = False,
+        checksums: bool | None = None,
         durable: bool = True,
         progress: Progress = False,
         store: Any = None,
@@ -76,9 +77,11 @@ class Writer:
         check_names(tensors, self._name)
         declared = {name: _declared(name, pair, self._name) for name, pair in tensors.items()}
         self._unwritten = {name: spec for name, (spec, _) in declared.items()}
+        metadata = copy_metadata(metadata, self._name)
+        checksums = keeps_checksums(checksums, metadata)
         self._layouts = lay_out(
             self._unwritten,
-            copy_metadata(metadata, self._name),
+            metadata,
             destination,
             for_torch=any(framework != "numpy" for _, framework in declared.values()),
             max_shard_bytes=max_shard_bytes,
@@ -159,8 +162,7 @@ class Writer:
                 f"{printable(self._name)}: nothing was saved, since "
                 f"{listed(self._unwritten)} had not been written."
             )
-        headers = [layout.header(self._checksums) for layout in self._layouts]
-        self._new_copier().seal(self._files, headers)
+        self._new_copier().write_headers(self._files, headers_of(self._layouts, self._checksums))
         if not self._sink.files:
             self._sink.write(_Gathered(self._files))
         self._sink.commit()

@@ -55,7 +55,7 @@ def load_state(
     select: Iterable[Any] | None = None,
     into: Any = None,
     device: object = None,
-    verify: bool = False,
+    verify: bool | None = None,
     progress: Progress = False,
     variant: str | None = None,
     stem: str | None = None,

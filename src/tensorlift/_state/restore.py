@@ -36,7 +36,7 @@ def restore(
     select: Iterable[Any] | None,
     into: Any,
     device: object,
-    verify: bool,
+    verify: bool | None,
     progress: Progress,
 ) -> Any:
     location = checkpoint._shards.name

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias, cast
 from tensorlift._format.header import Header
 from tensorlift._format.index import MISSING_SHARD
 from tensorlift._format.names import USUAL_STEMS, Naming
+from tensorlift._format.one_save import check_indexed, check_listed
 from tensorlift._os.files import open_files_limit
 from tensorlift._storage.local.source import LocalSource, LocalTree
 from tensorlift._storage.remote.threads import side_by_side
@@ -41,6 +42,7 @@ class Shards:
         self.index: str | None = None  # The name of its index, if it was opened through one.
         self.warnings: list[str] = []
         self.holding: dict[str, Shard] = {}  # By the name of a tensor, in the order of the data.
+        self._records_are_sound = False
         self._numbers = {shard.header: number for number, shard in enumerate(files)}
         for shard in files:
             names: Collection[str] = shard.header.entries
@@ -54,6 +56,17 @@ class Shards:
         """Sorts the names of tensors into the order of the data."""
         header = self.holding[name].header
         return self._numbers[header], header.entries[name].data_offsets
+
+    def check_records(self) -> None:
+        """Raises where checksums show a damaged header, or shards of different saves."""
+        if self._records_are_sound:
+            return
+        headers = {source.name: header for source, header in self.files}
+        if summed := [header.checksums for _, header in self.files if header.checksums]:
+            for checksums in summed:
+                checksums.check_header()
+            check_indexed(self.index, headers) if self.index else check_listed(headers)
+        self._records_are_sound = True
 
     def close(self) -> None:
         for shard in self.files:

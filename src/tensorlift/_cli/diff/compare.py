@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tensorlift._cli.raw_checkpoint import RawCheckpoint
 from tensorlift._cli.values import Difference, compare
-from tensorlift._format.checksums import CHECKSUM_KEY
+from tensorlift._format.checksums import CHECKSUM_KEYS
 from tensorlift._load.checkpoint import TensorInfo
 from tensorlift._progress import progress_bar
 
@@ -73,7 +73,7 @@ def compare_checkpoints(
         [name for name in b if name not in a],
         changes,
         len(shared) - len(changes),
-        sorted(keys - {CHECKSUM_KEY}),
+        sorted(keys - CHECKSUM_KEYS),
     )
 
 

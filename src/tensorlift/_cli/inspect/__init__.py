@@ -9,7 +9,7 @@ import typer
 import tensorlift
 from tensorlift._cli.options import AsJson, Locations, Stem, Variant
 from tensorlift._cli.output import cause_of, count, drawable, say, say_json, say_rows, size, warn
-from tensorlift._format.checksums import CHECKSUM_KEY
+from tensorlift._format.checksums import CHECKSUM_KEY, CHECKSUM_KEYS
 from tensorlift.errors import FormatError
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ def _metadata_lines(checkpoint: tensorlift.Checkpoint) -> Iterator[str]:
         for file, own in files.items()
     }
     for title, metadata in sections.items():
-        if keys := sorted(metadata.keys() - {CHECKSUM_KEY}):
+        if keys := sorted(metadata.keys() - CHECKSUM_KEYS):
             yield title
         for key in keys:
             rest = len(value := metadata[key]) - _LONGEST_VALUE

@@ -10,7 +10,7 @@ from tensorlift._plan.regions import Region
 
 
 class StoredTensors:
-    def __init__(self, request: Request, planner: Planner, verify: bool) -> None:
+    def __init__(self, request: Request, planner: Planner, verify: bool | None) -> None:
         self.request, self._planner, self._verify = request, planner, verify
         self.bytes_read = 0
 
