@@ -81,6 +81,7 @@ def test_from_and_to_a_bucket(launch, s3, world):
     tensorlift.save(TENSORS, "", store=s3.store, max_shard_bytes=2 << 20)
     scenarios = ["any_overlap", "dtensors", "subgroup", "save_to_different_places_changes_nothing"]
     scenarios += ["interrupted_saves_leave_a_whole_checkpoint"] * (world == 3)
+    scenarios += ["save_replaces_only_its_own_kind"] * (world == 4)
     tensorlift.save(packable_model(), "packed", store=s3.store, pack=True)
     scenarios += ["packed_file", "one_rank_fails", "silent_store_holds_up_only_the_exit"]
     assert launch(world, s3.url, *scenarios, torchrun=world == 3) == world
@@ -91,7 +92,8 @@ def test_local_files(launch, tmp_path):
     scenarios += ["files_with_equal_headers_are_not_mixed", "tie_on_a_later_rank_drops_nothing"]
     scenarios += ["gloo_is_left_nothing_to_do_in_python", "interrupted_loads"]
     scenarios += ["interrupted_saves_leave_a_whole_checkpoint", "other_handlers_are_undisturbed"]
-    scenarios += ["progress_takes_a_function"]
+    scenarios += ["progress_takes_a_function", "only_buffers_may_differ_between_ranks"]
+    scenarios += ["shared_reads_are_checked"]
     backend = "gloo" if torch.backends.cuda.is_built() else ""  # Left to torch, which takes gloo.
     scenarios += ["interrupt_while_the_disk_is_slow_commits_nothing"]
     scenarios += ["second_interrupt_between_steps_leaves_at_once"]

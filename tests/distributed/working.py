@@ -2,11 +2,13 @@
 
 import random
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from setting import DEVICE, FOLDER, LOCATION, RANK, TENSORS, WORLD, everything, swapped
+from support.damage import flip_bit
 from support.files import assert_same, read_as_transformers
 from support.packed import packable_model
 from torch.distributed.fsdp import fully_shard
@@ -15,6 +17,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import tensorlift
 from tensorlift import Part, distributed
+from tensorlift._load.verify import Verifier
+from tensorlift._plan import sharing
 
 
 def columns():
@@ -154,8 +158,48 @@ def files_with_equal_headers_are_not_mixed():
 
 def tie_on_a_later_rank_drops_nothing():
     ones = torch.ones(3)
-    distributed.save({"a": ones, "b": ones if RANK else 2 * ones}, FOLDER / "ties")
-    assert_same(tensorlift.load(FOLDER / "ties"), {"a": ones, "b": 2 * ones})
+    own = {"a": ones, "running_var": ones if RANK else 2 * ones}
+    distributed.save(own, FOLDER / "ties")
+    assert_same(tensorlift.load(FOLDER / "ties"), {"a": ones, "running_var": 2 * ones})
+
+
+def only_buffers_may_differ_between_ranks():
+    model = network(0)
+    model.count += RANK
+    distributed.save(model, FOLDER / "copies")
+    model.a.bias.data[7] += RANK
+    with pytest.raises(tensorlift.MismatchError, match=r"'a\.bias': ranks 0 and 1 hold different"):
+        distributed.save(model, FOLDER / "copies")
+    assert_same(tensorlift.load(FOLDER / "copies", select=["count"]), {"count": network(0).count})
+
+
+def save_replaces_only_its_own_kind():
+    for location in (FOLDER / "kind", f"{LOCATION}-kind"):
+        distributed.save(TENSORS, location, max_shard_bytes=1 << 20)
+        with pytest.raises(tensorlift.TransferError, match="holds plain weights"):
+            distributed.save_state({"step": 1}, location)
+        assert_same(tensorlift.load(location), TENSORS)
+
+
+def shared_reads_are_checked():
+    model, io = packable_model(), tensorlift.IO(cache="bypass")
+    sharing.ROUND_BYTES, usual = 1 << 20, sharing.ROUND_BYTES  # So that tensors come in pieces.
+    for pack in (False, True):
+        path = FOLDER / f"summed-{pack}.safetensors"
+        if RANK == 0:
+            tensorlift.save(model, path, checksums=True, pack=pack)
+        dist.barrier()
+        swapped.clear()
+        with mock.patch.object(Verifier, "_read", side_effect=AssertionError("read twice")):
+            assert_same(distributed.load(path, device=DEVICE, io=io), model)
+        assert swapped
+        if RANK == 0:
+            flip_bit(path, "embedding")
+        dist.barrier()
+        with pytest.raises(tensorlift.SafetensorError, match="'embedding' does not match"):
+            distributed.load(path, select={"embedding": Part(0, 0, RANK + 1)}, io=io)
+        distributed.load(path, select={"embedding": Part(1, RANK, WORLD)}, io=io)
+    sharing.ROUND_BYTES = usual
 
 
 def save_to_different_places_changes_nothing():

@@ -113,7 +113,7 @@ def test_jax_on_a_device(model_file, tmp_path, run_python, platform):
         part = tensorlift.safe_open(path, "jax", device).get_slice("head")[1:, 3:]
         check({"head": part}, {"head": expected["head"][1:, 3:]})
 
-        wide = {"wide": np.full(1 << 18, 2**40 + 1), "half": np.ones(1 << 20, np.float16)}
+        wide = {"wide": np.full(1 << 18, 2**31 - 1), "half": np.ones(1 << 20, np.float16)}
         safetensors.numpy.save_file(wide, f"{folder}/wide")
         check(tensorlift.load(f"{folder}/wide", framework="jax", device=device), wide)
         jax.config.update("jax_enable_x64", False)
@@ -124,6 +124,10 @@ def test_jax_on_a_device(model_file, tmp_path, run_python, platform):
         ):
             with pytest.warns(UserWarning, match="wide: .*of 'wide' are cut to 32 bits"):
                 assert load().dtype == np.int32
+        for value in (2**40 + 1, np.uint64(2**32), -1e39):
+            safetensors.numpy.save_file({"w": np.full(3, value)}, f"{folder}/large")
+            with pytest.raises(tensorlift.MismatchError, match="'w'.*not fit.*jax_enable_x64"):
+                tensorlift.load(f"{folder}/large", framework="jax", device=device)
         with pytest.raises(tensorlift.TransferError, match="cannot use device"):
             tensorlift.load(path, framework="jax", device=f"{platform}:99")
     """

@@ -9,10 +9,15 @@ import safetensors.torch
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.damage import flip_bit
 from support.files import assert_same, random_tensor, raw, write_file
+from support.packed import weights
 
 import tensorlift
-from tensorlift import IO
+import tensorlift.numpy
+import tensorlift.torch
+from tensorlift import IO, ChecksumError, Part
+from tensorlift._load.verify import Verifier
 
 KEY = "tensorlift.crc32c"
 ROUTES = [IO(), IO(cache="bypass"), IO(pump=False), IO(chunk_bytes=1 << 16)]
@@ -81,3 +86,114 @@ def test_stale_checksums_are_never_carried_forward(tmp_path):
     assert tensorlift.open(tmp_path).metadata == {"format": "pt"}
     tensorlift.save({"w": torch.zeros(3)}, tmp_path, metadata=metadata, checksums=True)
     assert_same(tensorlift.load(tmp_path, verify=True), {"w": torch.zeros(3)})
+
+
+LAYERS = {f"layer.{n}": weights(64, 4096 if n % 2 else 64, seed=n) for n in range(8)}
+
+
+def opened(path, device):
+    return tensorlift.safe_open(path, "pt", device, backend="pread")
+
+
+def in_a_loop(path, name, device):
+    with opened(path, device) as file:
+        for other in file.offset_keys():
+            file.get_tensor(other)
+
+
+WHOLE_READS = {
+    "load": lambda path, name, device: tensorlift.load(path, device=device),
+    "cast": lambda path, name, device: tensorlift.load(path, device=device, dtype="float32"),
+    "cast in place": lambda path, name, device: tensorlift.load(path, device=device, dtype="F16"),
+    "only part": lambda path, name, device: tensorlift.load(path, select={name: Part(1, 0, 1)}),
+    "new axis": lambda path, name, device: tensorlift.load(path, select={name: (None, ...)}),
+    "stream": lambda path, name, device: list(tensorlift.stream(path, device=device)),
+    "load_into": lambda path, name, device: tensorlift.load_into(
+        {name: torch.empty(LAYERS[name].shape[::-1]).T}, path, select=[name]
+    ),
+    "get_tensor": lambda path, name, device: opened(path, device).get_tensor(name),
+    "get_slice": lambda path, name, device: opened(path, device).get_slice(name)[:],
+    "get_tensors": lambda path, name, device: opened(path, device).get_tensors(),
+    "loop": in_a_loop,
+    "numpy": lambda path, name, device: tensorlift.numpy.load_file(path),
+    "bytes": lambda path, name, device: tensorlift.torch.load(path.read_bytes()),
+    "deserialize": lambda path, name, device: tensorlift.deserialize(path.read_bytes()),
+}
+
+
+@pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize("name", ["layer.6", "layer.7"])
+def test_every_whole_read_is_checked_by_default(tmp_path, device, pack, name, monkeypatch):
+    monkeypatch.setattr(Verifier, "_read", None)  # No byte may be read twice.
+    path = tmp_path / "m.safetensors"
+    tensorlift.save(LAYERS, path, checksums=True, pack=pack, durable=False)
+    for read in WHOLE_READS.values():
+        read(path, name, device)
+    flip_bit(path, name)
+    for read in WHOLE_READS.values():
+        with pytest.raises(ChecksumError, match=f"the data of '{name}' does not match"):
+            read(path, name, device)
+
+    rows = {name: LAYERS[name][32:]}
+    assert_same(tensorlift.load(path, device=device, select={name: Part(0, 1, 2)}), rows)
+    assert_same({name: opened(path, device).get_slice(name)[32:]}, rows)
+    assert tensorlift.load(path, device="meta")[name].is_meta
+    assert raw(tensorlift.load(path, verify=False)[name]) != raw(LAYERS[name])
+
+
+def test_prefetch_is_checked_and_a_lazy_mapping_is_not(tmp_path, cuda):
+    tensorlift.save(LAYERS, path := tmp_path / "m.safetensors", checksums=True)
+    flip_bit(path, "layer.7")
+    with pytest.raises(ChecksumError, match=r"'layer\.7'"):
+        dict(tensorlift.safe_open(path, "pt", cuda).prefetch())
+    assert tensorlift.torch.load_file(path).keys() == LAYERS.keys()
+
+
+def test_cast_of_a_large_packed_tensor_is_checked_in_one_pass(tmp_path, monkeypatch):
+    """Its spans end inside frames, which are therefore read for two of them."""
+    monkeypatch.setattr(Verifier, "_read", None)
+    monkeypatch.setattr("tensorlift._plan.unpacking.SPAN_BYTES", 700_000)
+    tensors = {"w": weights(1100, 1021)}
+    tensorlift.save(tensors, tmp_path, checksums=True, pack=True)
+    with tensorlift.open(tmp_path) as checkpoint:
+        assert_same(checkpoint.load(dtype="float32"), {"w": tensors["w"].float()})
+        assert checkpoint.report.bytes_read > checkpoint["w"].stored_nbytes
+
+
+def test_parts_keep_the_direct_route_beside_a_small_whole_tensor(tmp_path, cuda):
+    tensors = {"norm": torch.ones(999), "w": random_tensor((4096, 1024))}
+    tensorlift.save(tensors, path := tmp_path / "m.safetensors", checksums=True)
+    path.read_bytes()
+    select = {"norm": ..., "w": Part(0, 1, 2)}
+    with tensorlift.open(path, io=IO(direct=True)) as checkpoint:
+        assert_same(
+            checkpoint.load(device=cuda, select=select), tensors | {"w": tensors["w"][2048:]}
+        )
+        assert checkpoint.report.direct_bytes
+        assert_same(checkpoint.load(device=cuda), tensors)
+        assert not checkpoint.report.direct_bytes
+    flip_bit(path, "norm")
+    with pytest.raises(ChecksumError, match="'norm'"):
+        tensorlift.load(path, device=cuda, select=select, io=IO(direct=True))
+
+
+def test_a_bucket_gets_the_same_files_and_its_loads_are_checked(tmp_path, s3):
+    for location in (s3.url, tmp_path):
+        tensorlift.save(LAYERS, location, checksums=True, max_shard_bytes=1 << 20)
+    local, remote = (list(tensorlift.open(it).files.values()) for it in (tmp_path, s3.url))
+    assert local == remote
+    assert len(local) > 1
+    flip_bit(tensorlift.open(tmp_path)["layer.7"].file, "layer.7")
+    s3.upload(tmp_path)
+    with pytest.raises(ChecksumError, match=r"'layer\.7'"):
+        tensorlift.load(s3.url)
+
+
+def test_only_a_training_state_has_checksums_by_default(tmp_path):
+    def has_them(save, **options):
+        save({"w": torch.ones(1)}, file := io.BytesIO(), **options)
+        return KEY in (tensorlift.open(file.getvalue()).metadata or {})
+
+    assert has_them(tensorlift.save_state)
+    assert not has_them(tensorlift.save_state, checksums=False)
+    assert not has_them(tensorlift.save)

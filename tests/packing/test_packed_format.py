@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.damage import edit_header
 from support.files import assert_same, random_tensor, raw
 from support.packed import FRAME, KEY, PACKED_NAMES, StoredFile, weights
 
@@ -214,3 +215,28 @@ def test_the_embedded_kernel_is_compiled_from_these_sources():
     folder = Path(__file__).parents[2] / "native" / "packing"
     digest = runpy.run_path(str(folder / "compile_kernel.py"))["digest_of_sources"]()
     assert digest in (folder / "kernel_ptx.inc").read_text(), "run `make kernel`"
+
+
+@pytest.mark.parametrize("name", sorted(PACKED_NAMES))
+def test_commands_recognise_a_packed_file_that_lost_its_record(tmp_path, model, cli, name):
+    tensorlift.save({name: model[name]}, path := tmp_path / "m.safetensors", pack=True)
+    assert not cli("inspect", path).err
+    edit_header(path, lambda it: it.update(__metadata__={"format": "pt"}))
+    for done in (cli("verify", path, status=1), cli("inspect", path)):
+        assert "probably a packed file" in done.err
+        assert repr(name) in done.err
+
+
+def test_ordinary_flat_bytes_are_not_taken_for_packed(tmp_path, cli):
+    start = torch.zeros(5056, dtype=torch.uint8)
+    start[:8] = torch.arange(8)
+    flat = {"zeros": start * 0, "noise": random_tensor((1 << 16,), torch.uint8), "start": start}
+    tensorlift.save(flat | {"random state": torch.get_rng_state()}, tmp_path)
+    cli("verify", tmp_path)
+
+
+def test_broken_frame_is_a_checksum_error_too(packed_file):
+    stored = StoredFile(packed_file)
+    stored.bytes_of("norm")[8] ^= 1
+    with pytest.raises(tensorlift.ChecksumError, match="'norm'"):
+        tensorlift.load(stored.write(packed_file))

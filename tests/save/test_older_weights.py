@@ -1,4 +1,4 @@
-"""A save warns where the folder's library would go on reading older weights."""
+"""A save is refused, or warns, where the folder's library would go on reading older weights."""
 
 import json
 import warnings
@@ -27,8 +27,10 @@ def test_advice_makes_diffusers_read_the_new_weights(tmp_path):
     model = diffusers.AutoencoderKL(block_out_channels=[4], norm_num_groups=2)
     model.save_pretrained(tmp_path)
     torch.nn.init.ones_(model.encoder.conv_in.weight)
-    with pytest.warns(UserWarning, match=f'diffusers.*stem="{UNET}"') as caught:
+    with pytest.raises(FileExistsError, match=f'diffusers.*stem="{UNET}"'):
         tensorlift.save(model, tmp_path)
+    with pytest.warns(UserWarning, match=f'diffusers.*stem="{UNET}"') as caught:
+        tensorlift.save(model, tmp_path, stem="tuned")
     assert [it.filename for it in caught] == [__file__]
     with warnings.catch_warnings(action="error"):
         tensorlift.save(model, tmp_path, stem=UNET)
@@ -49,9 +51,7 @@ def test_advice_makes_diffusers_read_the_new_weights(tmp_path):
         (TRANSFORMERS | {"transformers_weights": "x.safetensors"}, ["x.safetensors"], {}, "x"),
     ],
 )
-def test_warning_names_the_stem_before_anything_is_written(
-    tmp_path, config, names, options, advice
-):
+def test_advice_names_the_stem_before_anything_is_written(tmp_path, config, names, options, advice):
     before = set(folder_with(tmp_path, config, *names).iterdir())
     for save in (
         lambda: tensorlift.save(WEIGHTS, tmp_path, **options),
@@ -59,7 +59,8 @@ def test_warning_names_the_stem_before_anything_is_written(
         lambda: tensorlift.Writer(tmp_path, {"w": ("F32", [2])}, **options),
     ):
         expected = f'stem="{advice}"' if advice else "stem="
-        with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=expected):
+        kind = UserWarning if advice and "stem" in options else FileExistsError
+        with warnings.catch_warnings(action="error"), pytest.raises(kind, match=expected):
             save()
     assert set(tmp_path.iterdir()) == before
 
@@ -83,5 +84,13 @@ def test_no_warning_where_nothing_older_stands_in_the_way(tmp_path, config, name
 
 def test_bucket(tmp_path, s3):
     s3.upload(folder_with(tmp_path, DIFFUSERS, f"{UNET}.safetensors"))
-    with pytest.warns(UserWarning, match=f'stem="{UNET}"'):
+    with pytest.raises(FileExistsError, match=f'stem="{UNET}"'):
         tensorlift.save(WEIGHTS, s3.url)
+
+
+@pytest.mark.filterwarnings("ignore:.*will go on reading")
+def test_other_tensors_and_a_named_file_are_not_refused(tmp_path):
+    folder_with(tmp_path, DIFFUSERS, f"{UNET}.safetensors")
+    tensorlift.save({"other": torch.ones(1)}, tmp_path)
+    tensorlift.save(WEIGHTS, tmp_path / "model.safetensors")
+    assert_same(tensorlift.load(tmp_path, stem="model"), WEIGHTS)

@@ -15,7 +15,7 @@ from tensorlift._format.checksums import LIKELY_CAUSES
 from tensorlift._format.dtypes import DTYPES, item_bytes
 from tensorlift._format.entries import Entry
 from tensorlift._format.header import Header
-from tensorlift._format.packing import PackedEntry
+from tensorlift._format.packing import FRAME_START_BYTES, PACKING_KEY, PackedEntry, looks_packed
 from tensorlift._frameworks import open_device
 from tensorlift._load.checkpoint import Checkpoint
 from tensorlift._load.plan import Planner, Read
@@ -32,12 +32,28 @@ Bytes: TypeAlias = NDArray[np.uint8]
 
 _PIECE_VALUES = 1 << 21
 _READ_AHEAD_BYTES = 128 << 20
+_TENSORS_SAMPLED = 8  # Of each file.
 _TENSORS_PLANNED = 4096  # At a time. A plan takes a kilobyte for each, however small it is.
 
 
 def piece_bytes(code: str) -> int:
     """Counted in values, so that the pieces of two tensors of different dtypes line up."""
     return _PIECE_VALUES * DTYPES[code].bits // 8
+
+
+def _unrecorded_frames(shard: Shard) -> str | None:
+    """The name of a tensor of flat bytes that looks packed."""
+    source, header = shard
+    flat = (
+        (name, entry)
+        for name, entry in header.entries.items()
+        if entry.dtype == "U8" and len(entry.shape) == 1 and entry.nbytes >= FRAME_START_BYTES
+    )
+    for name, entry in itertools.islice(flat, _TENSORS_SAMPLED):
+        start = source.read(header.data_start + entry.data_offsets[0], FRAME_START_BYTES)
+        if looks_packed(start, entry.nbytes):
+            return name
+    return None
 
 
 class RawCheckpoint:
@@ -71,9 +87,12 @@ class RawCheckpoint:
         """Without the copies that the index overrules."""
         return [name for name in shard.header.entries if self._shards.holding[name] is shard]
 
+    def check_records(self) -> None:
+        self._shards.check_records()
+
     def checksums(self) -> dict[str, int]:
         """Of the tensors in those files that keep any. Raises for damaged records."""
-        self._shards.check_records()
+        self.check_records()
         found: dict[str, int] = {}
         for shard in self.shards:
             if not (stored := shard.header.checksums):
@@ -89,6 +108,17 @@ class RawCheckpoint:
 
     def is_packed(self, name: str) -> bool:
         return isinstance(self._shards.holding[name].header.entries[name], PackedEntry)
+
+    def lost_packing(self) -> list[str]:
+        """A sentence for each file that holds frames, but no record of them."""
+        return [
+            f"{printable(shard.source.name)}: this is probably a packed file whose metadata "
+            f"another program replaced. {quoted(name)} holds packed weights, which load as "
+            f"meaningless bytes without the key {PACKING_KEY}. Copy that key back from the "
+            "original file, or get the file again."
+            for shard in self.shards
+            if (name := _unrecorded_frames(shard))
+        ]
 
     def sum_as_stored(self, names: Sequence[str]) -> dict[str, int]:
         """A packed tensor's checksum covers its frames, which `read` does not show."""

@@ -20,8 +20,10 @@ from tensorlift._frameworks import Block
 from tensorlift._os.files import open_for_writing, sync_file
 from tensorlift._pump import IO, File, crc32c, extend_checksum
 from tensorlift._save.copier import Copier
+from tensorlift._save.replacing import check_replaceable
 from tensorlift._storage.local.sink import LocalDestination, SequentialFile
 from tensorlift._storage.remote.sink import BucketDestination, BucketSink
+from tensorlift._storage.remote.threads import Requests, result_of
 from tensorlift._storage.remote.upload import Upload
 from tensorlift.errors import TransferError, _system_error
 
@@ -45,6 +47,7 @@ def save_locally(
         sink = None
         if ranks.rank == 0:
             sink = held.enter_context(closing(destination.open(layouts, durable)))
+            check_replaceable(destination, layouts)
         sequential, paths = ranks.gather(sink and (sink.sequential, sink.paths))[0]
         if sequential:
             sums = _checksums(ranks, layouts, gathered, checksums)
@@ -117,6 +120,8 @@ def save_to_bucket(
     gathered: Gathered,
     checksums: bool,
 ) -> None:
+    if ranks.rank == 0:
+        result_of(Requests(1).submit(lambda: check_replaceable(bucket, layouts)), ranks.look_around)
     sums = _checksums(ranks, layouts, gathered, checksums)
     first = BucketSink(bucket, layouts) if ranks.rank == 0 else None
     names = ranks.gather(first and first.names)[0]

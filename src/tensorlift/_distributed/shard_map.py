@@ -1,25 +1,31 @@
 """`ShardMap`: which rank holds which part of each tensor of a distributed save."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from tensorlift._distributed.group import Ranks
 from tensorlift._format.dtypes import item_bytes
-from tensorlift._format.layout import Spec
-from tensorlift._frameworks import UnsupportedError, state_of
+from tensorlift._format.layout import Layout, Spec
+from tensorlift._format.state import STATE_KEY
+from tensorlift._frameworks import Outgoing, UnsupportedError, state_of
 from tensorlift._frameworks.torch.dtensor import is_sharded, local_part
 from tensorlift._frameworks.torch.saving import spec_of
 from tensorlift._plan import boxes
 from tensorlift._plan.boxes import Box
+from tensorlift._pump import IO
+from tensorlift._save.copier import Copier
 from tensorlift._save.plan import borrow_tensor, check_names, find_ties, refusal
 from tensorlift._text import printable, quoted
 from tensorlift.errors import MismatchError
 
+_BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+
 
 class ShardMap:
-    """A name need not be on every rank. A plain tensor is taken from the first rank that has it."""
+    """A name need not be on every rank. Of a plain tensor, the first rank's copy is saved."""
 
     def __init__(
         self, ranks: Ranks, tensors: Any, location: str, metadata: Mapping[str, str]
@@ -33,6 +39,7 @@ class ShardMap:
         self.specs: dict[str, Spec] = {}
         self.holders: dict[str, dict[Box, list[int]]] = {}
         self.ties: dict[str, str] = {}
+        copies: Counter[str] = Counter()
         for rank, (theirs, ties) in enumerate(
             ranks.gather([described, find_ties(outgoing, twins, metadata)])
         ):
@@ -42,11 +49,33 @@ class ShardMap:
             }
             for name, (code, shape, sharded, edges) in theirs.items():
                 self._note(rank, name, Spec(code, tuple(shape)), sharded, edges)
+                copies[name] += not sharded
+        if STATE_KEY not in metadata:  # A state's copies were compared when its trees were merged.
+            buffers = _buffers_of(tensors, values)
+            repeated = {n: it for n, it in outgoing.items() if copies[n] > 1 and n not in buffers}
+            self._check_copies_agree(ranks, repeated)
         self.specs = {name: spec for name, spec in self.specs.items() if name not in self.ties}
         for name, spec in self.specs.items():
             held = sum(map(boxes.items_in, self.holders[name]))
             if held * item_bytes(spec.dtype) != spec.nbytes:
                 raise self._mismatch(name, "the ranks of the group do not hold it exactly once")
+
+    def _check_copies_agree(self, ranks: Ranks, copies: Mapping[str, Outgoing]) -> None:
+        """Only one is saved, so two stages or experts under one name would lose the other."""
+        copier = Copier(IO(), checksums=True)
+        layout = Layout({name: it.spec for name, it in copies.items()}, None, checksums=False)
+        for _ in copier.windows(self._location, layout, copies):
+            ranks.look_around()
+        first: dict[str, tuple[int, int]] = {}
+        for rank, theirs in enumerate(ranks.gather(copier.checksums)):
+            for name, checksum in theirs.items():
+                holder, expected = first.setdefault(name, (rank, checksum))
+                if checksum != expected:
+                    raise self._mismatch(
+                        name,
+                        f"ranks {holder} and {rank} hold different values for it. Give each its "
+                        "own name, make it a DTensor, or pass it on only one rank",
+                    )
 
     def _describe(self, name: str, value: Any) -> list[Any]:
         try:
@@ -72,3 +101,11 @@ class ShardMap:
 
     def _mismatch(self, name: str, cause: str) -> MismatchError:
         return MismatchError(f"{printable(self._location)}: cannot save {quoted(name)}: {cause}.")
+
+
+def _buffers_of(tensors: Any, names: Collection[str]) -> set[str]:
+    """They drift apart under DistributedDataParallel, which lets rank 0's count."""
+    buffers = {name for name in names if name.rpartition(".")[2] in _BATCH_NORM_BUFFERS}
+    if isinstance(tensors, torch.nn.Module):
+        buffers.update(name for name, _ in tensors.named_buffers(remove_duplicate=False))
+    return buffers

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tensorlift._os.paths import is_ordinary
 
 SUFFIX = ".safetensors"
+SHORT_SUFFIX = ".sft"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".pth.tar", ".ckpt")
 # What browsers and download tools add to the name of a file until it is complete.
 UNFINISHED_SUFFIXES = (".part", ".partial", ".crdownload", ".download", ".incomplete", ".tmp")
@@ -65,6 +66,12 @@ class Naming:
     @property
     def _tag(self) -> str:
         return "" if self.variant is None else f".{self.variant}"
+
+
+def is_usual_single(name: str) -> bool:
+    """Whether a library would load this file as a checkpoint by itself."""
+    stem, *variant = name.removesuffix(SUFFIX).split(".")
+    return stem in USUAL_STEMS and len(variant) <= 1 and not re.search(SHARD_NUMBERS, name)
 
 
 def single_of_index(name: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Annotated
 
@@ -14,6 +15,7 @@ PACKING_KEY = "tensorlift.packed"
 VERSION = 1
 WIDTHS = {"BF16": 2, "F32": 4}  # The dtypes that can be packed, and the bytes of a value.
 FRAME_VALUES = 1 << 18
+FRAME_START_BYTES = 8 + 4 * 256  # The table and the counts of a whole frame.
 
 _BLOCK_VALUES = 1024
 _ALIGNMENT = 16
@@ -119,6 +121,21 @@ def read_record(
     real = {name: _entry(name, it, entries.get(name)) for name, it in record.tensors.items()}
     rest = {key: value for key, value in metadata.items() if key != PACKING_KEY}
     return (rest if rest or record.empty_metadata else None), {**entries, **real}
+
+
+def looks_packed(start: bytes | bytearray, nbytes: int) -> bool:
+    """Whether so many flat bytes, of which these are the first, begin with a frame of ours."""
+    if len(start) < FRAME_START_BYTES or start[0] or len(set(start[1:8])) < 7:
+        return False
+    before = 0
+    for blocks, (escapes,) in enumerate(struct.iter_unpack("<I", start[8:FRAME_START_BYTES]), 1):
+        if not 0 <= escapes - before <= _BLOCK_VALUES:
+            return False
+        values, before = blocks * _BLOCK_VALUES, escapes
+        sizes = [_least_bytes(values, it) + _rounded(escapes, _ALIGNMENT) for it in WIDTHS.values()]
+        if nbytes in sizes:
+            return True
+    return nbytes > min(sizes) and nbytes % _ALIGNMENT == 0  # More frames follow.
 
 
 def _entry(name: str, packed: Packed, stored: Entry | None) -> PackedEntry:

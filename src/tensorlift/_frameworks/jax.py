@@ -14,7 +14,7 @@ import numpy as np
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.entries import Entry
 from tensorlift._frameworks.borrowed import WINDOW_BYTES, Block, Outgoing
-from tensorlift._frameworks.device import Device, Tensor
+from tensorlift._frameworks.device import Device, Tensor, UnsupportedError
 from tensorlift._frameworks.numpy import NumpyDevice, OutgoingArray, numpy_dtype, spec_of
 from tensorlift._plan.boxes import windows
 from tensorlift._pump import DriverStream, GpuStream, driver_reaches
@@ -75,6 +75,7 @@ class ThroughHost(NumpyDevice):
         return aligned.view(dtype).reshape(entry.shape), aligned.ctypes.data, entry.nbytes
 
     def finish(self, tensor: Tensor) -> Tensor:
+        _check_range(tensor)
         with jax.ensure_compile_time_eval():
             if self.committed:
                 return jax.device_put(tensor, self.device).block_until_ready()
@@ -83,6 +84,20 @@ class ThroughHost(NumpyDevice):
 
     def narrowed(self) -> Collection[str]:
         return _WIDE if jax.dtypes.canonicalize_dtype(np.int64) != np.int64 else ()
+
+
+def _check_range(array: Any) -> None:
+    """With 64-bit types off, JAX wraps large integers round, and makes large floats infinite."""
+    narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+    if narrow == array.dtype:
+        return
+    with np.errstate(all="ignore"):
+        cut = array.astype(narrow)
+    if (np.isinf(cut) != np.isinf(array) if narrow.kind == "f" else cut != array).any():
+        raise UnsupportedError(
+            f"its values do not fit {narrow}, and JAX's 64-bit types are off. Call "
+            'jax.config.update("jax_enable_x64", True) first'
+        )
 
 
 class JaxCudaDevice(Device):

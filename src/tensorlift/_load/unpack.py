@@ -12,6 +12,7 @@ from tensorlift._load.plan import LoadPlan, Read, Step
 from tensorlift._load.scratch import Slab, Slabs, new_slab
 from tensorlift._plan.unpacking import SPAN_BYTES, Span
 from tensorlift._pump import CopyTable, DriverStream, prefer_huge_pages
+from tensorlift.errors import ChecksumError, FormatError, _both
 
 
 class PackedCopies:
@@ -81,6 +82,12 @@ class PackedCopies:
         self._outputs.write(read, self._tensors[read][0], span.window, values)
 
     def _unpack(self, step: Step, work: list[Unpacking], device: Device) -> None:
-        source = step.reads[0].shard.source
+        source, header = step.reads[0].shard
         source.check_unchanged()  # Or a file that is being overwritten would pass for damaged.
-        self._codec.unpack(source.name, work, cast(DriverStream | None, device.gpu_stream()))
+        try:
+            self._codec.unpack(source.name, work, cast(DriverStream | None, device.gpu_stream()))
+        except FormatError as error:
+            if not header.checksums:
+                raise
+            # It comes before the sums are compared, and its caller expects them to find damage.
+            raise _both(ChecksumError, FormatError)(*error.args) from None

@@ -84,7 +84,7 @@ def save(
 
     Args:
         tensors: A mapping of name to torch tensor, NumPy array or JAX array, or a torch module.
-        location: A name that ends in ".safetensors" is one file, and any other name is a folder.
+        location: A name that ends in ".safetensors" or ".sft" is one file, and any other a folder.
             It may be the URL of a bucket. A writable file object gets one file's bytes.
         metadata: Strings to keep in each file's header.
         max_shard_bytes: The most tensor data in one of a folder's files.

@@ -1,18 +1,24 @@
-"""Warning where a folder's library would not read what a save writes, but older weights."""
+"""Saves after which a folder's library would not read the new weights, but older ones.
+
+Where the default stem is the cause, the save is refused. A stem of the caller's gets a warning.
+"""
 
 import contextlib
+import errno
 import inspect
 import re
 import warnings
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from tensorlift._format.choice import CONFIG, WEIGHTS_KEY
 from tensorlift._format.header import Header
 from tensorlift._format.layout import Layout
 from tensorlift._format.names import SHARD_NUMBERS, SUFFIX, USUAL_STEMS, Naming
+from tensorlift._format.state import STATE_KEY
 from tensorlift._storage.sink import Destination
 from tensorlift._text import printable, quoted
-from tensorlift.errors import SafetensorError
+from tensorlift.errors import SafetensorError, _os_error
 
 _TRANSFORMERS, _DIFFUSERS, _PEFT = USUAL_STEMS
 # The files by which other libraries know their folders, with each library and its stem.
@@ -21,6 +27,11 @@ _MARKS = {
     "open_clip_config.json": ("OpenCLIP", "open_clip_model"),
     "params.json": ("Mistral's loader", "consolidated"),
 }
+
+
+class _Advice(NamedTuple):
+    text: str
+    refuses: bool
 
 
 def warn_of_older_weights(destination: Destination, layouts: Sequence[Layout]) -> None:
@@ -32,8 +43,13 @@ def warn_of_older_weights(destination: Destination, layouts: Sequence[Layout]) -
         (advice,) = destination.tree.each(
             lambda it: _Folder(destination, naming).advice(it), [layouts]
         )
-    if advice:
-        warnings.warn(f"{printable(destination.name)}: {advice}", stacklevel=_outside_tensorlift())
+    if not advice:
+        return
+    # A training state is resumed with load_state, and never meant for the library.
+    if advice.refuses and not destination.force and STATE_KEY not in (layouts[0].metadata or {}):
+        raise _os_error(errno.EEXIST, f"Nothing was saved, since {advice.text}", destination.name)
+    text = f"{printable(destination.name)}: {advice.text}."
+    warnings.warn(text, stacklevel=_outside_tensorlift())
 
 
 class _Folder:
@@ -41,30 +57,33 @@ class _Folder:
         self._tree, self._key, self._naming = destination.tree, destination.key, naming
         self._names = sorted(self._tree.names(self._key) or ())
 
-    def advice(self, layouts: Sequence[Layout]) -> str | None:
+    def advice(self, layouts: Sequence[Layout]) -> _Advice | None:
         stem, variant = self._naming.stem, self._naming.variant
         if "model_index.json" in self._names and stem in (_TRANSFORMERS, _DIFFUSERS):
-            return (
+            return _Advice(
                 "this is a diffusers pipeline, which will go on reading its subfolders. To replace "
                 f'a component, save into its folder, with stem="{_DIFFUSERS}" unless it is a '
-                "transformers model."
+                "transformers model",
+                refuses=stem == _TRANSFORMERS,
             )
         library, wanted = self._library()
         if wanted == stem:
             # diffusers prefers an index to a single file, and once named a variant's like this.
             index = self._naming.older_index
             if stem == _DIFFUSERS and variant and len(layouts) == 1 and index in self._names:
-                return (
+                return _Advice(
                     f"diffusers will go on reading the older shards of {quoted(index)}. Remove "
-                    "that file and its shards, or save under another stem= or variant=."
+                    "that file and its shards, or save under another stem= or variant=",
+                    refuses=True,
                 )
             return None
         older = self._weights(wanted)
         # Another stem is a choice, and fine for other tensors, such as an optimizer's.
         if older and (stem in (_TRANSFORMERS, _DIFFUSERS) or self._shares_names(older[0], layouts)):
-            return (
+            return _Advice(
                 f"{library} will go on reading the older {quoted(older[0])}, and not what is saved "
-                f'now. To replace it, save with stem="{printable(wanted)}".'
+                f'now. To replace it, save with stem="{printable(wanted)}"',
+                refuses=stem == _TRANSFORMERS and self._same_model(older, layouts),
             )
         return None
 
@@ -88,6 +107,12 @@ class _Folder:
         starts = re.escape(stem) + ("|pytorch_model" if stem == _TRANSFORMERS else "")
         pattern = re.compile(rf"({starts})(\.\w+)?({SHARD_NUMBERS})?(\.\w+)?\.(safetensors|bin)")
         return sorted(filter(pattern.fullmatch, self._names), key=lambda it: it.endswith(".bin"))
+
+    def _same_model(self, older: Sequence[str], layouts: Sequence[Layout]) -> bool:
+        """Whether the new tensors are meant to take the place of the older ones."""
+        if older[0].endswith(".bin"):  # A pickle's names cannot be read.
+            return True
+        return any(self._shares_names(it, layouts) for it in older if it.endswith(SUFFIX))
 
     def _shares_names(self, name: str, layouts: Sequence[Layout]) -> bool:
         with contextlib.closing(self._tree.open(self._tree.inside(self._key, name))) as file:

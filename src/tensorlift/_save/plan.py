@@ -1,19 +1,21 @@
 """The plan of a save: the layout of each file. Every refusal comes before anything is written."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
 from tensorlift._format.checksums import CHECKSUM_KEYS
 from tensorlift._format.entries import METADATA_KEY
 from tensorlift._format.layout import Layout, Spec
 from tensorlift._format.packing import PACKING_KEY
-from tensorlift._format.state import STATE_KEY
+from tensorlift._format.state import STATE_KEY, tensors_of_tree
 from tensorlift._frameworks import Outgoing, UnsupportedError, borrow
 from tensorlift._plan.shards import split_into_shards
 from tensorlift._pump import IO
 from tensorlift._save.older_weights import warn_of_older_weights
+from tensorlift._save.replacing import check_replaceable
 from tensorlift._storage.sink import Destination, Sink
-from tensorlift._text import printable, quoted
+from tensorlift._text import listed, printable, quoted
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
 
@@ -34,7 +36,11 @@ class SavePlan(NamedTuple):
 
     def open_sink(self) -> Sink:
         warn_of_older_weights(self.destination, self.layouts)
-        return self.destination.open(self.layouts, self.durable)
+        with ExitStack() as opened:
+            sink = opened.enter_context(closing(self.destination.open(self.layouts, self.durable)))
+            check_replaceable(self.destination, self.layouts)
+            opened.pop_all()
+        return sink
 
 
 def check_names(names: Collection[object], location: str) -> None:
@@ -114,6 +120,7 @@ def lay_out(
     if not isinstance(max_shard_bytes, int | float) or not max_shard_bytes >= 1:
         raise ValueError(f"max_shard_bytes must be a positive number, not {max_shard_bytes!r}")
     ties = _recorded_ties(specs, metadata or {})
+    _check_state_is_whole({*specs, *ties}, metadata or {}, destination.name)
     if not destination.naming:
         return [Layout(specs, metadata, checksums, ties=ties)]
     if for_torch:
@@ -123,6 +130,16 @@ def lay_out(
         Layout({name: specs[name] for name in shard}, metadata, checksums, len(shards), ties)
         for shard in shards
     ]
+
+
+def _check_state_is_whole(saved: Collection[str], metadata: Mapping[str, str], where: str) -> None:
+    """Metadata that was carried over may describe tensors that have since been left out."""
+    if lost := [name for name in tensors_of_tree(metadata.get(STATE_KEY, "")) if name not in saved]:
+        raise ValueError(
+            f"{printable(where)}: the metadata describes a training state with {listed(lost)}, "
+            "which would be missing, so the state would not load. Edit it with load_state and "
+            f"save_state, or leave out the key {STATE_KEY} to save plain weights."
+        )
 
 
 def _recorded_ties(stored: Collection[str], metadata: Mapping[str, str]) -> list[str]:

@@ -19,9 +19,9 @@ from tensorlift._progress import Progress, progress_bar
 from tensorlift._pump import IO, File
 from tensorlift._pump.settings import checked_io
 from tensorlift._save.copier import PART_BYTES, Copier
-from tensorlift._save.older_weights import warn_of_older_weights
 from tensorlift._save.plan import (
     DEFAULT_SHARD_BYTES,
+    SavePlan,
     borrow_tensor,
     check_names,
     copy_metadata,
@@ -29,6 +29,7 @@ from tensorlift._save.plan import (
     lay_out,
     refusal,
 )
+from tensorlift._save.replacing import check_replaceable
 from tensorlift._storage.destination import FileObject, SaveLocation, find_destination
 from tensorlift._text import listed, printable, quoted
 from tensorlift.errors import MismatchError, SafetensorError
@@ -88,15 +89,15 @@ class Writer:
             checksums=checksums,
         )
         self._shard_of = {n: shard for shard, it in enumerate(self._layouts) for n in it.entries}
-        self._new_copier = partial(Copier, checked_io(io), checksums=checksums, durable=durable)
+        self._plan = SavePlan(destination, self._layouts, checked_io(io), checksums, durable)
+        self._new_copier = partial(Copier, self._plan.io, checksums=checksums, durable=durable)
         self._checksums: dict[str, int] = {}
         self._written_bytes = 0
         self._published = False
         self._lock = threading.Lock()
 
-        warn_of_older_weights(destination, self._layouts)
         with ExitStack() as held:
-            self._sink = held.enter_context(closing(destination.open(self._layouts, durable)))
+            self._sink = held.enter_context(closing(self._plan.open_sink()))
             self._sink.keep_between_calls()
             # Tensors come in any order. A sink that cannot take that gets nothing until the last.
             self._files = self._sink.files or [
@@ -163,6 +164,8 @@ class Writer:
                 f"{listed(self._unwritten)} had not been written."
             )
         self._new_copier().write_headers(self._files, headers_of(self._layouts, self._checksums))
+        # A bucket has no lock, so another save may have landed since this one began.
+        check_replaceable(self._plan.destination, self._layouts)
         if not self._sink.files:
             self._sink.write(_Gathered(self._files))
         self._sink.commit()

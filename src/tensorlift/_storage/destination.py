@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
 from tensorlift._format.layout import Layout
-from tensorlift._format.names import SUFFIX, Naming
+from tensorlift._format.names import SHORT_SUFFIX, SUFFIX, Naming
 from tensorlift._storage.local.sink import LocalDestination
 from tensorlift._storage.remote.sink import BucketDestination
 from tensorlift._storage.resolve import Path, is_url, local_path
@@ -40,9 +40,19 @@ def find_destination(
     else:
         kind = type(location).__name__
         raise TypeError(f"a save goes to a path or a writable file object, not {kind}")
+    if found.naming and _is_short_file(found, location):
+        found.naming = None
     if not found.naming and (stem, variant) != ("model", None):
         raise ValueError(f"stem= and variant= name files in a folder, not {quoted(found.name)}")
     return found
+
+
+def _is_short_file(found: Destination, location: SaveLocation) -> bool:
+    """A folder that already bears the short suffix stays a folder."""
+    if not found.key.endswith(SHORT_SUFFIX) or str(location).endswith("/"):
+        return False
+    (names,) = found.tree.each(found.tree.names, [found.key])
+    return names is None if isinstance(found, LocalDestination) else not names
 
 
 class FileObject(Destination, Sink):

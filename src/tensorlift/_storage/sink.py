@@ -46,8 +46,9 @@ class Sink(ABC):
 class Destination(ABC):
     name: str  # For messages.
     naming: Naming | None = None  # Of a folder's files. None where the save is one file.
-    tree: Tree  # Where it has a `naming`: what holds the folder,
-    key: str  # and the folder's key there.
+    tree: Tree  # What holds the folder or the file, unless that is a file object,
+    key: str  # and its key there.
+    force = False  # Whether the caller has said that whatever is there may be replaced.
 
     @abstractmethod
     def open(self, layouts: Sequence[Layout], durable: bool) -> Sink: ...

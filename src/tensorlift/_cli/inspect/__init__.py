@@ -9,8 +9,8 @@ import typer
 import tensorlift
 from tensorlift._cli.options import AsJson, Locations, Stem, Variant
 from tensorlift._cli.output import cause_of, count, drawable, say, say_json, say_rows, size, warn
-from tensorlift._format.checksums import CHECKSUM_KEY, CHECKSUM_KEYS
-from tensorlift.errors import FormatError
+from tensorlift._format.checksums import CHECKSUM_KEY, CHECKSUM_KEYS, SEAL_KEY
+from tensorlift.errors import ChecksumError, FormatError
 
 if TYPE_CHECKING:
     from tensorlift._cli.raw_checkpoint import RawCheckpoint
@@ -37,8 +37,7 @@ def inspect(
         warn(note)
     if not repository or (len(members) == 1 and repository.choice):
         with RawCheckpoint(members[0] if members else locations, variant, stem) as stored:
-            for warning in stored.warnings:
-                warn(warning)
+            _warn_of_faults(stored)
         say_json(_as_json(stored)) if as_json else _show(stored, flat)
         return
 
@@ -46,8 +45,7 @@ def inspect(
     for member in members:
         try:
             with RawCheckpoint(member) as stored:
-                for warning in stored.warnings:
-                    warn(warning)
+                _warn_of_faults(stored)
         except (FormatError, FileNotFoundError) as error:
             if not repository.choice or member is members[0]:
                 raise
@@ -65,6 +63,16 @@ def inspect(
     else:
         amounts = f"{count(totals['parameters'], 'parameter')}, {size(totals['bytes'])}"
         say(f"{repository.top.name}: {count(len(shown), 'checkpoint')}, {amounts}")
+
+
+def _warn_of_faults(stored: "RawCheckpoint") -> None:
+    """Those that show without reading the data. What the headers say is shown all the same."""
+    for warning in stored.warnings + stored.lost_packing():
+        warn(warning)
+    try:
+        stored.check_records()
+    except ChecksumError as error:
+        warn(cause_of(error))
 
 
 def _by_dtype(tensors: Iterable[tensorlift.TensorInfo]) -> dict[str, dict[str, int]]:
@@ -124,7 +132,9 @@ def _show(stored: "RawCheckpoint", flat: bool) -> None:
 def _metadata_lines(checkpoint: tensorlift.Checkpoint) -> Iterator[str]:
     files, shared = checkpoint.files, checkpoint.metadata or {}
     if summed := sum(CHECKSUM_KEY in (it or {}) for it in files.values()):
-        yield f"Checksums in {count(summed, 'file')}"
+        sealed = all(SEAL_KEY in (it or {}) for it in files.values())
+        covered = "the data and the headers" if sealed else "the data alone"
+        yield f"Checksums in {count(summed, 'file')}, of {covered}"
     sections = {"Metadata": shared} | {
         f"Metadata of {file} alone": {k: v for k, v in (own or {}).items() if k not in shared}
         for file, own in files.items()

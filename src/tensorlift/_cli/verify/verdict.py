@@ -1,6 +1,7 @@
 """Gathering the faults of every checkpoint at a location, and what is left over beside them."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -9,7 +10,10 @@ from tensorlift._cli.raw_checkpoint import RawCheckpoint
 from tensorlift._cli.verify.check import Findings, check
 from tensorlift._format.choice import NO_CHECKPOINT
 from tensorlift._format.index import MISSING_SHARD
-from tensorlift._format.names import HIDDEN_PREFIX
+from tensorlift._format.names import HIDDEN_PREFIX, SHARD_NUMBERS
+from tensorlift._format.state import STATE_KEY
+from tensorlift._load.verify import mismatch
+from tensorlift._state.parse import parse_tree
 from tensorlift._storage.repository import Member, find_repository
 from tensorlift._text import listed
 from tensorlift.errors import ChecksumError, FormatError
@@ -44,6 +48,7 @@ def judge(
             with RawCheckpoint(source, variant, stem) as stored:
                 _judge_structure(stored, verdict)
                 _judge_data(check(stored, finite=finite, progress=progress), verdict)
+                _judge_state(stored, verdict)
         except (FormatError, ChecksumError, FileNotFoundError) as error:
             cause = cause_of(error)
             absent = isinstance(error, FileNotFoundError) and MISSING_SHARD not in cause
@@ -54,7 +59,7 @@ def judge(
 
 
 def _judge_structure(stored: RawCheckpoint, verdict: Verdict) -> None:
-    verdict.faults += stored.warnings
+    verdict.faults += stored.warnings + stored.lost_packing()
     names = (os.path.basename(shard.source.name) for shard in stored.shards)
     if stored.index and (hidden := [it for it in names if it.startswith(HIDDEN_PREFIX)]):
         verdict.faults.append(
@@ -69,11 +74,26 @@ def _judge_structure(stored: RawCheckpoint, verdict: Verdict) -> None:
             verdict.notes.append(f"{shard.source.name}: leftover {listed(unused)}: {cause}.")
 
 
+def _judge_state(stored: RawCheckpoint, verdict: Verdict) -> None:
+    """A training state must parse, and have every tensor that its tree names."""
+    files = stored.checkpoint.files
+    if not any(STATE_KEY in (it or {}) for it in files.values()):
+        return
+    if STATE_KEY not in (stored.checkpoint.metadata or {}):
+        verdict.faults.append(f"{stored.name}: its files disagree on the training state.")
+    elif not stored.index and all(re.search(SHARD_NUMBERS, os.path.basename(it)) for it in files):
+        verdict.notes.append(f"{stored.name}: to check the whole training state, pass its folder.")
+    else:
+        try:
+            parse_tree(stored.checkpoint, stored.name)
+        except ImportError as error:
+            verdict.notes.append(f"{stored.name}: checking its training state needs {error.name}.")
+
+
 def _judge_data(files: Sequence[Findings], verdict: Verdict) -> None:
     verdict.files += files
     for it in files:
         if it.damaged:
-            cause = f"the data of {listed(it.damaged)} does not match its checksum"
-            verdict.faults.append(f"{it.file}: {cause}.")
+            verdict.faults.append(str(mismatch(it.file, it.damaged)))
         if it.non_finite:
             verdict.faults.append(f"{it.file}: NaN or infinity in {listed(it.non_finite)}.")

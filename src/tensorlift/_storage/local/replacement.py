@@ -16,6 +16,7 @@ from being replaced or removed, so all of them are tried before the first step.
 import contextlib
 from collections.abc import Sequence
 
+from tensorlift._format.names import is_usual_single
 from tensorlift._os.paths import folded
 from tensorlift._storage.local.staging import LocalSave, Staging
 from tensorlift._storage.local.sweep import note_files, sweep
@@ -47,7 +48,8 @@ class Replacement(Staging):
         if save.naming:
             old = sorted(self._old_shards)
             self.folder.check_removable([save.single, save.naming.index, *save.layouts, *old])
-            files = [(name, name) for name in sorted(self._old_shards)]
+            # An index that was copied for a variant may name another checkpoint's one file.
+            files = [(name, name) for name in old if not is_usual_single(name)]
             files += zip(save.layouts, self.names, strict=True)
             note_files(self.folder, self.lock, [it for it in files if it[0] != save.single])
         if save.index:
