@@ -93,7 +93,9 @@ def load_model(
     backend: str = "mmap",
 ) -> tuple[set[str], list[str]]:
     """Loads a file through `load_state_dict`, and returns the missing and the unexpected names."""
-    loaded = load_file(filename, device, backend=backend)
+    with safe_open(filename, "pt", device, backend=backend) as file:
+        file._open_handle().check_lazy_tensors()  # The model is about to read all of them.
+        loaded = file.get_tensors()
     covered = shared_tensors.duplicates(model.state_dict(), preferred=loaded)
     result = model.load_state_dict(loaded, strict=False)
     twins = [name for names in covered.values() for name in names]

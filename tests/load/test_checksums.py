@@ -149,6 +149,15 @@ def test_prefetch_is_checked_and_a_lazy_mapping_is_not(tmp_path, cuda):
     assert tensorlift.torch.load_file(path).keys() == LAYERS.keys()
 
 
+def test_load_model_is_checked_although_it_maps_the_file(tmp_path):
+    model = torch.nn.Linear(3, 3)
+    tensorlift.save(model, path := tmp_path / "m.safetensors", checksums=True)
+    assert tensorlift.torch.load_model(model, path) == (set(), [])
+    flip_bit(path, "bias")
+    with pytest.raises(ChecksumError, match="'bias'"):
+        tensorlift.torch.load_model(model, path)
+
+
 def test_cast_of_a_large_packed_tensor_is_checked_in_one_pass(tmp_path, monkeypatch):
     """Its spans end inside frames, which are therefore read for two of them."""
     monkeypatch.setattr(Verifier, "_read", None)

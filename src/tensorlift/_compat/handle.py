@@ -33,6 +33,11 @@ class Handle:
             return self.reader.views(list(self.entries), self.device)
         return self.reader.read_all(self.device)
 
+    def check_lazy_tensors(self) -> None:
+        """Against their checksums, which all other tensors meet as they are read."""
+        if self.lazy and self.reader.header.checksums:
+            self.reader.check_all(self.device)
+
     @cached_property
     def _fixed_device(self) -> Device:
         return self._open_device()

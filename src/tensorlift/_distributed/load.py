@@ -134,9 +134,7 @@ class Exchange:
             for name, offset, nbytes, checksum in theirs:
                 if name in reads:
                     verifier.add(reads[name], offset, nbytes, checksum)
-        for read in reads.values():
-            verifier.passes(read)
-        verifier.raise_if_damaged()
+        verifier.check(reads.values())
 
     def _wanted(self) -> Iterator[Wanted]:
         own = {

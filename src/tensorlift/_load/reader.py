@@ -11,7 +11,7 @@ from tensorlift._load.finish import allocate, hand_out
 from tensorlift._load.plan import Into, LoadPlan, Planner, Read, ReadSettings
 from tensorlift._load.prefetch import Prefetcher, stop_all
 from tensorlift._load.request import shape_on, warn_of_narrowing
-from tensorlift._load.run import LoadRun, direct_route_for, open_job
+from tensorlift._load.run import LoadRun, direct_route_for, open_job, verifier_of
 from tensorlift._load.verify import mismatch
 from tensorlift._plan.regions import Region, region_of
 from tensorlift._pump import IO, Access, CopyTable, DirectRoute, crc32c, view_at
@@ -63,6 +63,11 @@ class TensorReader:
         with direct_route_for(plan) as direct:
             tensors = LoadRun(plan, direct=direct).take_all()
         return dict(zip(self.header.entries, tensors, strict=True))
+
+    def check_all(self, device: Device) -> None:
+        """Reads the file through a small buffer, and raises where its checksums do not match."""
+        plan = self.plan(dict.fromkeys(self.header.entries), device, IO())
+        verifier_of(plan).check(plan.checksums)
 
     def read(
         self,

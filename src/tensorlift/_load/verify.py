@@ -1,6 +1,6 @@
 """Comparing what a load read with the checksums that its files keep."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import closing
 
 from tensorlift._format.checksums import LIKELY_CAUSES
@@ -48,6 +48,11 @@ class Verifier:
             return True
         self._damaged.append(read)
         return False
+
+    def check(self, reads: Iterable[Read]) -> None:
+        for read in reads:
+            self.passes(read)
+        self.raise_if_damaged()
 
     def raise_if_damaged(self) -> None:
         if self._damaged:

@@ -11,7 +11,7 @@ from tensorlift._storage.destination import FileObject
 from tensorlift._storage.sink import Destination
 from tensorlift._storage.tree import Tree
 from tensorlift._text import quoted
-from tensorlift.errors import FormatError, _os_error
+from tensorlift.errors import FormatError, TransferError, _os_error
 
 _KINDS = {"weights": "plain weights", "state": "a training state"}
 # Nothing is there, or nothing that can be judged. A save needs no right to read.
@@ -79,7 +79,7 @@ def _other_index_of(
     """An index that names a file which the save would overwrite, and its own index does not."""
     if not (new := set(written).difference(indexed)):
         return None
-    with suppress(*_UNREADABLE):
+    with suppress(*_UNREADABLE, TransferError):  # A save needs no right to list.
         present = tree.names(folder) or []
         for name in present if (new := new.intersection(present)) else ():
             other = single_of_index(name) not in (None, naming.single)

@@ -4,6 +4,7 @@ import errno
 import io
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Protocol, TypeAlias
 
 from tensorlift._format.layout import Layout
@@ -13,6 +14,7 @@ from tensorlift._storage.remote.sink import BucketDestination
 from tensorlift._storage.resolve import Path, is_url, local_path
 from tensorlift._storage.sink import Content, Destination, Sink
 from tensorlift._text import quoted
+from tensorlift.errors import TransferError
 
 
 class Writable(Protocol):
@@ -51,7 +53,9 @@ def _is_short_file(found: Destination, location: SaveLocation) -> bool:
     """A folder that already bears the short suffix stays a folder."""
     if not found.key.endswith(SHORT_SUFFIX) or str(location).endswith("/"):
         return False
-    (names,) = found.tree.each(found.tree.names, [found.key])
+    names = None
+    with suppress(TransferError):  # A save needs no right to list.
+        (names,) = found.tree.each(found.tree.names, [found.key])
     return names is None if isinstance(found, LocalDestination) else not names
 
 
