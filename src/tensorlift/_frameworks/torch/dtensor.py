@@ -10,11 +10,27 @@ from tensorlift._plan.boxes import Box, items_in, shape_of
 
 _BEFORE_2_5 = torch.__version__ < "2.5"  # torch compares this as a version.
 _MODULE = "torch.distributed._tensor" if _BEFORE_2_5 else "torch.distributed.tensor"
+_FSDP2 = ("torch.distributed.fsdp._fully_shard.", "torch.distributed._composable.fsdp.")
 
 
 def is_sharded(value: Any) -> bool:
     module = sys.modules.get(_MODULE)
     return module is not None and isinstance(value, module.DTensor)
+
+
+def is_of_sharding(hook: Any) -> bool:
+    """Whether it is one of FSDP2's hooks, which keep its books and change no value."""
+    module = getattr(getattr(hook, "hook", hook), "__module__", None) or ""
+    return module.startswith(_FSDP2)
+
+
+def sharded_like(model: Any, local: torch.Tensor) -> torch.Tensor:
+    """A DTensor that is laid out as `model` and has this part. If that is none, the part itself."""
+    if not is_sharded(model):
+        return local
+    # `from_local` would move the part to the mesh's device, although FSDP may keep it on the CPU.
+    made: torch.Tensor = sys.modules[_MODULE].DTensor(local, model._spec, requires_grad=False)
+    return made
 
 
 def local_part(tensor: Any) -> tuple[torch.Tensor, Box]:

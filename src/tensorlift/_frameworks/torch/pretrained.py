@@ -159,6 +159,16 @@ class Pretrained:
         return routes
 
 
+def outermost_models(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The transformers models in a module that no other holds, with the prefix of their names."""
+    if isinstance(module, sys.modules["transformers.modeling_utils"].PreTrainedModel):
+        yield prefix, module
+        return
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from outermost_models(child, f"{prefix}{name}.")
+
+
 def _module(name: str) -> Any:
     return importlib.import_module(f"transformers.{name}")
 

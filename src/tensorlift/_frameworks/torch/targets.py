@@ -8,7 +8,8 @@ import torch
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.borrowed import TargetTensor, layout_of
 from tensorlift._frameworks.device import UnsupportedError
-from tensorlift._frameworks.torch.dtensor import is_sharded, local_part
+from tensorlift._frameworks.torch.dtensor import is_of_sharding, is_sharded, local_part
+from tensorlift._frameworks.torch.dtensor import sharded_like as sharded_like
 from tensorlift._frameworks.torch.saving import check_has_data, check_plain
 from tensorlift._plan.boxes import index_of, shape_of
 from tensorlift._plan.tiles import Tile
@@ -17,8 +18,6 @@ from tensorlift._plan.tiles import Tile
 def describe_target(tensor: torch.Tensor) -> TargetTensor:
     if is_sharded(tensor):
         local, box = local_part(tensor)
-        if local.is_meta:
-            raise UnsupportedError("it is a DTensor on the meta device; call the model's to_empty")
         found = describe_target(local)._replace(part_of=(tuple(tensor.shape), box))
         return found if found.span else found._replace(identity=id(tensor))
     check_plain(tensor) if tensor.is_meta else check_has_data(tensor)
@@ -63,22 +62,49 @@ def mark_changed(tensors: Iterable[torch.Tensor]) -> None:
             torch.autograd.graph.increment_version(tensor)
 
 
+def is_plain_meta(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_meta and not is_sharded(value)
+
+
 def in_place_of(placeholder: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
-    """A tensor of the same kind as one on the meta device."""
-    if not isinstance(placeholder, torch.nn.Parameter):
-        return data.detach().requires_grad_(placeholder.requires_grad)
-    made = torch.Tensor._make_subclass(type(placeholder), data, placeholder.requires_grad)
+    """A tensor of the same kind as one on the meta device. For a DTensor, `data` is its part."""
+    if is_sharded(placeholder) or not isinstance(placeholder, torch.nn.Parameter):
+        made = sharded_like(placeholder, data.detach()).requires_grad_(placeholder.requires_grad)
+    else:
+        made = torch.Tensor._make_subclass(type(placeholder), data, placeholder.requires_grad)
     made.__dict__.update(placeholder.__dict__)
     return made
 
 
-def replace_members(module: torch.nn.Module, made: Mapping[int, torch.Tensor]) -> None:
-    """`made` holds the new tensors by the id of those that they replace."""
+def exchange_members(
+    module: torch.nn.Module, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Gives a module the second tensor of each pair for the first. Returns the pairs that undo it.
+
+    Where torch can, the two swap their contents, so that an optimizer still has the right object.
+    """
+    holders: dict[int, torch.Tensor] = {}  # By the id of a new tensor: what has its contents now.
+    successors: dict[int, torch.Tensor] = {}  # By the id of an old one.
+    undo = []
+    for old, new in {id(old): (old, new) for old, new in pairs}.values():
+        if id(new) not in holders:
+            try:
+                torch.utils.swap_tensors(old, new)  # type: ignore[no-untyped-call]
+                undo.append((old, new))
+            except RuntimeError:  # It has a view, or a weak reference as in an RNN.
+                undo.append((new, old))
+            holders[id(new)] = undo[-1][0]
+        successors[id(old)] = holders[id(new)]
     for part, name, tensor in list(_members(module)):
-        if id(tensor) in made:
+        if id(tensor) in successors:
             # Not by setattr, which accelerate's init_empty_weights sends back to the meta device.
             members: Any = part._parameters if name in part._parameters else part._buffers
-            members[name] = made[id(tensor)]
+            members[name] = successors[id(tensor)]
+    for part in module.modules():
+        # FSDP2 takes note of new shards in these hooks, and pads them.
+        for hook in filter(is_of_sharding, part._load_state_dict_post_hooks.values()):
+            hook(part, None)
+    return undo
 
 
 def slots_of(module: torch.nn.Module) -> dict[str, tuple[dict[str, Any], str]]:

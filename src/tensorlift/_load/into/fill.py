@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tensorlift._format.dtypes import CODES
-from tensorlift._frameworks import PLACING_ERRORS, Device, Tensor, cannot_place, open_device
+from tensorlift._frameworks import Device, Tensor, open_device
+from tensorlift._load.into.blanks import allocate_like, compute_the_rest
 from tensorlift._load.into.match import Matching
 from tensorlift._load.into.pairs import ConvertedPair, Pair
 from tensorlift._load.into.target import Target
@@ -57,7 +58,7 @@ class Filling:
         target.install(self._created | {name: it for read, it in created for name in reads[read]})
         self._matching.ties.forget_broken()
         if self._creates:
-            target.compute_the_rest(self._matching.ignored, self._place)
+            compute_the_rest(target, self._matching.ignored, self._place)
 
     def _tiles(self, pair: ConvertedPair) -> Iterator[Pair]:
         """The stored tensors that make up a converted one, each with its view of that."""
@@ -65,7 +66,7 @@ class Filling:
 
         tensor, tiles = pair.tensor, pair.source.tiles
         if tensor.device.kind == "meta":
-            tensor = describe_target(self._create(pair))
+            tensor = describe_target(self._create(pair))._replace(part_of=tensor.part_of)
             if tensor.device.kind == "meta":
                 return
         if tiles is None:
@@ -84,11 +85,8 @@ class Filling:
             )
 
     def _create(self, pair: ConvertedPair) -> Tensor:
-        device: Any = self._request.devices[pair.names[0]]
-        try:
-            tensor = device.empty_like(pair.tensor.value)
-        except PLACING_ERRORS as error:
-            raise cannot_place(self._request.shards.name, pair.names[0], device, error) from error
+        name, request = pair.names[0], self._request
+        tensor = allocate_like(pair.tensor.value, name, request.devices[name], request.shards.name)
         self._created |= dict.fromkeys(pair.names, tensor)
         return tensor
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tensorlift._format.dtypes import CODES, DTYPES
 from tensorlift._frameworks import TargetTensor, UnsupportedError
 from tensorlift._frameworks.sources import Converted, Source
+from tensorlift._load.into.blanks import plan_as_pretrained
 from tensorlift._load.into.naming import Naming
 from tensorlift._load.into.naming import Rename as Rename
 from tensorlift._load.into.pairs import ConvertedPair, Pair
@@ -36,8 +37,7 @@ class Matching:
         self._target, self._can_create = target, can_create
         self._shards, self._indices = stored.request.shards, stored.request.indices
         self.ties = Ties(target, stored)
-        self.ties.restore()
-        _keep_precision(target)
+        plan_as_pretrained(target)
         self._naming = naming = Naming(target, stored, rename)
         while self.ties.untie_differing(self._pair_all()):
             pass
@@ -174,19 +174,6 @@ class Matching:
                     except LookupError:  # A function need only know the stored names.
                         continue
         return ties
-
-
-def _keep_precision(target: Target) -> None:
-    """transformers creates some weights of a 16-bit model in float32."""
-    if not target.pretrained:
-        return
-    names = [name for name, it in target.state.items() if getattr(it, "is_meta", False)]
-    dtypes = target.pretrained.dtypes([target.names.bare[name] for name in names]) if names else {}
-    for bare, dtype in dtypes.items():
-        old = target.state[name := target.names.real[bare]]
-        if old.dtype != dtype and old.is_floating_point():
-            twins = [it for it in names if target.state[it] is old]
-            target.replace(twins, target.blank_like(name, dtype))
 
 
 def _check_converted(source: Converted, tensor: TargetTensor) -> None:

@@ -1,16 +1,15 @@
 """What `load_into` fills: a module, or a mapping of tensors."""
 
 import contextlib
-import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
+import sys
+from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from tensorlift._frameworks import Device, TargetTensor, Tensor, UnsupportedError, is_instance
-from tensorlift._load.into.wrappers import WRAPPERS, Unwrapped
+from tensorlift._load.into.wrappers import Unwrapped
 from tensorlift._plan.spans import Spans
-from tensorlift._text import listed
 
 if TYPE_CHECKING:
     from tensorlift._frameworks.torch.pretrained import Pretrained
@@ -23,7 +22,10 @@ class Target:
         self.module: Any = target if self._is_module else None
         self.state: dict[str, Any]
         self._replaced: dict[str, Tensor] = {}  # What the module has yet to get.
+        self._originals: dict[int, Tensor] = {}  # By the id of what `change_dtype` made of them.
         self._copies: Collection[str] = ()
+        # A target that has no torch tensors must not import torch.
+        self._tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
         self.optional: Collection[str] = ()  # Names that a file need not have.
         if self._is_module:
             self.look_again()
@@ -35,7 +37,7 @@ class Target:
 
     def look_again(self) -> None:
         """A load hook may change the module's tensors."""
-        self.state, self._copies, self.optional = self._torch.state_of(self._target)
+        self.state, self._copies, self.optional = self.torch.state_of(self._target)
         self.state |= self._replaced
         vars(self).pop("names", None)
 
@@ -44,24 +46,52 @@ class Target:
         return Unwrapped(self.state)
 
     @cached_property
-    def pretrained(self) -> "Pretrained | None":
-        """Its rules, if it is a transformers model or a wrapper around one."""
-        model = self.module
-        while model is not None and len(model._modules) == 1 and model._modules.keys() <= WRAPPERS:
-            (model,) = model._modules.values()
-        if not is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
-            return None
-        from tensorlift._frameworks.torch.pretrained import Pretrained
+    def models(self) -> dict[str, "Pretrained"]:
+        """The outermost transformers models in it, by the bare prefix of their names."""
+        if self.module is None or "transformers.modeling_utils" not in sys.modules:
+            return {}
+        from tensorlift._frameworks.torch.pretrained import Pretrained, outermost_models
 
-        return Pretrained(model)
+        return {
+            self.names.strip(path): Pretrained(it) for path, it in outermost_models(self.module)
+        }
+
+    @cached_property
+    def pretrained(self) -> "Pretrained | None":
+        """Its rules for names, if it is a transformers model or a wrapper around one."""
+        return self.models.get("")
+
+    @cached_property
+    def declared_ties(self) -> dict[str, str]:
+        """What the configs of its transformers models tie: from copy to origin."""
+        return {
+            self.names.real[prefix + copy]: self.names.real[prefix + origin]
+            for prefix, model in self.models.items()
+            for copy, origin in model.ties().items()
+            if {prefix + copy, prefix + origin} <= self.names.real.keys()
+        }
+
+    def members(self) -> dict[str, Tensor]:
+        """The parameters and buffers that the module holds at this moment."""
+        slots = self.torch.slots_of(self.module).items()
+        return {name: held[key] for name, (held, key) in slots if held[key] is not None}
+
+    def on_meta(self) -> list[str]:
+        return [name for name, it in self.state.items() if getattr(it, "is_meta", False)]
 
     def replace(self, names: Iterable[str], tensor: Tensor) -> None:
         """The module itself stays as it is until `install`."""
         for name in names:
             self.state[name] = self._replaced[name] = tensor
 
-    def blank_like(self, name: str, dtype: object = None) -> Tensor:
-        return self._torch.blank_like(self.state[name], dtype)
+    def change_dtype(self, old: Tensor, dtype: object) -> None:
+        """Of a tensor on the meta device, under all of its names, as of `install`."""
+        new = self.torch.blank_like(old, dtype)
+        self._originals[id(new)] = old
+        self.state.update({name: new for name, it in self.state.items() if it is old})
+
+    def blank_like(self, name: str) -> Tensor:
+        return self.torch.blank_like(self.state[name])
 
     def aliases(self, name: str) -> list[str]:
         """The names that cannot be untied from it, since one submodule has them all."""
@@ -75,12 +105,15 @@ class Target:
             raise UnsupportedError(
                 "the module's state_dict makes a copy of it; use load_state_dict"
             )
-        if is_instance(value, "torch", "Tensor"):
-            if value.is_meta and not (self._is_module or isinstance(self._target, MutableMapping)):
-                raise UnsupportedError("it is on the meta device, in a mapping that cannot change")
-            if value.is_meta and value._base is not None and not self._is_module:
-                raise UnsupportedError("it is a view of a tensor on the meta device")
-            found: TargetTensor = self._torch.describe_target(value)
+        if isinstance(value, self._tensor_type):
+            found: TargetTensor = self.torch.describe_target(value)
+            if found.device.kind == "meta" and not self._is_module:
+                if not isinstance(self._target, MutableMapping):
+                    raise UnsupportedError(
+                        "it is on the meta device, in a mapping that cannot change"
+                    )
+                if value._base is not None:
+                    raise UnsupportedError("it is a view of a tensor on the meta device")
             return found
         if is_instance(value, "numpy", "ndarray"):
             from tensorlift._frameworks.numpy import describe_target
@@ -106,58 +139,43 @@ class Target:
         return [name for name, span in spans.items() if name in given or hit.overlaps(*span)]
 
     def mark_changed(self, tensors: Iterable[Tensor]) -> None:
-        if of_torch := [tensor for tensor in tensors if is_instance(tensor, "torch", "Tensor")]:
-            self._torch.mark_changed(of_torch)
+        if of_torch := [tensor for tensor in tensors if isinstance(tensor, self._tensor_type)]:
+            self.torch.mark_changed(of_torch)
 
-    def install(self, created: Mapping[str, Tensor]) -> None:
-        """Puts new tensors in the place of those on the meta device, under all of their names."""
+    def install(self, created: Mapping[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """Gives the tensors on the meta device their data, under all of their names.
+
+        Returns the pairs with which `exchange` takes that back.
+        """
         for name, tensor in self._replaced.items():
             members, key = self._slots[name]
-            members[key] = tensor
-        if not created:
-            return
-        made = {
-            id(self.state[name]): self._torch.in_place_of(self.state[name], data)
-            for name, data in created.items()
-        }
-        if self.pretrained:  # init_empty_weights leaves a tie as two parameters with one storage.
-            first: dict[int, Tensor] = {}
-            for name, data in created.items():
-                old = id(self.state[name])
-                made[old] = first.setdefault(id(data), made[old])
-        if not self._is_module:
-            self._target.update({n: made[id(it)] for n, it in self.state.items() if id(it) in made})
-            return
-        self._torch.replace_members(self._target, made)
+            members[key] = self._originals.get(id(tensor), tensor)
+        self._replaced = {}
+        made: dict[int, tuple[Tensor, Tensor]] = {}
+        first: dict[int, Tensor] = {}
+        for name, data in created.items():
+            old = self.state[name]
+            new = self.torch.in_place_of(old, data)
+            if self.models:  # init_empty_weights leaves a tie as two parameters with one storage.
+                new = first.setdefault(id(data), new)
+            made.setdefault(id(old), (self._originals.get(id(old), old), new))
+        if made and not self._is_module:
+            changed = {name: made[id(it)][1] for name, it in self.state.items() if id(it) in made}
+            self._target.update(changed)
+            return []
+        return self.exchange(made.values()) if made else []
 
-    def compute_the_rest(self, absent: Iterable[str], place: Callable[[str], Any]) -> None:
-        """For what a load leaves on the meta device: buffers that are never saved, and `absent`."""
-        if not self._is_module:
-            return
-        left = self._torch.unsaved_meta_buffers(self._target, self.state)
-        left |= {name: self.state[name] for name in absent if self.state[name].is_meta}
-        if left and self.pretrained:
-            values, made = self.pretrained.compute(left.values()), {}
-            for name, old in left.items():
-                if id(old) in values:
-                    data = place(name).empty_like(old).copy_(values[id(old)])
-                    made[id(old)] = self._torch.in_place_of(old, data)
-            self._torch.replace_members(self._target, made)
-            left = {name: old for name, old in left.items() if id(old) not in made}
-        if left:
-            warnings.warn(
-                f"The buffers {listed(left)} are never saved, and so are still on the meta device. "
-                "Compute them again, or build the model with accelerate's init_empty_weights().",
-                UserWarning,
-                stacklevel=2,
-            )
+    def exchange(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+        """The module gets the second of each pair for the first. Returns the pairs that undo it."""
+        undo: list[tuple[Tensor, Tensor]] = self.torch.exchange_members(self.module, pairs)
+        return undo
 
     @cached_property
     def _slots(self) -> Mapping[str, tuple[dict[str, Any], str]]:
-        return dict(self._torch.slots_of(self._target))
+        return dict(self.torch.slots_of(self._target))
 
     @cached_property
-    def _torch(self) -> Any:
+    def torch(self) -> Any:
         from tensorlift._frameworks.torch import targets
 
         return targets

@@ -1,7 +1,6 @@
 """Tensors that share their memory in the target, and that the file may not agree on."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from functools import cached_property
 from typing import Any
 
 from tensorlift._frameworks import TargetTensor, Tensor, is_instance
@@ -25,19 +24,11 @@ class Ties:
     def declared_twins(self) -> Iterator[tuple[str, str]]:
         """Each name that a transformers config ties, with each name that it is tied to."""
         groups: dict[str, list[str]] = {}
-        for copy, origin in self._declared.items():
+        for copy, origin in self._target.declared_ties.items():
             groups.setdefault(origin, [origin]).append(copy)
         for origin, names in groups.items():
             # The origin comes last, so that it wins in a dictionary.
             yield from ((name, twin) for name in names for twin in (*names, origin) if twin != name)
-
-    def restore(self) -> None:
-        """Building a model on the meta device can lose the ties that its config asks for."""
-        state = self._target.state
-        for copy, origin in self._declared.items():
-            own, theirs = state[copy], state[origin]
-            if own is not theirs and own.is_meta and theirs.is_meta and own.shape == theirs.shape:
-                self._target.replace(self._target.aliases(copy), theirs)
 
     def untie_differing(self, pairs: Iterable[Pair | ConvertedPair]) -> bool:
         """Whether any was untied. Those that differ and stay tied are noted in `conflicts`."""
@@ -46,7 +37,7 @@ class Ties:
             places.setdefault(_place_of(pair.tensor), []).append(pair)
         self.conflicts, before = [], len(self._broken)
         for tied in (it for it in places.values() if len(it) > 1):
-            first, *others = sorted(tied, key=lambda pair: pair.names[-1] in self._declared)
+            first, *others = sorted(tied, key=lambda pair: pair.names[-1] in target.declared_ties)
             for other in (it for it in others if not self._agree(first, it)):
                 kept, name = first.names[-1], other.names[-1]
                 aliases = target.aliases(name) if target.pretrained else []
@@ -65,13 +56,6 @@ class Ties:
         for name in self._broken:
             assert self._target.pretrained
             self._target.pretrained.forget_tie(self._target.names.bare[name])
-
-    @cached_property
-    def _declared(self) -> dict[str, str]:
-        if not self._target.pretrained or not (ties := self._target.pretrained.ties()):
-            return {}
-        real = self._target.names.real
-        return {real[a]: real[b] for a, b in ties.items() if a in real and b in real}
 
     def _agree(self, one: Pair | ConvertedPair, other: Pair | ConvertedPair) -> bool:
         turned = one.tensor.identity != other.tensor.identity

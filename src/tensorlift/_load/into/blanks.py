@@ -1,0 +1,111 @@
+"""What a module on the meta device needs besides its stored values: ties, dtypes and buffers."""
+
+import warnings
+from collections.abc import Callable, Collection, Hashable, Iterable
+from typing import Any, TypeAlias
+
+from tensorlift._frameworks import PLACING_ERRORS, Device, Tensor, UnsupportedError, cannot_place
+from tensorlift._load.into.target import Target
+from tensorlift._text import listed, printable, quoted
+from tensorlift.errors import MismatchError
+
+Place: TypeAlias = Callable[[str], Device]  # The device for a name of the target.
+
+
+class Blanks:
+    """Empty tensors for those of a module that are on the meta device, for a caller to fill.
+
+    The module stays as it is until `install`.
+    """
+
+    def __init__(self, module: Any, place: Place, location: str) -> None:
+        self._target = target = Target(module)
+        self._place = place
+        self._before = target.members()
+        plan_as_pretrained(target)
+        self._data = allocate_blanks(target, place, location)
+        self.state = target.state | {
+            name: target.torch.sharded_like(target.state[name], data)
+            for name, data in self._data.items()
+        }
+        self._real = {id(it): self.state[n] for n, it in self._before.items() if n in self._data}
+        self.replaced: dict[int, Tensor] = {}  # By the id of a tensor that left the module.
+
+    def real(self, tensor: Tensor) -> Tensor:
+        """The blank for a tensor on the meta device. Any other stands for itself."""
+        return self._real.get(id(tensor), tensor)
+
+    def install(self, missing: Collection[str] = ()) -> None:
+        """The names in `missing` stay on the meta device."""
+        target = self._target
+        target.install({name: it for name, it in self._data.items() if name not in missing})
+        now = target.members()
+        self.replaced = {id(it): now[n] for n, it in self._before.items() if now[n] is not it}
+        compute_the_rest(target, (), self._place)
+
+
+def plan_as_pretrained(target: Target) -> None:
+    """Gives transformers models the ties and dtypes that building them on the meta device loses.
+
+    DTensors stay as they are, since FSDP has already grouped them by identity and dtype.
+    """
+    if not target.models:
+        return
+    state, names = target.state, target.names
+    for copy, origin in target.declared_ties.items():
+        own, theirs = state[copy], state[origin]
+        both_blank = all(map(target.torch.is_plain_meta, (own, theirs)))
+        if own is not theirs and both_blank and own.shape == theirs.shape:
+            target.replace(target.aliases(copy), theirs)
+    for prefix, model in target.models.items():
+        on_meta = (names.bare[name] for name, it in state.items() if target.torch.is_plain_meta(it))
+        inside = [name.removeprefix(prefix) for name in on_meta if name.startswith(prefix)]
+        for name, dtype in model.dtypes(inside).items() if inside else ():
+            old = state[names.real[prefix + name]]
+            if old.dtype != dtype and old.is_floating_point():
+                target.change_dtype(old, dtype)
+
+
+def allocate_blanks(target: Target, place: Place, location: str) -> dict[str, Tensor]:
+    """By name. Tied names share a tensor, and for a DTensor it is this rank's part."""
+    shared: dict[Hashable, Tensor] = {}
+    blanks = {}
+    for name in target.on_meta():
+        try:
+            found = target.describe(name)
+        except UnsupportedError as error:
+            raise MismatchError(f"{printable(location)}: {quoted(name)}: {error}.") from None
+        if found.identity not in shared:
+            shared[found.identity] = allocate_like(found.value, name, place(name), location)
+        blanks[name] = shared[found.identity]
+    return blanks
+
+
+def allocate_like(tensor: Tensor, name: str, device: Any, location: str) -> Tensor:
+    try:
+        return device.empty_like(tensor)
+    except PLACING_ERRORS as error:
+        raise cannot_place(location, name, device, error) from error
+
+
+def compute_the_rest(target: Target, absent: Iterable[str], place: Callable[[str], Any]) -> None:
+    """For what a load leaves on the meta device: buffers that are never saved, and `absent`."""
+    if target.module is None:
+        return
+    left = target.torch.unsaved_meta_buffers(target.module, target.state)
+    left |= {name: target.state[name] for name in absent if target.state[name].is_meta}
+    for model in target.models.values() if left else ():
+        values = model.compute(left.values())
+        target.exchange(
+            (old, target.torch.in_place_of(old, place(name).empty_like(old).copy_(values[id(old)])))
+            for name, old in left.items()
+            if id(old) in values and target.torch.is_plain_meta(old)
+        )
+    held = set(map(id, target.members().values())) if left else set()
+    if names := [name for name, it in left.items() if it.is_meta and id(it) in held]:
+        warnings.warn(
+            f"The buffers {listed(names)} are never saved, and so are still on the meta device. "
+            "Compute them again, or build the model with accelerate's init_empty_weights().",
+            UserWarning,
+            stacklevel=2,
+        )
