@@ -13,7 +13,7 @@ from support.offloading import EVERYTHING, LAYER_BYTES, Stack, inputs, resident,
 import tensorlift
 import tensorlift.torch
 from tensorlift._codec import Codec
-from tensorlift._frameworks.torch.weights import Weight
+from tensorlift._offload.weights import Weight
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

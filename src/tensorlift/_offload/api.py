@@ -32,7 +32,7 @@ def offload(
     """
     import torch
 
-    from tensorlift._frameworks.torch.weights import components_of
+    from tensorlift._offload.weights import components_of
 
     components = components_of(model)
     gpu_bytes, host_bytes = _checked("gpu_bytes", gpu_bytes), _checked("host_bytes", host_bytes)

@@ -8,18 +8,18 @@ from typing import Any
 from tensorlift._codec import kernel_runs_on
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.torch import bytes_of
-from tensorlift._frameworks.torch.offloaded_model import OffloadedModel
-from tensorlift._frameworks.torch.weights import (
+from tensorlift._offload.offloaded_model import OffloadedModel
+from tensorlift._offload.packed import PackedUnit, staging_bytes
+from tensorlift._offload.schedule import least_budget, place
+from tensorlift._offload.sources import InPlace, pin_units
+from tensorlift._offload.streamer import Streamer
+from tensorlift._offload.weights import (
     Unit,
     check_movable,
     empty_bytes,
     find_units,
     plain_mode,
 )
-from tensorlift._offload.packed import PackedUnit, staging_bytes
-from tensorlift._offload.schedule import least_budget, place
-from tensorlift._offload.sources import InPlace, pin_units
-from tensorlift._offload.streamer import Streamer
 from tensorlift._os.machine import available_memory
 from tensorlift._plan.batches import gpu_aligned
 

@@ -14,8 +14,8 @@ from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.packing import WIDTHS, Frames, Packed, may_shrink, worth_packing
 from tensorlift._frameworks import Tensor, name_of_dtype
 from tensorlift._frameworks.torch import bytes_over
-from tensorlift._frameworks.torch.weights import Unit, Weight
 from tensorlift._offload.sources import Arrival, InPlace, Link
+from tensorlift._offload.weights import Unit, Weight
 from tensorlift._os.memory import allocate
 from tensorlift._plan.batches import gpu_aligned
 from tensorlift._pump import IO, DriverStream

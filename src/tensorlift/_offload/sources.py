@@ -8,9 +8,9 @@ from typing import Protocol, TypeAlias
 
 from tensorlift._frameworks import Tensor
 from tensorlift._frameworks.torch import TorchGpu, addresses_of, bytes_of
-from tensorlift._frameworks.torch.streams import CopyStream
-from tensorlift._frameworks.torch.weights import Unit
 from tensorlift._move.run import Move, MoveRun
+from tensorlift._offload.streams import CopyStream
+from tensorlift._offload.weights import Unit
 from tensorlift._os.machine import usable_cpus
 from tensorlift._os.memory import allocate
 from tensorlift._pump import IO, address_of

@@ -18,9 +18,9 @@ from dataclasses import dataclass
 from tensorlift._frameworks import Tensor
 from tensorlift._frameworks.torch import TorchGpu, bytes_of
 from tensorlift._frameworks.torch.ring import is_capturing
-from tensorlift._frameworks.torch.weights import Unit, Weight, empty_bytes, plain_mode
 from tensorlift._offload.schedule import Ring
 from tensorlift._offload.sources import Arrival, InPlace, Link, Source
+from tensorlift._offload.weights import Unit, Weight, empty_bytes, plain_mode
 
 PARKED = "this model is parked, with no weights on the GPU. Call resize() on its Offload first."
 

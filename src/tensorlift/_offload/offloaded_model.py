@@ -9,8 +9,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.torch.moving import is_plain
-from tensorlift._frameworks.torch.stand_in import Lender, Resident, StandIn, parameter_for
-from tensorlift._frameworks.torch.weights import FUSED, Unit, empty_bytes, repoint
+from tensorlift._offload.stand_in import Lender, Resident, StandIn, parameter_for
+from tensorlift._offload.weights import FUSED, Unit, empty_bytes, repoint
 
 _MEMORY_ADVICE = (
     " This model is offloaded: to leave more room for activations, pass a smaller gpu_bytes to "

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from tensorlift._frameworks.torch import bytes_of
-from tensorlift._frameworks.torch.weights import Weight, plain_mode
+from tensorlift._offload.weights import Weight, plain_mode
 
 
 class Lender(Protocol):
