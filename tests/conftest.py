@@ -89,6 +89,7 @@ def fake_gpu(fake_driver, monkeypatch):
     yield fake_driver.install(monkeypatch.setattr)
     assert fake_driver.driver.fake_violation() is None
     assert fake_driver.count("pending_copies") == 0
+    assert not fake_driver.queued
     gc.collect(1)
 
 

@@ -1,6 +1,7 @@
 """Makes "cuda" mean the fake driver, so that the real pump runs where there is no GPU.
 
-Its tensors look like CPU tensors to torch, and like device memory to the pump.
+Its tensors look like CPU tensors to torch, and like device memory to the pump. The casts and
+copies that its device queues are as late as they can be: they run when something waits for them.
 """
 
 import ctypes
@@ -8,6 +9,7 @@ import functools
 import math
 import os
 import subprocess
+import threading
 import weakref
 from pathlib import Path
 
@@ -60,12 +62,16 @@ class FakeGpu:
         driver.fake_count.restype = ctypes.c_long
         driver.fake_violation.restype = ctypes.c_char_p
         self.blocks = {}
+        self._queue_lock = threading.RLock()
         self.torch_cuda = FakeTorchCuda(self)
         self.reset()
 
     def reset(self):
         self.driver.fake_reset()
         self.stream = 0
+        self.queued, self.ever_queued = [], 0
+        self.on_queue = lambda: None
+        self.integrated = False
         self.capacity = math.inf
         self.on_allocate = lambda address, size: None
 
@@ -83,6 +89,17 @@ class FakeGpu:
 
     def wait_for(self, stream):
         Stream(self, 0, stream).synchronize()
+
+    def queue(self, operation, *arguments):
+        with self._queue_lock:
+            self.queued.append(functools.partial(operation, *arguments))
+            self.ever_queued += 1
+        self.on_queue()
+
+    def run_queued(self):
+        with self._queue_lock, torch._C.DisableTorchFunction():
+            while self.queued:
+                self.queued.pop(0)()
 
     def empty(self, shape, dtype, ordinal=0):
         size = math.prod(shape) * dtype.itemsize
@@ -140,11 +157,25 @@ class FakeGpu:
                     return DriverStream(self.ordinal, gpu.stream)
                 return super().gpu_stream()
 
+            def write(self, tensor, window, content, code):
+                if isinstance(content, torch.Tensor):
+                    # What the stream copies into the content later would come behind this write.
+                    gpu.queue(super().write, tensor, window, content.clone(), code)
+                else:  # A copy from memory that is not pinned blocks.
+                    self.synchronize()
+                    super().write(tensor, window, content, code)
+
+            def cast_in_place(self, tensor, code):
+                gpu.queue(super().cast_in_place, tensor, code)
+
+            def start_copy(self, target, source):
+                gpu.queue(torch.inference_mode()(target.copy_), source)
+
             def synchronize(self):
-                """Its kernels are CPU operations, which have ended already."""
+                gpu.run_queued()
 
             def shares_host_memory(self):
-                return False
+                return gpu.integrated
 
         def open_device(device):
             return REAL_OPEN("cuda:0" if str(device) in {"cuda", "0", *ALIASES} else device)

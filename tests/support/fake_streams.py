@@ -67,6 +67,8 @@ class Stream:
 
     def synchronize(self):
         self.call("cuStreamSynchronize", self.handle)
+        if self.cuda_stream == self.gpu.stream:
+            self.gpu.run_queued()
 
     def query(self):
         return self.record_event().query()

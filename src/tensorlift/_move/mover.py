@@ -75,7 +75,7 @@ class Mover:
             if gpu.is_pinned(tensor):
                 self._busy.add(gpu)
                 copy = copies[id(tensor)] = gpu.empty_with_layout(tensor)
-                copy.copy_(tensor.detach(), non_blocking=True)
+                gpu.start_copy(copy, tensor.detach())
             else:
                 others.append(tensor)
         return others

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+from typing import cast
 
 from tensorlift._frameworks import Tensor
 from tensorlift._frameworks import torch as adapter
@@ -26,11 +27,12 @@ class PinnedMemory:
         """Queues a contiguous tensor's bytes on its stream. False where that part is not pinned."""
         if offset + tensor.nbytes > len(self._windows) * WINDOW_BYTES:
             return False
-        self._copying.add(adapter.device_of(tensor))
+        gpu = cast(adapter.TorchGpu, adapter.device_of(tensor))
+        self._copying.add(gpu)
         rest, memory = bytes_of(tensor), bytes_over(self._memory)
         while len(rest):  # One copy cannot span two windows.
             count = min(len(rest), WINDOW_BYTES - offset % WINDOW_BYTES)
-            memory[offset : offset + count].copy_(rest[:count], non_blocking=True)
+            gpu.start_copy(memory[offset : offset + count], rest[:count])
             rest, offset = rest[count:], offset + count
         return True
 

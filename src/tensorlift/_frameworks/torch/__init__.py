@@ -160,6 +160,10 @@ class TorchGpu(TorchDevice):
         except (AttributeError, RuntimeError):  # Some of Intel's GPUs do not say.
             return 0
 
+    def start_copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Between this GPU and pinned memory. `synchronize` waits for it."""
+        target.copy_(source, non_blocking=True)
+
     def synchronize(self) -> None:
         self.calls.current_stream(self.ordinal).synchronize()
 
