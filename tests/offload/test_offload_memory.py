@@ -1,12 +1,15 @@
 """Budgets on the GPU and in host memory, and models that take turns."""
 
 import weakref
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from support.offloading import EVERYTHING, LAYER_BYTES, Stack, inputs, resident, same_bits
 
 import tensorlift
+from tensorlift._frameworks import torch as adapter
 
 
 def in_layers(offload):
@@ -130,3 +133,33 @@ def test_model_outlives_its_offload_and_takes_everything_with_it(gpu_bytes, cuda
         same_bits(model(x), expected)
     del model
     assert gpu_bytes() == before
+
+
+@pytest.mark.parametrize("flag", ["is_integrated", "is_integrated_gpu"])
+@pytest.mark.parametrize(
+    ("integrated", "reported", "available", "total", "free"),
+    [
+        (False, 2, 90, 100, 2),
+        (True, 2, 90, 100, 90),  # The page cache holds the rest.
+        (True, None, 90, 50, 50),  # It may take only half of the host's memory.
+        (True, 96, 20, 100, 96),  # Its memory was set aside at boot.
+    ],
+)
+def test_free_memory_of_a_gpu(monkeypatch, flag, integrated, reported, available, total, free):
+    calls = Mock(device_count=lambda: 1)
+    calls.get_device_properties = lambda _: SimpleNamespace(
+        total_memory=total, **{flag: integrated}
+    )
+    calls.mem_get_info = Mock(side_effect=[(reported, total) if reported else RuntimeError])
+    monkeypatch.setattr(torch, "xpu", calls)
+    monkeypatch.setattr(adapter, "available_memory", lambda: available)
+    gpu = adapter.TorchGpu(torch.device("xpu", 0))
+    assert (gpu.shares_host_memory(), gpu.free_bytes()) == (integrated, free)
+
+
+@pytest.mark.parametrize(("integrated", "pinned"), [(False, 6), (True, 3)])
+def test_integrated_gpu_and_pinning_share_one_memory(fake_gpu, monkeypatch, integrated, pinned):
+    fake_gpu.integrated = integrated
+    monkeypatch.setattr("tensorlift._offload.manager.available_memory", lambda: 12 * LAYER_BYTES)
+    with tensorlift.offload(Stack(), "cuda", gpu_bytes=6 * LAYER_BYTES) as offload:
+        assert in_layers(offload) == (2, 10, pinned)

@@ -111,7 +111,7 @@ class Manager:
         streamed = [unit for number, unit in enumerate(self._units) if number not in chosen]
         self._keep_only(resident)
         # A model that has been parked once is likely to come back often.
-        self._pin(streamed + resident if returning else streamed)
+        self._pin(streamed + resident if returning else streamed, budget)
         self._model.move_fixed(self._gpu)
         self._streamer.link.staging = empty_bytes(self._gpu, self._staging_bytes)
         self._load([unit for unit in resident if unit.weights[0].on_gpu is None])
@@ -128,7 +128,7 @@ class Manager:
                 weight.on_gpu = None
         self._model.swap_parameters(self._streamer)
 
-    def _pin(self, units: Sequence[Unit]) -> None:
+    def _pin(self, units: Sequence[Unit], budget: int) -> None:
         """As many as `host_bytes` allows, the first ones first."""
         sources = self._streamer.sources
         for unit in units:
@@ -136,7 +136,8 @@ class Manager:
                 self._unpin(unit)
         pinned, limit = self.pinned_bytes, self._host_bytes
         if limit is None:
-            limit = int((available_memory() + pinned) * _HOST_SHARE)
+            for_gpu = budget if self._gpu.shares_host_memory() else 0
+            limit = int((available_memory() + pinned - for_gpu) * _HOST_SHARE)
         plain = []
         for unit in units:
             # Measuring reads a unit, so one that cannot fit is left alone.

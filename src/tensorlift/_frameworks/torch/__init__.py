@@ -10,6 +10,7 @@ from tensorlift._format.dtypes import DTYPES, item_shape
 from tensorlift._format.entries import Entry
 from tensorlift._frameworks.device import Device, Tensor, UnsupportedError, Window
 from tensorlift._frameworks.torch.ring import TorchStream
+from tensorlift._os.machine import available_memory
 from tensorlift._pump import DriverStream, GpuStream, driver_reaches
 
 # Copies go through these, which every device can copy and which keep the bits of a NaN.
@@ -156,9 +157,14 @@ class TorchGpu(TorchDevice):
 
     def free_bytes(self) -> int:
         try:
-            return int(self.calls.mem_get_info(self.ordinal)[0])
+            free = int(self.calls.mem_get_info(self.ordinal)[0])
         except (AttributeError, RuntimeError):  # Some of Intel's GPUs do not say.
-            return 0
+            free = 0
+        if not self.shares_host_memory():
+            return free
+        # Its driver leaves out the page cache, which the system would give up.
+        total: int = self.calls.get_device_properties(self.ordinal).total_memory
+        return max(free, min(available_memory(), total))
 
     def start_copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """Between this GPU and pinned memory. `synchronize` waits for it."""
@@ -168,7 +174,9 @@ class TorchGpu(TorchDevice):
         self.calls.current_stream(self.ordinal).synchronize()
 
     def shares_host_memory(self) -> bool:
-        return bool(getattr(self.calls.get_device_properties(self.ordinal), "is_integrated", False))
+        properties = self.calls.get_device_properties(self.ordinal)
+        # torch.cuda has the first name, and torch.xpu the second.
+        return any(getattr(properties, it, False) for it in ("is_integrated", "is_integrated_gpu"))
 
 
 class NvidiaGpu(TorchGpu):
