@@ -30,6 +30,16 @@ def with_examples(page):
     return pytest.param(page, id=page.stem, marks=marks)
 
 
+def offloading(script, request):
+    """On a GPU, real or fake, with budgets that are as short of these models as of large ones."""
+    start = "import tensorlift\nfrom support.offloading import Watch\n"
+    if not torch.cuda.is_available():
+        library = request.getfixturevalue("fake_driver").path
+        start += f"from support.fake_gpu import FakeGpu\nFakeGpu({library!r}).install()\n"
+    start += "tensorlift.offload = watch = Watch(tensorlift.offload)\n"
+    return f"{start}{script.replace('8 << 30', '400_000')}\nwatch.check()\n"
+
+
 @pytest.fixture(scope="session")
 def example_files(tmp_path_factory):
     import transformers
@@ -57,7 +67,9 @@ def example_files(tmp_path_factory):
 def test_examples_run(page, example_files, fork_server, tmp_path, request):
     shutil.copytree(example_files, tmp_path, copy_function=os.link, dirs_exist_ok=True)
     script = "\n".join(blocks(page, "python"))
-    if not torch.cuda.is_available():
+    if "tensorlift.offload(" in script:
+        script = offloading(script, request)
+    elif not torch.cuda.is_available():
         script = script.replace('"cuda"', '"cpu"')
     if "s3://" in script:
         request.getfixturevalue("s3")

@@ -8,6 +8,7 @@ import torch
 
 import tensorlift
 from support.files import assert_same
+from tensorlift._offload.weights import components_of
 
 REAL = torch.cuda.is_available()
 # Where a model's inputs go. To torch, the fake GPU's tensors are on the CPU.
@@ -30,6 +31,29 @@ class Stack(torch.nn.Module):
         for number in range(len(self.layers)) if order is None else order:
             x = x + self.layers[number](x).tanh()
         return x
+
+
+class Watch:
+    """Takes the place of `offload`, to see that every model runs on weights that were copied."""
+
+    def __init__(self, offload):
+        self._offload, self._models = offload, []
+
+    def __call__(self, model, *arguments, **options):
+        offload, passes = self._offload(model, *arguments, **options), []
+        for module in components_of(model).values():
+            module.register_forward_hook(
+                lambda *_: passes.append((offload.resident_bytes, offload.streamed_bytes))
+            )
+        self._models.append((options.get("gpu_bytes"), passes))
+        return offload
+
+    def check(self):
+        """A model streams in each pass if it was given a budget, and is resident otherwise."""
+        assert any(budget for budget, _ in self._models)
+        for budget, passes in self._models:
+            assert passes
+            assert all(streamed if budget else stays for stays, streamed in passes), passes
 
 
 def inputs(*shape, seed=1):
