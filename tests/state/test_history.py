@@ -7,6 +7,8 @@ from concurrent import futures
 
 import pytest
 import torch
+from obstore.store import LocalStore
+from support.proxy import deny_deleting
 
 import tensorlift
 from tensorlift import History
@@ -71,11 +73,13 @@ def test_incomplete_checkpoints_are_not_named_or_counted(tmp_path):
     (tmp_path / "step-00000005").mkdir()
     (tmp_path / "step-00000006").touch()
     tensorlift.save({"w": torch.ones(1)}, tmp_path / "step-00000007")
-    with pytest.warns(UserWarning, match="Step 4 is damaged"):
+    with pytest.warns(UserWarning, match="is damaged") as warned:
         assert history.latest == 1
-    with pytest.warns(UserWarning, match="Step 4 is damaged"):
-        fill(History(tmp_path, keep=2), 8)
+    assert [str(it.message)[:6] for it in warned] == ["Step 4", "Step 3", "Step 2"]
+    fill(History(tmp_path, keep=2), 8)
     assert history.load(1)["step"] == 1
+    fill(History(tmp_path, keep=2), 9)
+    assert sorted(int(it[5:]) for it in os.listdir(tmp_path)) == [6, 7, 8, 9]
 
 
 def test_only_its_own_files_are_removed(tmp_path):
@@ -93,10 +97,38 @@ def test_only_its_own_files_are_removed(tmp_path):
     assert before - set(tmp_path.rglob("*")) == ours
 
 
-def test_going_back_removes_neither_the_new_checkpoint_nor_later_ones(tmp_path):
-    history = History(tmp_path, keep=2)
-    fill(history, 10, 20, 30, 15, 16, 17)
-    assert history.steps == [16, 17, 20, 30]
+def test_without_the_right_to_delete_each_save_tries_only_so_much(s3, caplog):
+    history, deletes = History(f"{s3.url}/run", keep=1, **SHARDED), []
+
+    def deny(request):
+        answer = deny_deleting(request)
+        deletes[-1] += bool(answer)
+        return answer
+
+    s3.proxy.fault = deny
+    for step in range(6):
+        deletes.append(0)
+        fill(history, step)
+    assert (history.steps, deletes[-1]) == (list(range(6)), deletes[2])
+    assert "Removing old checkpoints" in caplog.text
+    s3.proxy.fault = lambda request: None
+    fill(history, 6)
+    assert {it.split("/")[1] for it in s3.names()} == {"step-00000006"}
+
+
+def test_store_with_real_folders_keeps_no_empty_ones(tmp_path):
+    (tmp_path / "run/step-00000000").mkdir(parents=True)  # As an earlier release left them.
+    (tmp_path / "run/logs").mkdir()
+    fill(History("run", store=LocalStore(tmp_path), keep=2, **SHARDED), *range(1, 6))
+    assert sorted(os.listdir(tmp_path / "run")) == ["logs", "step-00000004", "step-00000005"]
+
+
+def test_save_reads_no_more_headers_as_the_history_grows(tmp_path, monkeypatch):
+    history, opened, real = History(tmp_path), [], Series.open
+    fill(history, *range(5))
+    monkeypatch.setattr(Series, "open", lambda *it: (opened.append(it[1]), real(*it))[1])
+    fill(history, 5)
+    assert opened == [4]
 
 
 def test_old_one_goes_only_after_the_new_one_is_synced(tmp_path, monkeypatch):
@@ -138,7 +170,7 @@ def test_failure_in_the_background_is_raised_once(asked, tmp_path, monkeypatch):
 
 def test_load_waits_for_the_background_and_verifies(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    history = History("run", checksums=True, metadata={"note": "mine"})
+    history = History("run", metadata={"note": "mine"})
     monkeypatch.chdir("/")
     history.save(state(1), 1, wait=False)
     assert history.load()["step"] == 1

@@ -28,15 +28,18 @@ def intercepting(holds: Callable[[BaseException], bool]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def deferring_signals() -> Iterator[None]:
-    """Handlers run only after the block, once for each signal that came meanwhile."""
+def deferring_signals(*, ctrl_c: bool = True) -> Iterator[None]:
+    """Handlers run only after the block, once for each signal that came meanwhile.
+
+    Without `ctrl_c`, Python's own handler still raises KeyboardInterrupt at once.
+    """
     pending: dict[object, Callable[[], object]] = {}
 
-    def noting(handler: Callable[..., object]) -> Callable[..., None]:
+    def noting(handler: Callable[..., object]) -> Callable[..., object]:
         def note(number: object, frame: object) -> None:
             pending[number] = lambda: handler(number, frame)
 
-        return note
+        return note if ctrl_c or handler is not signal.default_int_handler else handler
 
     try:
         with _wrapping_handlers(noting):
@@ -48,7 +51,7 @@ def deferring_signals() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _wrapping_handlers(wrap: Callable[[Any], Callable[..., None]]) -> Iterator[None]:
+def _wrapping_handlers(wrap: Callable[[Any], Callable[..., object]]) -> Iterator[None]:
     on_main_thread = threading.current_thread() is threading.main_thread()
     with contextlib.ExitStack() as restoring:
         for number in signal.valid_signals() if on_main_thread else ():

@@ -9,7 +9,6 @@ from tensorlift._load import api as loading
 from tensorlift._progress import Progress
 from tensorlift._pump import IO
 from tensorlift._save.api import save
-from tensorlift._save.background import keeping_snapshot
 from tensorlift._state.flatten import Flattened, metadata_with
 from tensorlift._state.restore import restore
 from tensorlift._storage.destination import SaveLocation
@@ -45,8 +44,7 @@ def save_state(
     name = name_of(location)
     flat = Flattened(state, name)
     metadata = metadata_with(flat.tree, metadata, name)
-    with keeping_snapshot():
-        return save(flat.tensors, location, wait=wait, metadata=metadata, **options)
+    return save(flat.tensors, location, wait=wait, metadata=metadata, **options)
 
 
 def load_state(

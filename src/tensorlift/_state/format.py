@@ -3,9 +3,11 @@
 from collections import Counter, OrderedDict
 from typing import Any, TypeAlias
 
+from tensorlift._format.state import STATE_KEY as STATE_KEY
 from tensorlift._text import printable
 
-STATE_KEY = "tensorlift.state"
+STEP_KEY = "tensorlift.step"  # Marks each file that a history may remove.
+ORDER_KEY = "tensorlift.order"  # Grows with each save of a history.
 VERSION = 1
 
 MAX_DEPTH = 64

@@ -4,27 +4,24 @@ import errno
 import inspect
 import logging
 import operator
-import os
-import warnings
-from collections.abc import Iterable, Iterator
-from concurrent import futures
-from functools import partial
-from itertools import islice
-from typing import Any, Literal, overload
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Any, Literal, cast, overload
 
 from tensorlift._format.checksums import CHECKSUM_KEY
 from tensorlift._load.checkpoint import Checkpoint
+from tensorlift._os.signals import deferring_signals
 from tensorlift._pump.settings import checked_io
 from tensorlift._save.api import save
+from tensorlift._save.outcome import Outcome, wait_for_saves
 from tensorlift._save.plan import copy_metadata
 from tensorlift._state.api import save_state
-from tensorlift._state.format import STATE_KEY
+from tensorlift._state.format import ORDER_KEY, STEP_KEY
 from tensorlift._state.restore import restore
+from tensorlift._state.timeline import Timeline
 from tensorlift._storage.resolve import Path
 from tensorlift._storage.series import Series
-from tensorlift.errors import FormatError, _os_error
-
-STEP_KEY = "tensorlift.step"  # Marks each file that a history may remove.
+from tensorlift.errors import ChecksumError, TransferError, _os_error
 
 
 class History:
@@ -45,48 +42,44 @@ class History:
         self._series = Series(location, stem, variant, store)
         self._keep = None if keep is None else _whole_number("keep", keep, least=1)
         self._io = checked_io(save_options.get("io"))
+        self._timeline = Timeline(self._series, self._io)
         self._metadata = copy_metadata(save_options.pop("metadata", None), self._series.name) or {}
         self._options = save_options | ({"durable": True} if self._keep else {})
-        self._background: _Outcome | None = None
+        self._saves = 0
+        self._background: tuple[int, Outcome] | None = None  # The last such save, with its step.
 
     def __repr__(self) -> str:
         return f"<History {self._series.name!r}, keep={self._keep}>"
 
     @property
     def steps(self) -> list[int]:
-        """Those of the complete checkpoints, from the lowest."""
-        return list(self._complete(self._series.numbers()))
+        """Those of the sound checkpoints, from the lowest."""
+        return sorted(self._timeline.sound_steps(recheck=None))
 
     @property
     def latest(self) -> int | None:
-        """The highest step that has a complete checkpoint."""
-        return next(self._complete(reversed(self._series.numbers())), None)
+        """The sound step that was saved last. Raises where there are only damaged ones."""
+        return next(iter(self._timeline.sound_steps(recheck=1)), None)
 
     @overload
-    def save(self, state: Any, step: int, *, wait: Literal[False]) -> futures.Future[None]: ...
+    def save(self, state: Any, step: int, *, wait: Literal[False]) -> Future[None]: ...
     @overload
-    def save(self, state: Any, step: int, *, wait: bool = ...) -> futures.Future[None] | None: ...
-    def save(self, state: Any, step: int, *, wait: bool = True) -> futures.Future[None] | None:
+    def save(self, state: Any, step: int, *, wait: bool = ...) -> Future[None] | None: ...
+    def save(self, state: Any, step: int, *, wait: bool = True) -> Future[None] | None:
         """`save_state` under a step's number, after which older checkpoints may be removed.
 
         If the previous save failed in the background and its future was never asked, this raises
         that error and saves nothing.
         """
         step = _whole_number("step", step, least=0)
-        self._wait_for_background()
-        previous, self._background = self._background, None
-        if previous and previous.done() and not previous.asked and (error := previous.exception()):
-            error.add_note(f"This is from the background save of step {previous.step}.")
-            raise error
-        metadata = {**self._metadata, STEP_KEY: str(step)}
-        location = self._series.location_of(step)
-        saving = save_state(state, location, wait=wait, metadata=metadata, **self._options)
-        if saving is None:
-            self._remove_old(step)
+        wait_for_saves(self._series.prefix if wait else "")
+        self._raise_earlier_failure()
+        if wait:
+            self._save_now(state, step)
             return None
-        self._background = outcome = _Outcome(step)
-        saving.add_done_callback(partial(self._finish, outcome))
-        return outcome
+        # A handler that saves must find this save either not begun, or in the background.
+        with deferring_signals(ctrl_c=False):
+            return self._save_in_background(state, step)
 
     def load(
         self,
@@ -95,80 +88,92 @@ class History:
         select: Iterable[Any] | None = None,
         into: Any = None,
         device: object = None,
+        verify: bool | None = None,
     ) -> Any:
         """`load_state` of a step, by default the latest. It first waits for a background save."""
-        self._wait_for_background()
+        wait_for_saves(self._series.prefix)
         found = self.latest if step is None else _whole_number("step", step, least=0)
         if found is None or not (shards := self._series.open(found)):
             which = "" if step is None else f" of step {found}"
             raise _os_error(errno.ENOENT, f"It holds no checkpoint{which}", self._series.name)
         with Checkpoint(shards, self._io) as checkpoint:
-            summed = all(CHECKSUM_KEY in (it or {}) for it in checkpoint.files.values())
-            verify = summed and bool(self._options.get("checksums"))
-            return restore(
-                checkpoint, select=select, into=into, device=device, verify=verify, progress=False
-            )
-
-    def _wait_for_background(self) -> None:
-        if self._background and self._background.process == os.getpid():
-            futures.wait([self._background])
-
-    def _finish(self, outcome: "_Outcome", saving: futures.Future[None]) -> None:
-        if error := saving.exception():
-            return outcome.set_exception(error)
-        try:
-            self._remove_old(outcome.step)
-        finally:
-            outcome.set_result(None)
-
-    def _complete(self, numbers: Iterable[int]) -> Iterator[int]:
-        for number in numbers:
             try:
-                shards = self._series.open(number)
-            except FormatError as error:
-                warnings.warn(f"Step {number} is damaged, and left out: {error}", stacklevel=3)
-                continue
-            if shards:
-                shards.close()
-                if STATE_KEY in (shards.files[0].header.metadata or {}):
-                    yield number
+                return restore(
+                    checkpoint,
+                    select=select,
+                    into=into,
+                    device=device,
+                    verify=verify,
+                    progress=False,
+                )
+            except ChecksumError as error:
+                # No other step is loaded in its place: the caller may have asked `latest` already.
+                if all(CHECKSUM_KEY in (it or {}) for it in checkpoint.files.values()):
+                    self._timeline.note_damage(found, error)
+                    error.add_note(
+                        f"Step {found} is damaged. To resume from the one before it, remove "
+                        f"{self._series.name_of(found)!r}, or pass that step to load."
+                    )
+                raise
 
-    def _remove_old(self, step: int) -> None:
-        """Later steps, as of a run that was set back, neither count nor go."""
-        if self._keep is None:
-            return
+    def _raise_earlier_failure(self) -> None:
+        if background := self._background:
+            step, outcome = background
+            if error := outcome.take_error():
+                error.add_note(f"This is from the background save of step {step}.")
+                raise error
+
+    def _save_now(self, state: Any, step: int) -> None:
+        order, saves = self._timeline.next_order(), self._saves
         try:
-            older = [it for it in self._series.numbers() if it < step]
-            kept = [step, *islice(self._complete(reversed(older)), self._keep - 1)]
-            for number in older if len(kept) == self._keep else ():
-                if number < kept[-1]:
-                    self._series.remove(number, partial(_is_marked, number))
-        except Exception as error:  # The save stands all the same, and the next one tries again.
+            self._write(state, step, order, wait=True)
+        except (OSError, TransferError):
+            if self._saves == saves:
+                raise
+            # A signal's handler has saved meanwhile, and has cleared this save's files away.
+            wait_for_saves(self._series.prefix)
+            self._write(state, step, order, wait=True)
+        self._log_removal(self._remove_old())
+
+    def _save_in_background(self, state: Any, step: int) -> Outcome:
+        wait_for_saves()  # A handler may have started one just now.
+        saving = cast(Outcome, self._write(state, step, self._timeline.next_order(), wait=False))
+        removal_error = None
+
+        def finish() -> None:
+            nonlocal removal_error
+            saving.join()
+            if error := saving.take_error():
+                raise error
+            removal_error = self._remove_old()
+
+        outcome = Outcome(
+            self._series.name_of(step), finish, lambda _: self._log_removal(removal_error)
+        )
+        self._background = step, outcome
+        return outcome
+
+    def _write(self, state: Any, step: int, order: int, wait: bool) -> Future[None] | None:
+        marks = {STEP_KEY: str(step), ORDER_KEY: str(order)}
+        location, metadata = self._series.location_of(step), self._metadata | marks
+        saving = save_state(state, location, wait=wait, metadata=metadata, **self._options)
+        self._saves += 1
+        return saving
+
+    def _remove_old(self) -> Exception | None:
+        """Returns its failure. The save stands all the same, and the next one tries again."""
+        try:
+            if self._keep:
+                self._timeline.remove_old(self._keep)
+        except Exception as error:
+            return error
+        return None
+
+    def _log_removal(self, error: Exception | None) -> None:
+        if error:
             logging.getLogger("tensorlift").warning(
                 "Removing old checkpoints from %r failed: %s", self._series.name, error
             )
-
-
-class _Outcome(futures.Future[None]):
-    """The future of a background save, which notes whether anyone has learnt how it ended."""
-
-    def __init__(self, step: int) -> None:
-        super().__init__()
-        self.step, self.process, self.asked = step, os.getpid(), False
-        self.set_running_or_notify_cancel()
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
-        self.asked = True
-        return error
-
-    def result(self, timeout: float | None = None) -> None:
-        self.exception(timeout)
-        return super().result()
-
-
-def _is_marked(step: int, metadata: Any) -> bool:
-    return bool(metadata.get(STEP_KEY) == str(step))
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:

@@ -39,6 +39,7 @@ def restore(
     verify: bool | None,
     progress: Progress,
 ) -> Any:
+    checkpoint._check_records(verify)
     location = checkpoint._shards.name
     saved = parse_tree(checkpoint, location)
     if select is not None:

@@ -1,6 +1,6 @@
 """`Series`: checkpoints in numbered subfolders of one folder, local or in a bucket.
 
-A checkpoint is complete when its one file, or its index, opens. Saves publish that last, and a
+A checkpoint is complete when its one file, or its index, is there. Saves publish that last, and a
 removal takes it first, so a kill never leaves half a checkpoint that looks whole.
 """
 
@@ -8,9 +8,15 @@ import contextlib
 import os
 import posixpath
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from itertools import chain
+from typing import Any, TypeAlias
 
+import msgspec
+
+from tensorlift._format.entries import METADATA_KEY
+from tensorlift._format.header import LENGTH_BYTES, MAX_HEADER_BYTES
+from tensorlift._format.names import HIDDEN_PREFIX
 from tensorlift._os.paths import absolute
 from tensorlift._storage.destination import find_destination
 from tensorlift._storage.local.folder import Folder
@@ -18,9 +24,15 @@ from tensorlift._storage.remote.client import attempt, obstore
 from tensorlift._storage.remote.trees import StoreTree
 from tensorlift._storage.resolve import Path, Shards, resolve_entry
 from tensorlift._text import quoted
-from tensorlift.errors import FormatError
+
+# The names in a subfolder, each with a value that changes when the file does.
+Files: TypeAlias = Mapping[str, object]
 
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
+
+
+class _MetadataOnly(msgspec.Struct):
+    metadata: dict[str, Any] | None = msgspec.field(name=METADATA_KEY, default=None)
 
 
 class Series:
@@ -30,68 +42,137 @@ class Series:
         found = find_destination(location, stem, variant, store)
         if not found.naming:
             raise ValueError(f"a history is a folder, and {quoted(found.name)} names one file")
-        self.name, self._tree, self._naming = found.name, found.tree, found.naming
+        self.name, self.tree, self.naming = found.name, found.tree, found.naming
         self._bucket = found.tree if isinstance(found.tree, StoreTree) else None
         # Absolute, since a run outlasts a change of the working folder.
         self._key = found.key if self._bucket else absolute(found.key)
         self._location = os.fsdecode(location) if self._bucket else self._key
+        self.prefix = self.tree.name(self.tree.inside(self._key, "step-"))  # Of its saves' names.
 
     def location_of(self, number: int) -> str:
         """As `save` takes it."""
-        return self._tree.inside(self._location, f"step-{number:08}")
+        return self.tree.inside(self._location, f"step-{number:08}")
 
-    def numbers(self) -> list[int]:
-        """Of the subfolders, complete or not, from the lowest."""
-        if bucket := self._bucket:
-            # The tree would take a listing that is denied for an empty one, and a run start anew.
-            listing, prefix = obstore().list_with_delimiter, self._key or None
-            found = attempt(self.name, "list it", lambda: listing(bucket.store, prefix))
-            names = [posixpath.basename(it) for it in found["common_prefixes"]]
-        else:
-            try:
-                names = os.listdir(self._key)
-            except FileNotFoundError:
-                names = []
-        return sorted(int(found[1]) for name in names if (found := _NAME.fullmatch(name)))
+    def name_of(self, number: int) -> str:
+        """For messages."""
+        return self.tree.name(self._folder(number))
+
+    def listing(self) -> dict[int, Files]:
+        """Every subfolder by its number, complete or not."""
+        if self._bucket:
+            return self._list_bucket(self._bucket.store)
+        found: dict[int, Files] = {}
+        with contextlib.suppress(FileNotFoundError):
+            for number in _numbers(os.listdir(self._key)):
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    found[number] = _list_locally(self._folder(number))
+        return found
+
+    def entry(self, files: Files) -> str | None:
+        """The one file or the index, which makes a checkpoint complete."""
+        return next((it for it in (self.naming.single, self.naming.index) if it in files), None)
+
+    def may_be_unfinished(self, files: Files) -> bool:
+        """A local save keeps a lock file until its end. One to a bucket shows only by its end."""
+        if self._bucket:
+            return self.entry(files) is None
+        return any(name.startswith(HIDDEN_PREFIX) for name in files)
 
     def open(self, number: int) -> Shards | None:
-        """None where no checkpoint is there. Raises FormatError for a damaged one."""
+        """None where no checkpoint is there. Raises for one that is damaged, or lacks a shard."""
         folder = self._folder(number)
-        for name in (self._naming.single, self._naming.index):
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                return resolve_entry(self._tree, self._tree.inside(folder, name), folder)
+        for name in (self.naming.single, self.naming.index):
+            key = self.tree.inside(folder, name)
+            try:
+                return resolve_entry(self.tree, key, folder)
+            except (FileNotFoundError, NotADirectoryError):
+                if name == self.naming.index and self.tree.exists(key):
+                    raise
         return None
 
-    def remove(self, number: int, may_go: Callable[[Mapping[str, str]], bool]) -> None:
-        """Removes those of its files whose metadata allows it, and then the folder if empty."""
-        folder, naming = self._folder(number), self._naming
+    def indexed(self, number: int, files: Files) -> list[str]:
+        """Those of the files that the index names."""
+        if self.naming.index not in files:
+            return []
+        names = self.tree.shards_in(self._folder(number), self.naming.index)
+        return [name for name in names if name in files]
+
+    def tensor_files(self, number: int, files: Files) -> list[str]:
+        """Those that a load would read come first, and then what other saves have left."""
+        single = [self.naming.single] if self.naming.single in files else []
+        shards = filter(self.naming.is_shard, sorted(files))
+        return list(dict.fromkeys(chain(single, self.indexed(number, files), shards)))
+
+    def metadata(self, number: int, name: str) -> Mapping[str, Any] | None:
+        """Unchecked, so that a damaged file can still say whose it is. None where it cannot."""
+        key = self.tree.inside(self._folder(number), name)
+        with (
+            contextlib.suppress(FileNotFoundError, ValueError, msgspec.DecodeError, RecursionError),
+            contextlib.closing(self.tree.open(key)) as file,
+        ):
+            room = min(file.size - LENGTH_BYTES, MAX_HEADER_BYTES)
+            if room > 0 and 0 < (n := int.from_bytes(file.read(0, LENGTH_BYTES), "little")) <= room:
+                header = msgspec.json.decode(file.read(LENGTH_BYTES, n), type=_MetadataOnly)
+                return header.metadata or {}
+        return None
+
+    def remove(self, number: int, names: Collection[str]) -> None:
+        """Removes these files, and then the folder if that is empty."""
+        folder = self._folder(number)
         if not self._bucket and os.path.islink(folder):
             return  # It leads to a checkpoint that lives elsewhere.
-        names = self._tree.names(folder) or []
-        indexed = self._tree.shards_in(folder, naming.index) if naming.index in names else []
-        files = [it for it in names if it == naming.single or naming.is_shard(it) or it in indexed]
-        going = [it for it in files if may_go(self._metadata(self._tree.inside(folder, it)))]
-        if not set(indexed).isdisjoint(going):
-            going.insert(0, naming.index)
-        for name in going:
-            self._remove_file(self._tree.inside(folder, name))
-        if going and not self._bucket:
+        index = [name for name in names if name == self.naming.index]
+        for group in (index, [name for name in names if name not in index]):
+            self._remove_files([self.tree.inside(folder, name) for name in group])
+        if self._bucket:
+            self._bucket.drop_folder(folder)
+        else:
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
 
     def _folder(self, number: int) -> str:
-        return self._tree.inside(self._key, f"step-{number:08}")
+        return self.tree.inside(self._key, f"step-{number:08}")
 
-    def _metadata(self, key: str) -> Mapping[str, str]:
-        try:
-            with contextlib.closing(resolve_entry(self._tree, key, key)) as shards:
-                return shards.files[0].header.metadata or {}
-        except (FileNotFoundError, FormatError):
-            return {}
+    def _list_bucket(self, store: Any) -> dict[int, Files]:
+        """Not by the tree, which takes a denied listing for an empty one, and so a new run."""
 
-    def _remove_file(self, key: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            if bucket := self._bucket:
-                attempt(bucket.name(key), "remove it", lambda: obstore().delete(bucket.store, key))
-            else:  # From the top, so that a file in use keeps no step's folder from going.
+        def objects(key: str) -> Any:
+            return attempt(
+                self.name, "list it", lambda: obstore().list(store, key or None).collect()
+            )
+
+        one_level = obstore().list_with_delimiter
+        top = attempt(self.name, "list it", lambda: one_level(store, self._key or None))
+        names = [posixpath.basename(it) for it in top["common_prefixes"]]
+        folders = {self._folder(number): number for number in _numbers(names)}
+        # One listing serves all steps, unless it would also go through other folders of any size.
+        keys = [self._key] if len(folders) == len(names) > 0 else list(folders)
+        found: dict[int, dict[str, object]] = {number: {} for number in folders.values()}
+        for it in chain(*self.tree.each(objects, keys)):
+            folder, name = posixpath.split(it["path"])
+            if folder in folders:
+                found[folders[folder]][name] = (it["size"], it["e_tag"], it["last_modified"])
+        return dict(found)
+
+    def _remove_files(self, keys: list[str]) -> None:
+        if self._bucket:
+            return self._bucket.delete(keys)
+        for key in keys:
+            # From the top, so that a file in use keeps no step's folder from going.
+            with contextlib.suppress(FileNotFoundError):
                 Folder(self._key, durable=False).remove(key)
+
+
+def _numbers(names: Collection[str]) -> list[int]:
+    return [int(found[1]) for name in names if (found := _NAME.fullmatch(name))]
+
+
+def _list_locally(folder: str) -> Files:
+    files: dict[str, object] = {}
+    for name in os.listdir(folder):
+        try:
+            it = os.stat(os.path.join(folder, name))
+            files[name] = (it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns)
+        except OSError:  # Such as a link that leads nowhere.
+            files[name] = None
+    return files

@@ -26,6 +26,15 @@ def after_fork(in_child: Callable[[], object]) -> None:
     os.register_at_fork(after_in_child=in_child)
 
 
+def fail_at_exit() -> None:
+    """Makes the exit status 1. Python still shuts down as ever, and so flushes its files."""
+    register = libc["__cxa_atexit"]
+    register.argtypes = [ctypes.c_void_p] * 3
+    # The C library calls the last one first.
+    register(libc["_exit"], 1, None)
+    register(libc.fflush, None, None)
+
+
 def wait_until_readable(pipe: int, seconds: float) -> bool:
     """Whether a read would now return at once."""
     return bool(select.select([pipe], [], [], seconds)[0])

@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import errno
+import gc
+import io
 import msvcrt
 import os
 import shutil
@@ -36,6 +38,14 @@ def set_python_handler(number: int, handler: Any) -> None:
 
 def after_fork(in_child: Callable[[], object]) -> None:
     """There is no fork."""
+
+
+def fail_at_exit() -> None:
+    """Exits with status 1, once Python's exit handlers have run. C's own take no argument here."""
+    for file in [it for it in gc.get_objects() if issubclass(type(it), io.IOBase)]:
+        with contextlib.suppress(OSError, ValueError):
+            file.flush()
+    os._exit(1)
 
 
 def wait_until_readable(pipe: int, seconds: float) -> bool:

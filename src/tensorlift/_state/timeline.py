@@ -1,0 +1,206 @@
+"""`Timeline`: the steps of a history in the order of their saving, and which of them are sound.
+
+Each save records a number that is higher than that of every step which was complete before it. So
+the order needs no clock and no file of its own, and it is committed together with the step.
+"""
+
+import enum
+import time
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tensorlift._load.checkpoint import Checkpoint
+from tensorlift._os.signals import deferring_signals
+from tensorlift._pump import IO
+from tensorlift._state.format import ORDER_KEY, STATE_KEY, STEP_KEY
+from tensorlift._storage.series import Files, Series
+from tensorlift._text import printable
+from tensorlift.errors import ChecksumError, FormatError, TransferError, _both
+
+_MOST_LOOKS = 5  # At a history that keeps changing.
+_MOST_DIGITS = 30
+
+
+class Condition(enum.Enum):
+    SOUND = enum.auto()  # As far as its headers show.
+    DAMAGED = enum.auto()
+    UNFINISHED = enum.auto()  # Its save or its removal is under way, or was killed.
+    NO_STATE = enum.auto()  # The folder is empty, or holds something else.
+
+
+class Step(NamedTuple):
+    number: int
+    files: Files
+    condition: Condition
+    order: int | None = None  # 0 where the save recorded none. None where no file can tell.
+    problem: Exception | None = None
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.order or 0, self.number
+
+
+class Timeline:
+    def __init__(self, series: Series, io: IO) -> None:
+        self._series, self._io = series, io
+        # As last seen. Only steps whose files have changed need their headers read again.
+        self._steps: dict[int, Step] = {}
+        self._emptied: dict[int, Files] = {}  # Old steps that have nothing of ours left.
+        self._unremovable: set[int] = set()
+
+    def sound_steps(self, *, recheck: int | None) -> list[int]:
+        """From the one saved last. Warns of the damaged ones.
+
+        The headers of the first `recheck`, or with None of all, are read even if unchanged.
+        """
+        steps = self._look(recheck)
+        for step in steps if _sound(steps) else ():
+            if step.condition is Condition.DAMAGED and not self._is_remnant(step, steps):
+                message = f"Step {step.number} is damaged, and left out: {step.problem}"
+                warnings.warn(message, stacklevel=3)
+        if not _sound(steps):
+            self._check_nothing_is_lost(steps)
+        return [step.number for step in _sound(steps)]
+
+    def next_order(self) -> int:
+        try:
+            steps = self._look(recheck=0)
+        except (OSError, TransferError):
+            # The right to write does not bring the right to list. This is above any count of saves.
+            return time.time_ns()
+        complete = (it for it in steps if it.condition is not Condition.UNFINISHED)
+        return 1 + max((step.order or 0 for step in complete), default=0)
+
+    def note_damage(self, number: int, problem: Exception) -> None:
+        """For damage to the data, which only a load sees."""
+        if step := self._steps.get(number):
+            damaged = step._replace(condition=Condition.DAMAGED, problem=_bare(problem))
+            self._steps = {**self._steps, number: damaged}
+
+    def remove_old(self, keep: int) -> None:
+        """All that were saved before the last `keep` sound ones. Raises the first failure."""
+        steps = self._look(recheck=keep)
+        if len(kept := _sound(steps)[:keep]) < keep:
+            return
+        lowest, failure = min(step.number for step in kept), None
+        for step in reversed(steps):
+            is_old = step.number < lowest if step.order is None else step.rank < kept[-1].rank
+            if not is_old or self._emptied.get(step.number) == step.files:
+                continue
+            # Without the right to delete, each save would try every step of the run again.
+            if failure and step.number in self._unremovable:
+                continue
+            try:
+                self._remove(step)
+            except (OSError, TransferError) as error:
+                failure = failure or error
+                self._unremovable.add(step.number)
+        if failure:
+            raise failure
+
+    def _remove(self, step: Step) -> None:
+        series, number = self._series, step.number
+        names = series.tensor_files(number, step.files)
+        marks = series.tree.each(lambda name: series.metadata(number, name), names)
+        going = [name for name, it in zip(names, marks, strict=True) if _is_ours(step, it)]
+        indexed = series.indexed(number, step.files)
+        if series.naming.index in step.files and not (indexed and set(indexed).isdisjoint(going)):
+            going.append(series.naming.index)
+        if going or not step.files:
+            series.remove(number, going)
+        if left := {name: it for name, it in step.files.items() if name not in going}:
+            self._emptied[number] = left
+
+    def _look(self, recheck: int | None) -> list[Step]:
+        """From the one saved last."""
+        known = self._steps
+        doubted = {step.number for step in _sound(_last_first(known))[:recheck]}
+        listing = self._series.listing()
+        for looks_left in reversed(range(_MOST_LOOKS)):
+            steps = {n: it for n, it in known.items() if listing.get(n) == it.files}
+            unread = [it for it in listing.items() if it[0] in doubted or it[0] not in steps]
+            try:
+                read = self._series.tree.each(lambda it: self._inspect(*it), unread)
+            except TransferError:
+                if not looks_left or listing == (listing := self._series.listing()):
+                    raise
+                continue
+            steps |= {step.number: step for step in read}
+            # A save or a removal that goes on meanwhile can make a step seem damaged, or gone.
+            if len(_sound(read)) == len(read) or listing == (listing := self._series.listing()):
+                break
+        self._steps = steps
+        return _last_first(steps)
+
+    def _inspect(self, number: int, files: Files) -> Step:
+        series = self._series
+        problem: Exception
+        try:
+            if series.entry(files) and (shards := series.open(number)):
+                # A handler may wait for a thread that checks records too, and in Python 3.11 all
+                # objects share the lock of a `cached_property`.
+                with Checkpoint(shards, self._io) as checkpoint, deferring_signals():
+                    shards.check_records()
+                    if STATE_KEY in (metadata := checkpoint.metadata or {}):
+                        return Step(number, files, Condition.SOUND, _order_in(metadata))
+                cause = "its files do not hold one training state"
+            else:
+                cause = f"it lacks {series.naming.index}"
+            problem = FormatError(f"{printable(series.name_of(number))}: {cause}.")
+        except (FormatError, ChecksumError, FileNotFoundError) as error:
+            problem = _bare(error)
+        names = series.tensor_files(number, files)
+        marks = next((it for n in names if (it := series.metadata(number, n)) is not None), None)
+        if not (names or series.entry(files)) or (marks is not None and not _is_of_a_run(marks)):
+            return Step(number, files, Condition.NO_STATE)
+        condition = Condition.UNFINISHED if series.may_be_unfinished(files) else Condition.DAMAGED
+        return Step(number, files, condition, None if marks is None else _order_in(marks), problem)
+
+    def _is_remnant(self, step: Step, steps: list[Step]) -> bool:
+        """Of a removal, which takes the index first."""
+        return not self._series.entry(step.files) and step.rank < _sound(steps)[0].rank
+
+    def _check_nothing_is_lost(self, steps: list[Step]) -> None:
+        """Only a run that never completed a save may start from the beginning."""
+        lost = [it for it in steps if it.condition is Condition.DAMAGED or (it.order or 0) > 1]
+        if not lost:
+            return
+        kind = _both(FormatError, ChecksumError if _fails_a_checksum(lost) else FormatError)
+        lines = [f"{printable(self._series.name)}: none of its steps is sound."]
+        lines += [f"Step {step.number} is damaged: {step.problem}" for step in lost[:10]]
+        lines.append("Restore one of them, or remove their folders to start the run anew.")
+        raise kind("\n  ".join(lines))
+
+
+def _last_first(steps: Mapping[int, Step]) -> list[Step]:
+    return sorted(steps.values(), key=lambda step: step.rank, reverse=True)
+
+
+def _sound(steps: list[Step]) -> list[Step]:
+    return [step for step in steps if step.condition is Condition.SOUND]
+
+
+def _fails_a_checksum(steps: list[Step]) -> bool:
+    return any(isinstance(step.problem, ChecksumError) for step in steps)
+
+
+def _order_in(metadata: Mapping[str, Any]) -> int:
+    text = str(metadata.get(ORDER_KEY))
+    return int(text) if text.isdecimal() and len(text) <= _MOST_DIGITS else 0
+
+
+def _is_of_a_run(metadata: Mapping[str, Any]) -> bool:
+    return not metadata.keys().isdisjoint((STATE_KEY, STEP_KEY, ORDER_KEY))
+
+
+def _is_ours(step: Step, metadata: Mapping[str, Any] | None) -> bool:
+    """Whether a history wrote this file for this step. Damage may have hit the very mark."""
+    if metadata is None or metadata.get(STEP_KEY) == str(step.number):
+        return True
+    return step.condition is Condition.DAMAGED and ORDER_KEY in metadata
+
+
+def _bare(error: Exception) -> Exception:
+    """Without the frames, which hold headers and tensors."""
+    return (ChecksumError if isinstance(error, ChecksumError) else FormatError)(str(error))
