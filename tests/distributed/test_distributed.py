@@ -87,13 +87,17 @@ def test_from_and_to_a_bucket(launch, s3, world):
     assert launch(world, s3.url, *scenarios, torchrun=world == 3) == world
 
 
+def test_checksums(launch, tmp_path):
+    scenarios = ["shared_reads_are_checked", "parts_are_checked_where_the_ranks_read_all_of_them"]
+    assert launch(3, tmp_path / "local", *scenarios, "sharded_resume_is_checked") == 3
+
+
 def test_local_files(launch, tmp_path):
     scenarios = ["cached_file_needs_no_exchange", "dtensors", "names_on_some_ranks_only"]
     scenarios += ["files_with_equal_headers_are_not_mixed", "tie_on_a_later_rank_drops_nothing"]
     scenarios += ["gloo_is_left_nothing_to_do_in_python", "interrupted_loads"]
     scenarios += ["interrupted_saves_leave_a_whole_checkpoint", "other_handlers_are_undisturbed"]
     scenarios += ["progress_takes_a_function", "only_buffers_may_differ_between_ranks"]
-    scenarios += ["shared_reads_are_checked"]
     backend = "gloo" if torch.backends.cuda.is_built() else ""  # Left to torch, which takes gloo.
     scenarios += ["interrupt_while_the_disk_is_slow_commits_nothing"]
     scenarios += ["second_interrupt_between_steps_leaves_at_once"]

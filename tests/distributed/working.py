@@ -1,5 +1,6 @@
 """Loads and saves across ranks, and who reads what."""
 
+import itertools
 import random
 from pathlib import Path
 from unittest import mock
@@ -18,7 +19,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import tensorlift
 from tensorlift import Part, distributed
 from tensorlift._load.verify import Verifier
-from tensorlift._plan import sharing
 
 
 def columns():
@@ -183,7 +183,6 @@ def save_replaces_only_its_own_kind():
 
 def shared_reads_are_checked():
     model, io = packable_model(), tensorlift.IO(cache="bypass")
-    sharing.ROUND_BYTES, usual = 1 << 20, sharing.ROUND_BYTES  # So that tensors come in pieces.
     for pack in (False, True):
         path = FOLDER / f"summed-{pack}.safetensors"
         if RANK == 0:
@@ -198,8 +197,40 @@ def shared_reads_are_checked():
         dist.barrier()
         with pytest.raises(tensorlift.SafetensorError, match="'embedding' does not match"):
             distributed.load(path, select={"embedding": Part(0, 0, RANK + 1)}, io=io)
-        distributed.load(path, select={"embedding": Part(1, RANK, WORLD)}, io=io)
-    sharing.ROUND_BYTES = usual
+
+
+def parts_are_checked_where_the_ranks_read_all_of_them():
+    whole = packable_model()["embedding"]
+    own = Part(0, RANK, WORLD)
+
+    def load(part, **options):
+        with mock.patch.object(Verifier, "_read", None):  # No byte may be read for a check.
+            return distributed.load(path, select={"w": part}, io=io, **options)
+
+    for pack, cache in itertools.product((False, True), ("auto", "bypass")):
+        path, io = FOLDER / f"parts-{pack}-{cache}.safetensors", tensorlift.IO(cache=cache)
+        if RANK == 0:
+            tensorlift.save({"w": whole}, path, checksums=True, pack=pack)
+        dist.barrier()
+        assert_same(load(own, dtype="float32"), {"w": whole.chunk(WORLD)[RANK].float()})
+        if RANK == 0:
+            flip_bit(path, "w")
+        dist.barrier()
+        with pytest.raises(tensorlift.SafetensorError, match="'w' does not match"):
+            load(own)
+        load(own, verify=False)
+        load(Part(0, RANK, 2 * WORLD))
+
+
+def sharded_resume_is_checked():
+    model = next(sharded_networks())
+    distributed.save_state({"model": model}, path := FOLDER / "resumed.safetensors")
+    distributed.load_state(path, into={"model": model})
+    if RANK == 0:
+        flip_bit(path, "model.a.weight")
+    dist.barrier()
+    with pytest.raises(tensorlift.SafetensorError, match=r"'model\.a\.weight' does not match"):
+        distributed.load_state(path, into={"model": model})
 
 
 def save_to_different_places_changes_nothing():

@@ -5,11 +5,12 @@ import os
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from tensorlift._distributed.group import Ranks
+from tensorlift._distributed.sums import SharedSums, SummedRun, unchecked_parts
 from tensorlift._format.dtypes import item_bytes
 from tensorlift._format.header import Header
 from tensorlift._frameworks import Device, Tensor
@@ -17,13 +18,13 @@ from tensorlift._frameworks import torch as adapter
 from tensorlift._load.checkpoint import Checkpoint
 from tensorlift._load.finish import allocate
 from tensorlift._load.plan import Into, LoadPlan, Planner, Read
-from tensorlift._load.run import LoadRun, Run, verifier_of
+from tensorlift._load.run import LoadRun, Run
 from tensorlift._plan import boxes
 from tensorlift._plan.boxes import Box
 from tensorlift._plan.regions import region_of
 from tensorlift._plan.sharing import Piece, Sharing, Wanted
 from tensorlift._progress import Reporter
-from tensorlift._pump import IO, Copy, DirectRoute, prefer_huge_pages
+from tensorlift._pump import IO, DirectRoute, prefer_huge_pages
 from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.remote.source import RemoteSource
 from tensorlift._storage.resolve import Shards
@@ -32,6 +33,17 @@ from tensorlift._text import printable
 from tensorlift.errors import MismatchError
 
 _READ_AHEAD_BYTES = 96 << 20
+
+
+class _Position(NamedTuple):
+    """What each rank tells the others, so that all choose the same kind of run."""
+
+    fingerprint: list[Any]
+    stamps: list[Any]
+    can_share: bool
+    from_storage: bool
+    checks_whole: bool
+    checks_parts: bool
 
 
 class SharedCheckpoint(Checkpoint):
@@ -45,29 +57,46 @@ class SharedCheckpoint(Checkpoint):
         self, planner: Planner, plan: LoadPlan, reporter: Reporter, direct: DirectRoute | None
     ) -> Run:
         reporter = self._ranks.watching(reporter)
-        if self._worth_sharing(plan):
-            return Exchange(self._ranks, self._shards, planner, plan, reporter)
+        parts = unchecked_parts(plan)
+        everyone = self._positions(plan, bool(parts))
+        if _worth_sharing(everyone):
+            checks = any(it.checks_whole or it.checks_parts for it in everyone)
+            sums = SharedSums(self._ranks, plan, parts) if checks else None
+            return Exchange(self._ranks, self._shards, planner, plan, reporter, sums)
+        if sum(it.checks_parts for it in everyone) > 1:
+            return SummedRun(self._ranks, plan, parts, reporter)
         return super()._run(planner, plan, reporter, direct)
 
-    def _worth_sharing(self, plan: LoadPlan) -> bool:
-        """Every rank comes to the same answer."""
+    def _positions(self, plan: LoadPlan, checks_parts: bool) -> list[_Position]:
         files = self._shards.files
-        # A checksum covers a whole tensor, of which an exchange reads only the wanted parts.
-        possible = all(read.whole for read in plan.checksums) and all(
+        # With verify=True, a part's whole tensor is read, and an exchange reads only the part.
+        can_share = all(read.whole for read in plan.checksums) and all(
             isinstance(read.device, adapter.TorchDevice) and not read.wave for read in plan.reads
         )
-        from_storage = plan.settings.job == "remote" or plan.settings.cache != "read"
-        everyone = self._ranks.gather([_fingerprint(files), possible, from_storage, _stamps(files)])
-        if others := [rank for rank, it in enumerate(everyone) if it[0] != everyone[0][0]]:
+        own = _Position(
+            fingerprint=_fingerprint(files),
+            stamps=_stamps(files),
+            can_share=can_share,
+            from_storage=plan.settings.job == "remote" or plan.settings.cache != "read",
+            checks_whole=bool(plan.checksums),
+            checks_parts=checks_parts,
+        )
+        everyone = [_Position(*it) for it in self._ranks.gather(list(own))]
+        first = everyone[0].fingerprint
+        if others := [rank for rank, it in enumerate(everyone) if it.fingerprint != first]:
             raise MismatchError(
                 f"{printable(files[0].source.name)}: ranks 0 and {others[0]} of the group have "
                 "opened different checkpoints, or different versions of one."
             )
-        # From the page cache, a rank reads faster than it could be sent anything.
-        if not all(it[1] for it in everyone) or not any(it[2] for it in everyone):
-            return False
-        # Equal headers do not make equal files: every step of a training run has the same ones.
-        return all(it[3] == everyone[0][3] for it in everyone)
+        return everyone
+
+
+def _worth_sharing(everyone: Sequence[_Position]) -> bool:
+    # From the page cache, a rank reads faster than it could be sent anything.
+    if not all(it.can_share for it in everyone) or not any(it.from_storage for it in everyone):
+        return False
+    # Equal headers do not make equal files: every step of a training run has the same ones.
+    return all(it.stamps == everyone[0].stamps for it in everyone)
 
 
 class Exchange:
@@ -80,11 +109,10 @@ class Exchange:
         planner: Planner,
         plan: LoadPlan,
         report: Reporter,
+        sums: SharedSums | None,
     ) -> None:
         self._ranks, self._planner, self._reads, self._report = ranks, planner, plan.reads, report
-        self._plan = plan
-        self._checked: set[str] = set()  # The tensors that any rank checks.
-        self._sums: list[tuple[str, int, int, int]] = []  # Of the ranges that this rank has read.
+        self._checksums, self._sums = plan.checksums, sums
         self._shard_of = shards.holding
         self._targets: dict[str, dict[Box, list[tuple[Read, Tensor]]]] = {}
         self.unreliable: set[Read] = set()
@@ -100,14 +128,13 @@ class Exchange:
                     prefer_huge_pages(target.data_ptr(), target.nbytes)
                 self._targets.setdefault(read.name, {}).setdefault(box, []).append((read, target))
             sharing = Sharing(self._wanted(), self._ranks.rank, self._ranks.world)
-            own_checked = [read.name for read in self._plan.checksums]
-            self._checked.update(*self._ranks.gather(own_checked))
             self.unreliable = {read for read in self._reads if read.into}
             done = self._pass_around(sharing.rounds, report)
             alone = [it for name, own in sharing.alone.items() for it in self._alone(name, own)]
             later = report and (lambda nbytes: report(done + nbytes))
             self._run(alone, later).take_all()
-            self._verify()
+            if self._sums:
+                self._sums.check(self._checksums)
         except BaseException:
             tensors.clear()
             raise
@@ -119,22 +146,7 @@ class Exchange:
 
     def _run(self, reads: Sequence[Read], report: Reporter, ahead: float = math.inf) -> LoadRun:
         plan = self._planner.plan(reads, verify=False, read_ahead=ahead)
-        return LoadRun(plan, report, take_sum=self._take_sum if self._checked else None)
-
-    def _take_sum(self, read: Read, row: Copy, checksum: int) -> None:
-        if read.name in self._checked and not row.pattern:
-            self._sums.append((read.name, row.offset, row.nbytes, checksum))
-
-    def _verify(self) -> None:
-        """Each piece was summed by the rank that read it, so no byte is read again."""
-        if not self._checked:
-            return
-        verifier, reads = verifier_of(self._plan), {it.name: it for it in self._plan.checksums}
-        for theirs in self._ranks.gather(self._sums):
-            for name, offset, nbytes, checksum in theirs:
-                if name in reads:
-                    verifier.add(reads[name], offset, nbytes, checksum)
-        verifier.check(reads.values())
+        return LoadRun(plan, report, take_sum=self._sums.take if self._sums else None)
 
     def _wanted(self) -> Iterator[Wanted]:
         own = {

@@ -130,6 +130,7 @@ class LoadPlan(NamedTuple):
     checksums: Mapping[Read, int]  # The stored one of each read that will be checked.
     read_ahead: float  # The most bytes of tensors that are allocated and not yet handed out.
     slab_bytes: int  # Of one scratch buffer. 0 where no read needs one.
+    verifies: bool = False  # Whether the caller wants checksums checked, where there are any.
 
 
 class Planner:
@@ -285,6 +286,7 @@ class Planner:
             checksums=_checksums_for(groups, verify),
             read_ahead=read_ahead,
             slab_bytes=slab_bytes,
+            verifies=verify is None or bool(verify),
         )
 
     def _slab_bytes(self, groups: Sequence[Sequence[Read]], devices: Iterable[Device]) -> int:

@@ -109,13 +109,13 @@ class LoadRun:
     ) -> None:
         """A tensor larger than `alone_above` is read only when it is asked for, and by itself.
 
-        `take_sum` is for a caller who checks the tensors itself, and so plans with `verify=False`.
+        `take_sum` is for a caller who checks what the plan does not. It rules out `direct`.
         """
         self._plan, self._report, self._alone_above = plan, report, alone_above
         self._verifier = verifier_of(plan) if plan.checksums else None
-        if self._verifier and not (direct and _checks_little(plan)):
-            take_sum, direct = self._verifier.add_row, None
-        self._take_sum = take_sum
+        self._sum_takers = [take_sum] if take_sum else []
+        if self._verifier and (take_sum or not (direct and _checks_little(plan))):
+            self._sum_takers.append(self._verifier.add_row)
         self._outputs = Outputs(plan)
         self.unreliable = self._outputs.unreliable
 
@@ -131,7 +131,8 @@ class LoadRun:
         self._ready: deque[tuple[Read, Tensor]] = deque()
         self._ended_steps = 0
         self._ahead_bytes = 0  # Of the tensors that are running or ready.
-        self._job = open_job(plan.settings, take_sum is not None, direct)
+        summing = bool(self._sum_takers)
+        self._job = open_job(plan.settings, summing, None if summing else direct)
 
     def start(self) -> None:
         """Sets the job going on as much as the read-ahead allows."""
@@ -211,10 +212,10 @@ class LoadRun:
 
     def _end_step(self, step: Step, table: CopyTable) -> None:
         filled = self._landings[step.way].end(step, table)
-        if self._take_sum:
+        for take_sum in self._sum_takers:
             sums = self._job.checksums(self._ended_steps)
             for read, row, checksum in zip(step.reads_by_row, table.rows, sums, strict=True):
-                self._take_sum(read, row, checksum)
+                take_sum(read, row, checksum)
         if self._verifier:
             filled = [(read, tensor) for read, tensor in filled if self._verifier.passes(read)]
         self._ended_steps += 1

@@ -19,6 +19,13 @@ def mismatch(file: str, names: Collection[str]) -> ChecksumError:
     )
 
 
+def _extent_of(read: Read) -> tuple[int, int]:
+    """Where its whole tensor starts and ends in the file."""
+    header = read.shard.header
+    start, (first, last) = header.data_start, header.entries[read.name].data_offsets
+    return start + first, start + last
+
+
 class Verifier:
     """Joins the sums that a job gives for its rows. What they leave out of a tensor, it reads."""
 
@@ -41,6 +48,13 @@ class Verifier:
         if not row.pattern:
             self.add(read, row.offset, row.nbytes, checksum)
 
+    def has_all_of(self, read: Read) -> bool:
+        """Whether the sums so far cover the read's whole tensor, so that checking reads nothing."""
+        (offset, end), ranges = _extent_of(read), self._ranges.get(read, {})
+        while offset < end and offset in ranges:
+            offset += ranges[offset][0]
+        return offset == end
+
     def passes(self, read: Read) -> bool:
         """For a read that has ended."""
         expected = self._expected.get(read)
@@ -61,9 +75,7 @@ class Verifier:
             raise mismatch(shard.source.name, names)
 
     def _sum_of(self, read: Read, ranges: Mapping[int, tuple[int, int]]) -> int:
-        header = read.shard.header
-        first, last = header.entries[read.name].data_offsets
-        offset, end, total = header.data_start + first, header.data_start + last, 0
+        (offset, end), total = _extent_of(read), 0
         while offset < end:
             nbytes, checksum = ranges.get(offset) or self._read(read, offset, end)
             total = extend_checksum(total, checksum, nbytes) if total else checksum
