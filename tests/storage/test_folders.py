@@ -185,11 +185,22 @@ def test_older_names_of_a_sharded_variant(tmp_path, web, cli):
     assert sorted(os.listdir(copy)) == ["config.json", "diffusion_pytorch_model.fp16.safetensors"]
 
 
-def test_single_file_that_diffusers_would_pass_over(tmp_path):
-    write_sharded(tmp_path, ONE, 2, stem="diffusion_pytorch_model")
-    write_file(tmp_path / "diffusion_pytorch_model.safetensors", TWO)
+def test_shards_that_diffusers_saved_over_one_file_are_taken(tmp_path, cli):
+    (older := unet()).save_pretrained(tmp_path)
+    (newer := unet(1)).save_pretrained(tmp_path, max_shard_size="6kB")
+    assert_same(type(newer).from_pretrained(tmp_path).state_dict(), newer.state_dict())
     with pytest.warns(UserWarning, match="index.json', which diffusers prefers"):
-        assert_same(tensorlift.load(tmp_path), TWO)
+        assert_same(tensorlift.load(tmp_path), newer.state_dict())
+    assert "which diffusers prefers" in cli("inspect", tmp_path).err
+
+    shards = sorted(tmp_path.glob("*-of-*"))
+    os.truncate(shards[0], 100)
+    assert shards[0].name in cli("verify", tmp_path, status=1).err
+    for shard in shards:  # As diffusers does when it saves one file again. It leaves the index.
+        shard.unlink()
+    with pytest.warns(UserWarning, match="holds both"):
+        assert_same(tensorlift.load(tmp_path), older.state_dict())
+    cli("verify", tmp_path)
 
 
 @pytest.mark.parametrize("name", ["MODEL.SAFETENSORS", "flux.sft", "ae.SFT"])

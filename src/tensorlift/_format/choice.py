@@ -88,7 +88,7 @@ class Listing:
     def __init__(
         self, folder: str, names: Collection[str], files_of_index: Callable[[str], Collection[str]]
     ) -> None:
-        self._folder, self._names = folder, names
+        self._folder, self._names, self._files_of_index = folder, names, files_of_index
         visible = (it for it in names if not it.startswith(".") and not is_numbered_shard(it))
         found = list(filter(None, map(as_candidate, sorted(visible, reverse=True))))
         indexes = [it for it in found if it.is_index]
@@ -121,14 +121,25 @@ class Listing:
         return Choice(fitting[0], list(self._warnings(fitting[0], variant, stem)))
 
     def dispute(self, chosen: Candidate) -> str | None:
-        """Says so where diffusers would read the shards of an index, and a load this one file."""
-        for other, winner in self.hidden.items():
-            if winner == chosen and chosen.stem == _DIFFUSERS and other.is_index:
-                return (
-                    f"{printable(self._folder)}: a load takes {quoted(chosen.entry)}, but it also "
-                    f"holds {quoted(other.entry)}, which diffusers prefers. {_KEEP_ONE}"
-                )
-        return None
+        """Says so where diffusers would read the shards of an index in place of this one file."""
+        index = self._rival(chosen)
+        return index and (
+            f"{printable(self._folder)}: it holds both {quoted(chosen.entry)} and "
+            f"{quoted(index.entry)}, which diffusers prefers. {_KEEP_ONE}"
+        )
+
+    def loaded_for(self, chosen: Candidate) -> Candidate:
+        """A load settles a dispute as diffusers does, unless the index has lost its shards."""
+        if index := self._rival(chosen):
+            files = {it.removeprefix("./") for it in self._files_of_index(index.entry)}
+            if not files.isdisjoint(self._names):
+                return index
+        return chosen
+
+    def _rival(self, chosen: Candidate) -> Candidate | None:
+        """diffusers saves shards over one file without removing it, and then reads the shards."""
+        rivals = (it for it, winner in self.hidden.items() if winner == chosen and it.is_index)
+        return next(rivals, None) if chosen.stem == _DIFFUSERS else None
 
     def unfinished(self) -> str | None:
         """For a folder without a checkpoint: the signs that one was on its way there."""

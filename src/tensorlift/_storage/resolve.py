@@ -190,8 +190,9 @@ class _Resolver:
             return self._open_unlisted(tree, key, may_be_folder=names is None)
         listing = tree.listing(key, names or ())
         choice = listing.choose(self._variant, self._stem, lambda: tree.config(key))
+        entry = listing.loaded_for(choice.candidate).entry
         try:
-            shards = self.open_entry(tree, tree.inside(key, choice.candidate.entry), key)
+            shards = self.open_entry(tree, tree.inside(key, entry), key)
         except FileNotFoundError as error:  # People often download only one of a folder's sets.
             stems = [it.stem for it in listing.candidates if it.stem != choice.candidate.stem]
             if stems:

@@ -35,6 +35,8 @@ def inspect(
         raise repository.refusal()
     for note in repository.skipped() if repository else ():
         warn(note)
+    for dispute in filter(None, (it.folder.listing.dispute(it.candidate) for it in members)):
+        warn(dispute)
     if not repository or (len(members) == 1 and repository.choice):
         with RawCheckpoint(members[0] if members else locations, variant, stem) as stored:
             _warn_of_faults(stored)

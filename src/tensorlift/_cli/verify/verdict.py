@@ -32,7 +32,7 @@ def judge(
     verdict = Verdict()
     sources: Sequence[Sequence[str] | Member] = [locations]
     if repository := find_repository(locations, variant, stem):
-        sources = repository.all_members()
+        sources = [it for member in repository.all_members() for it in _with_its_rival(member)]
         verdict.notes += repository.notes + repository.pickles()
         verdict.faults += repository.without_weights()
         for folder in repository.folders:
@@ -56,6 +56,12 @@ def judge(
                 raise
             verdict.faults.append(cause)
     return verdict
+
+
+def _with_its_rival(member: Member) -> list[Member]:
+    """Where a load takes an index in place of a single file, both must be sound."""
+    loaded = member.folder.listing.loaded_for(member.candidate)
+    return [member] if loaded == member.candidate else [member._replace(candidate=loaded), member]
 
 
 def _judge_structure(stored: RawCheckpoint, verdict: Verdict) -> None:
