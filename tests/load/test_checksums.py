@@ -198,6 +198,40 @@ def test_a_bucket_gets_the_same_files_and_its_loads_are_checked(tmp_path, s3):
         tensorlift.load(s3.url)
 
 
+def test_tensor_that_changes_between_the_two_passes_fails_the_save(s3):
+    tensorlift.save({"w": torch.zeros(1)}, s3.url, checksums=True)
+    tensors = {"w": torch.zeros(5 << 20)}
+
+    def change(done, total):
+        tensors["w"][-1] += done > 0
+
+    for location in (s3.url, io.BytesIO()):
+        with pytest.raises(tensorlift.TransferError, match="'w' changed during the save"):
+            tensorlift.save(tensors, location, checksums=True, progress=change)
+    assert_same(tensorlift.load(s3.url), {"w": torch.zeros(1)})
+
+
+def test_every_way_to_save_gives_the_same_bytes(tmp_path):
+    tensorlift.save(LAYERS, expected := io.BytesIO(), checksums=True, metadata={"a": "", "b": ""})
+    backwards, path = dict(reversed(LAYERS.items())), tmp_path / "m.safetensors"
+    options = {"checksums": True, "metadata": {"b": "", "a": ""}, "durable": False}
+
+    def write():
+        declared = {name: (it.dtype, it.shape) for name, it in backwards.items()}
+        with tensorlift.Writer(path, declared, **options) as writer:
+            for name, tensor in backwards.items():
+                writer.write(name, tensor.T.contiguous().T)
+
+    for save in (
+        lambda: tensorlift.save(backwards, path, **options),
+        lambda: tensorlift.save(backwards, path, wait=False, **options).result(),
+        write,
+    ):
+        save()
+        assert path.read_bytes() == expected.getvalue()
+        path.unlink()
+
+
 def test_only_a_training_state_has_checksums_by_default(tmp_path):
     def has_them(save, **options):
         save({"w": torch.ones(1)}, file := io.BytesIO(), **options)

@@ -96,11 +96,13 @@ def test_changed_entry_or_record_stops_every_reader(tmp_path, cli, edit):
     tied, path = torch.ones(2, 3), tmp_path / "m.safetensors"
     tensorlift.save({"a": tied, "b": tied, "c": weights(4096)}, path, checksums=True, pack=True)
     edit_header(path, edit)
+    kept = next(it for it in tensorlift.open(path) if it != "c")
     for read in (
         lambda: tensorlift.load(path, select={"c": slice(5)}),
         lambda: tensorlift.stream(path),
         lambda: tensorlift.load_into({"a": tied}, path),
         lambda: tensorlift.safe_open(path, "pt", backend="pread").get_tensor("c"),
+        lambda: tensorlift.safe_open(path, "np").get_slice(kept)[:1],
         lambda: tensorlift.deserialize(path.read_bytes()),
     ):
         with pytest.raises(ChecksumError, match=r": its header does not match"):

@@ -94,3 +94,28 @@ def test_other_tensors_and_a_named_file_are_not_refused(tmp_path):
     tensorlift.save({"other": torch.ones(1)}, tmp_path)
     tensorlift.save(WEIGHTS, tmp_path / "model.safetensors")
     assert_same(tensorlift.load(tmp_path, stem="model"), WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "stem"),
+    [
+        (TRANSFORMERS, "pytorch_model.bin", "model"),
+        (TRANSFORMERS, "pytorch_model-00001-of-00002.bin", "model"),
+        (DIFFUSERS, f"{UNET}.bin", UNET),
+        (TRANSFORMERS, "model.sft", "model"),
+    ],
+)
+def test_state_does_not_hide_weights_of_another_form(tmp_path, config, name, stem):
+    before = set(folder_with(tmp_path, config, name).iterdir())
+    with pytest.raises(FileExistsError, match=f'in place of .{name}.*stem="state"'):
+        tensorlift.save_state({"step": 1}, tmp_path, stem=stem)
+    assert set(tmp_path.iterdir()) == before
+    with warnings.catch_warnings(action="error"):
+        tensorlift.save_state({"step": 1}, tmp_path, stem="state")
+
+
+def test_state_is_never_advised_to_replace_the_weights(tmp_path):
+    folder_with(tmp_path, DIFFUSERS, f"{UNET}.safetensors")
+    with pytest.warns(UserWarning, match='stem="state"'):
+        tensorlift.save_state(WEIGHTS, tmp_path)
+    assert_same(tensorlift.load_state(tmp_path, stem="model"), WEIGHTS)

@@ -151,7 +151,9 @@ class TensorReader:
             ]
         source, gpu = self._shard.source, read.device.gpu_stream()
         access = settings.access[self.header]
-        expected = self.checksum_of(read.name) if self.header.checksums and read.whole else None
+        expected = self.checksum_of(read.name) if self.header.checksums else None
+        if expected is not None and not read.whole:  # Of a part, only the header is checked.
+            expected = None
         if gpu is None and access is Access.READ and 0 < read.nbytes <= _MOST_BYTES_WITHOUT_JOB:
             return self._read_without_job(read, expected)
         table = CopyTable("load", source.file, access, gpu)

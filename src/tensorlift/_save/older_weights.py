@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tensorlift._format.choice import CONFIG, WEIGHTS_KEY
 from tensorlift._format.header import Header
 from tensorlift._format.layout import Layout
-from tensorlift._format.names import SHARD_NUMBERS, SUFFIX, USUAL_STEMS, Naming
+from tensorlift._format.names import SHARD_NUMBERS, SHORT_SUFFIX, SUFFIX, USUAL_STEMS, Naming
 from tensorlift._format.state import STATE_KEY
 from tensorlift._storage.sink import Destination
 from tensorlift._text import printable, quoted
@@ -45,8 +45,7 @@ def warn_of_older_weights(destination: Destination, layouts: Sequence[Layout]) -
         )
     if not advice:
         return
-    # A training state is resumed with load_state, and never meant for the library.
-    if advice.refuses and not destination.force and STATE_KEY not in (layouts[0].metadata or {}):
+    if advice.refuses and not destination.force:
         raise _os_error(errno.EEXIST, f"Nothing was saved, since {advice.text}", destination.name)
     text = f"{printable(destination.name)}: {advice.text}."
     warnings.warn(text, stacklevel=_outside_tensorlift())
@@ -58,6 +57,8 @@ class _Folder:
         self._names = sorted(self._tree.names(self._key) or ())
 
     def advice(self, layouts: Sequence[Layout]) -> _Advice | None:
+        if STATE_KEY in (layouts[0].metadata or {}):
+            return self._advice_for_state()
         stem, variant = self._naming.stem, self._naming.variant
         if "model_index.json" in self._names and stem in (_TRANSFORMERS, _DIFFUSERS):
             return _Advice(
@@ -85,6 +86,24 @@ class _Folder:
                 f'now. To replace it, save with stem="{printable(wanted)}"',
                 refuses=stem == _TRANSFORMERS and self._same_model(older, layouts),
             )
+        return None
+
+    def _advice_for_state(self) -> _Advice | None:
+        """A training state is not meant for the library, and must not be taken for its weights."""
+        library, wanted = self._library()
+        way_out = 'Give the state a stem= of its own, such as stem="state"'
+        weights, stem = self._weights(wanted), self._naming.stem
+        # Libraries prefer safetensors to a pickle. Pickles sort last, so here there are only those.
+        if stem == wanted and weights and weights[0].endswith(".bin"):
+            text = f"{library} would read the training state in place of {quoted(weights[0])}"
+            return _Advice(f"{text}. {way_out}", refuses=True)
+        short = self._naming.single.removesuffix(SUFFIX) + SHORT_SUFFIX
+        if short in self._names and self._naming.single not in self._names:
+            text = f"a load would read the training state in place of {quoted(short)}"
+            return _Advice(f"{text}. {way_out}", refuses=True)
+        if stem != wanted and weights and stem in USUAL_STEMS:
+            text = f"it also holds {quoted(weights[0])}, so a load must choose with stem="
+            return _Advice(f"{text}. {way_out}", refuses=False)
         return None
 
     def _library(self) -> tuple[str, str]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
-from itertools import chain
 
 from tensorlift._format.layout import digests_of
 from tensorlift._frameworks import Outgoing
@@ -11,6 +10,8 @@ from tensorlift._progress import Reporter
 from tensorlift._pump import File
 from tensorlift._save.copier import Copier
 from tensorlift._save.plan import SavePlan
+from tensorlift._text import listed, printable
+from tensorlift.errors import TransferError
 
 
 def run_save(
@@ -34,15 +35,22 @@ class TensorContent:
         self._writing = Copier(
             plan.io, checksums=plan.checksums, durable=plan.durable, report=report
         )
-        self._streaming = Copier(plan.io, report=report)
+        self._streaming = Copier(plan.io, checksums=plan.checksums, report=report)
 
     def write_into(self, files: Sequence[File]) -> None:
         self._writing.fill(files, self._plan.layouts, self._tensors)
 
     def parts(self, number: int) -> Iterator[bytes]:
         layout, name = self._plan.layouts[number], self._plan.destination.name
-        header = layout.header(*self._sums_and_digests)
-        return chain([header], self._streaming.windows(name, layout, self._tensors))
+        sums, digests = self._sums_and_digests
+        yield layout.header(sums, digests)
+        yield from self._streaming.windows(name, layout, self._tensors)
+        found = self._streaming.checksums
+        if changed := [it for it in layout.entries if it in sums and found[it] != sums[it]]:
+            raise TransferError(
+                f"{printable(name)}: {listed(changed)} changed during the save, so the file would "
+                "not match its checksums. Leave the tensors alone until the save returns."
+            )
 
     @cached_property
     def _sums_and_digests(self) -> tuple[dict[str, int], list[str]]:
