@@ -89,7 +89,8 @@ def test_from_and_to_a_bucket(launch, s3, world):
 
 def test_checksums(launch, tmp_path):
     scenarios = ["shared_reads_are_checked", "parts_are_checked_where_the_ranks_read_all_of_them"]
-    assert launch(3, tmp_path / "local", *scenarios, "sharded_resume_is_checked") == 3
+    scenarios += ["sharded_resume_is_checked", "dtensors_on_the_meta_device"]
+    assert launch(3, tmp_path / "local", *scenarios) == 3
 
 
 def test_local_files(launch, tmp_path):

@@ -124,6 +124,15 @@ def dtensors():
         dist.barrier()
 
 
+def dtensors_on_the_meta_device():
+    distributed.save(network(0), path := FOLDER / "for-meta", checksums=True)
+    model, line = network(1).to("meta"), init_device_mesh(DEVICE, (WORLD,))
+    for part in (model.a, model.b, [model.c, model.tied]):
+        fully_shard(part, mesh=line)
+    distributed.load_into(model, path, device=DEVICE)
+    assert_same(whole_state(model), network(0).state_dict())
+
+
 def names_on_some_ranks_only():
     own = {f"stage.{RANK}": TENSORS["head"].to(DEVICE)[RANK:], "nothing": torch.ones(0)}
     distributed.save(own, FOLDER / "stages", max_shard_bytes=1 << 20)
