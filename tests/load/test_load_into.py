@@ -142,13 +142,6 @@ def test_meta_module_gets_new_parameters(saved, device):
     assert model[1].running_mean.is_cpu
 
 
-def test_unsaved_meta_buffer_is_warned_of(saved):
-    model = network(1).to("meta")
-    model.register_buffer("table", torch.ones(1, device="meta"), persistent=False)
-    with pytest.warns(UserWarning, match="'table'"):
-        load_into(model, saved, device="cpu")
-
-
 def test_every_mismatch_is_listed_and_nothing_is_written(tmp_path):
     model = network(1)
     state = network(0).state_dict() | {"2.bias": torch.ones(8), "extra": torch.ones(1)}

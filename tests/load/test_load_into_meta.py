@@ -11,7 +11,7 @@ from support.versions import needs_torch
 from torch import nn
 
 import tensorlift
-from tensorlift import load_into
+from tensorlift import MismatchError, load_into
 from tensorlift._frameworks import open_device
 from tensorlift._load.into.blanks import Blanks
 
@@ -68,6 +68,126 @@ def test_transformers_model_inside_another_module(tmp_path, name, by_blanks):
         load_into(model, path, device="cpu")
     assert_same(everything(model), everything(expected))
     assert all(a is b for a, b in zip(before, model.parameters(), strict=True))
+
+
+class WithTable(nn.Linear):
+    def __init__(self, kind):
+        super().__init__(2, 2)
+        if kind == "attribute":
+            self.table = torch.eye(2)
+        elif kind == "buffer":
+            self.register_buffer("table", torch.eye(2), persistent=False)
+        else:
+            self.table = nn.Parameter(torch.eye(2))
+            self._register_state_dict_hook(lambda _, state, *__: state.__delitem__("table"))
+
+
+@pytest.mark.parametrize("kind", ["buffer", "attribute", "parameter"])
+def test_tensor_that_nothing_fills_is_refused(tmp_path, kind):
+    """`x @ table` would return garbage, and raise nothing."""
+    tensorlift.save(saved := WithTable(kind), path := tmp_path / "w.safetensors")
+    with torch.device("meta"):
+        model = WithTable(kind)
+    assert "'table'" in Blanks(model, lambda _: open_device("torch", "cpu"), "").problems[0]
+    with pytest.raises(MismatchError, match="No checkpoint fills 'table'") as caught:
+        load_into(model, path, device="cpu")
+    assert model.weight.is_meta
+    assert "to_empty" not in str(caught.value)
+    with pytest.warns(UserWarning, match="'table'"):
+        load_into(model, path, device="cpu", strict=False)
+    assert torch.equal(model.weight, saved.weight)
+
+
+def test_advice_on_an_unsaved_buffer_gives_the_right_model(tmp_path):
+    from accelerate import init_empty_weights
+
+    tensorlift.save(saved := WithTable("buffer"), path := tmp_path / "w.safetensors")
+    with init_empty_weights():
+        model = WithTable("buffer")
+    load_into(model, path, device="cpu")
+    assert_same(everything(model), everything(saved))
+
+
+@pytest.mark.parametrize("needs_weight", [False, True])
+def test_unsaved_buffer_comes_from_reset_parameters(tmp_path, needs_weight):
+    class Resetting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.empty(2))
+            self.register_buffer("table", torch.empty(2), persistent=False)
+            self.reset_parameters()
+
+        def reset_parameters(self):
+            nn.init.normal_(self.weight)
+            self.table.copy_(torch.arange(2))
+            if needs_weight:
+                self.table.add_(self.weight.detach())
+
+    tensorlift.save(saved := Resetting(), path := tmp_path / "w.safetensors")
+    with torch.device("meta"):
+        model = Resetting()
+    if needs_weight:
+        with pytest.raises(MismatchError, match="No checkpoint fills 'table'"):
+            load_into(model, path, device="cpu")
+    else:
+        load_into(model, path, device="cpu")
+        assert_same(everything(model), everything(saved))
+
+
+def test_counter_that_older_files_lack_starts_at_zero(tmp_path):
+    state = nn.BatchNorm1d(2).state_dict()
+    older = {name: it for name, it in state.items() if name != "num_batches_tracked"}
+    tensorlift.save(older, path := tmp_path / "w.safetensors")
+    model = nn.BatchNorm1d(2, device="meta")
+    assert load_into(model, path, device="cpu") == ([], [])
+    assert_same(model.state_dict(), state)
+
+
+def test_mismatch_leaves_the_rotary_table_on_the_meta_device(tmp_path):
+    model = build(type(save_small("LlamaForCausalLM", tmp_path)), tmp_path)
+    with pytest.raises(MismatchError, match="Missing"):
+        load_into(model, tmp_path, device="cpu", rename={"model.norm.weight": None})
+    assert all(it.is_meta for it in everything(model).values())
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_model_that_accelerate_has_offloaded_is_refused(tmp_path, device):
+    from accelerate import cpu_offload
+
+    tensorlift.save(nn.Linear(2, 2), path := tmp_path / "w.safetensors")
+    model = cpu_offload(nn.Linear(2, 2), "cpu")
+    with pytest.raises(MismatchError, match="accelerate has offloaded") as caught:
+        load_into(model, path, device=device)
+    assert "device=" not in str(caught.value)
+
+
+@needs_torch("2.6")
+@pytest.mark.parametrize("where", ["cpu", "meta"])
+@pytest.mark.parametrize(("rank", "world"), [(1, 3), (3, 4)])
+def test_hooks_of_a_sharded_module_see_whole_tensors(tmp_path, where, rank, world):
+    from torch.distributed.fsdp import fully_shard
+
+    def centre(state, prefix, *_):
+        state[f"{prefix}weight"] = state[f"{prefix}weight"] - state[f"{prefix}weight"].mean()
+
+    class Centring(nn.Linear):
+        def _load_from_state_dict(self, *arguments):
+            centre(*arguments)
+            super()._load_from_state_dict(*arguments)
+
+    def make():
+        model = nn.Sequential(Centring(2, 5), nn.Linear(2, 5))
+        model[1]._register_load_state_dict_pre_hook(centre)
+        return model
+
+    tensorlift.save(saved := make(), path := tmp_path / "w.safetensors")
+    saved.load_state_dict(tensorlift.load(path))
+    with mesh_as_rank(rank, world) as mesh:
+        with torch.device(where):
+            model = make()
+        assert load_into(fully_shard(model, mesh=mesh), path, device="cpu") == ([], [])
+        parts = {name: it.to_local() for name, it in model.state_dict().items()}
+    assert_same(parts, {name: it[2 * rank :][:2] for name, it in saved.state_dict().items()})
 
 
 @needs_torch("2.6")

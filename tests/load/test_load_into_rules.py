@@ -154,10 +154,10 @@ def test_hook_that_fails_on_part_of_a_checkpoint(tmp_path):
     model = nn.Linear(3, 2)
     model._register_load_state_dict_pre_hook(lambda state, *_: state["weight"])
     path = write_file(tmp_path / "w", {"bias": torch.ones(2)})
-    with pytest.raises(MismatchError, match=r"load hook .* KeyError: 'weight'"):
-        load_into(model, path)
-    with pytest.warns(UserWarning, match="load hook"):
-        assert load_into(model, path, strict=False) == (["weight"], [])
+    for strict in (True, False):
+        with pytest.raises(MismatchError, match=r"load hook .* KeyError: 'weight'"):
+            load_into(model, path, strict=strict)
+    assert load_into(model.state_dict(), path, strict=False) == (["weight"], [])
     assert model.bias.tolist() == [1, 1]
 
 

@@ -19,6 +19,10 @@ class Converted:
     tiles: Sequence[Tile] | None = None  # Where these are known, nothing need be computed.
 
 
+class FromHook(Converted):
+    """A tensor that a module's load hook has made, or has had in its hands."""
+
+
 Source: TypeAlias = str | Converted  # A string is a name in the file.
 
 

@@ -208,17 +208,18 @@ class Checkpoint(Mapping[str, TensorInfo]):
             self._check_records(verify)
             filled = Target(target)
             request = Request(self._shards, select, device, "numpy" if device is None else "torch")
-            with _pinning_early(planner, request, filled.first_device()):
+            with _pinning_early(planner, request, filled.first_device()), filled.undoing_on_error():
                 stored = StoredTensors(request, planner, verify)
-                matching = Matching(filled, stored, rename, can_create=device is not None)
-                matching.check(strict)
+                matching = Matching(filled, stored, rename, strict, can_create=device is not None)
+                matching.check()
                 filling = Filling(filled, matching, request, planner)
                 plan = planner.plan(list(filling.reads), verify=verify)
                 with _showing(progress, plan) as reporter, direct_route_for(plan) as direct:
                     filling.finish(self._run(planner, plan, reporter, direct))
+        keys = matching.finish()
         plan = plan._replace(nbytes=plan.nbytes + stored.bytes_read)
         self._report = _report_of(planner, request, plan, started, direct)
-        return matching.keys
+        return keys
 
     def close(self) -> None:
         """Closes the files. Loads that are running finish first, and loaded tensors stay valid."""

@@ -1,97 +1,172 @@
-"""Letting a module's load hooks rename and convert tensors, without letting the module copy any."""
+"""Running the code that modules have of their own for a load, as `load_state_dict` would."""
 
-from collections import UserDict
+import contextlib
+import inspect
+from collections import OrderedDict, UserDict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn.modules import Module, batchnorm, instancenorm
+from torch.nn.modules.module import _IncompatibleKeys
 
 from tensorlift._frameworks.device import UnsupportedError
-from tensorlift._frameworks.sources import Converted, Source, Stored
+from tensorlift._frameworks.sources import Converted, Stored
+from tensorlift._frameworks.torch.dtensor import is_sharded, local_part, sharded_like
+from tensorlift._plan.boxes import index_of
+from tensorlift.errors import SafetensorError
+
+# The last two only put up with older checkpoints.
+_ONLY_COPYING = frozenset(
+    kind._load_from_state_dict for kind in (Module, batchnorm._NormBase, instancenorm._InstanceNorm)
+)
 
 
-class _HooksDoneError(Exception):
-    """Stops `_load_from_state_dict` where it would begin to copy."""
+class Unread(NamedTuple):
+    """An entry of a state dict whose value no hook has asked for."""
+
+    source: str | Converted
+
+
+class Outcome(NamedTuple):
+    entries: dict[str, Any]  # As the hooks left them.
+    missing: list[str]
+    unexpected: list[str]
 
 
 class _LazyState(UserDict[str, Any]):
     """A state dict that reads a tensor only when a hook asks for its value."""
 
-    def __init__(self, sources: Mapping[str, Source], stored: Stored) -> None:
-        super().__init__(sources)
-        self._stored = stored
+    def __init__(self, entries: Mapping[str, Any], stored: Stored | None = None) -> None:
+        self.data, self._stored = dict(entries), stored
 
     def __getitem__(self, name: str) -> Any:
-        value = self.data[name]
-        if isinstance(value, str):
-            self.data[name] = self._stored.read(value)
-        elif isinstance(value, Converted):
-            self.data[name] = value.compute()[value.key]
+        if isinstance(value := self.data[name], Unread):
+            assert self._stored
+            it = value.source
+            self.data[name] = self._stored.read(it) if isinstance(it, str) else it.compute()[it.key]
         return self.data[name]
 
+    def copy(self) -> "_LazyState":
+        return _LazyState(self.data, self._stored)
 
-def hooked_modules(root: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
-    """With their paths, in the order in which `load_state_dict` visits them."""
-    plain = torch.nn.Module._load_from_state_dict
-    for path, module in root.named_modules(remove_duplicate=False):
-        # These two wrappers' hooks only undo what their own `state_dict` did to the names.
-        if module._modules.keys() & {"_checkpoint_wrapped_module", "_fsdp_wrapped_module"}:
-            continue
-        if module._load_state_dict_pre_hooks or type(module)._load_from_state_dict is not plain:
-            yield path, module
+    def __or__(self, other: Any) -> Any:
+        return {**self, **other}
+
+    def __ror__(self, other: Any) -> Any:
+        return {**other, **self}
 
 
-def run_hooks(
-    module: torch.nn.Module, prefix: str, sources: Mapping[str, Source], stored: Stored
-) -> dict[str, Source]:
-    """What the module would go on to copy. Raises UnsupportedError where a hook objects."""
-    state = _LazyState(sources, stored)
-    missing: list[str] = []
-    unexpected: list[str] = []
+def has_hooks(module: Module) -> bool:
+    """Whether this module, as opposed to its children, runs code of its own in a load."""
+    return bool(pre_hooks(module) or post_hooks(module)) or loads_itself(module)
+
+
+def pre_hooks(module: Module) -> list[Any]:
+    return _of_the_model(module._load_state_dict_pre_hooks)
+
+
+def post_hooks(module: Module) -> list[Any]:
+    return _of_the_model(module._load_state_dict_post_hooks)
+
+
+def loads_itself(module: Module) -> bool:
+    """Whether it fills its own tensors, or takes more than those, in a way that only it knows."""
+    method = getattr(module._load_from_state_dict, "__func__", None)
+    return method not in _ONLY_COPYING or type(module).set_extra_state is not Module.set_extra_state
+
+
+def loads_everything(root: Module) -> bool:
+    return getattr(root.load_state_dict, "__func__", None) is not Module.load_state_dict
+
+
+def run_pre_hooks(
+    module: Module, prefix: str, entries: Mapping[str, Any], stored: Stored
+) -> Outcome:
+    """Copies nothing. Like the next three, it raises UnsupportedError where a hook objects."""
+    state = _LazyState(entries, stored)
+    outcome = Outcome(state.data, [], [])
+    with _objections() as errors:
+        for hook in pre_hooks(module):
+            hook(state, prefix, {}, True, outcome.missing, outcome.unexpected, errors)
+    return outcome
+
+
+def let_load_itself(
+    module: Module, prefix: str, entries: Mapping[str, Any], stored: Stored
+) -> Outcome:
+    """Runs its pre hooks too, and fills its own tensors, but not those of its children."""
+    state: Any = _LazyState(entries, stored)
+    outcome = Outcome(state.data, [], [])
+    with _objections() as errors, _cutting_for_ranks([module]):
+        module._load_from_state_dict(
+            state, prefix, {}, True, outcome.missing, outcome.unexpected, errors
+        )
+    return outcome
+
+
+def let_load_everything(
+    root: Module, entries: Mapping[str, Any], stored: Stored, strict: bool
+) -> Outcome:
+    state = OrderedDict(_LazyState(entries, stored).items())
+    arguments = inspect.signature(root.load_state_dict).parameters.values()
+    takes_strict = any(it.name == "strict" or it.kind is it.VAR_KEYWORD for it in arguments)
+    options = {"strict": False} if takes_strict and not strict else {}
+    with _objections(), _cutting_for_ranks(list(root.modules())):
+        keys = root.load_state_dict(state, **options)
+    missing, unexpected = (getattr(keys, it, ()) for it in _IncompatibleKeys._fields)
+    return Outcome({}, list(missing), list(unexpected))
+
+
+def run_post_hooks(module: Module, missing: list[str], unexpected: list[str]) -> None:
+    """The hooks may edit the two lists."""
+    with _objections():
+        for hook in post_hooks(module):
+            hook(module, _IncompatibleKeys(missing, unexpected))
+
+
+def _of_the_model(hooks: Mapping[int, Any]) -> list[Any]:
+    """FSDP's hooks and those of activation checkpointing keep their books, and change no value."""
+    if not hooks:
+        return []
+    homes = (getattr(getattr(it, "hook", it), "__module__", None) or "" for it in hooks.values())
+    pairs = zip(hooks.values(), homes, strict=True)
+    return [hook for hook, home in pairs if not home.startswith("torch.distributed.")]
+
+
+@contextlib.contextmanager
+def _objections() -> Iterator[list[str]]:
+    """A hook objects by raising, or by adding to this list."""
     errors: list[str] = []
-
-    def stop(final: Any, *_: Any) -> None:
-        # An override may have passed on another mapping than the one it was given.
-        state.data = dict(final.data if isinstance(final, _LazyState) else final)
-        raise _HooksDoneError
-
-    last_hook = module._register_load_state_dict_pre_hook(stop)  # type: ignore[no-untyped-call]
     try:
-        with torch.no_grad():
-            module._load_from_state_dict(state, prefix, {}, True, missing, unexpected, errors)
-    except _HooksDoneError:
-        pass
+        yield errors
+    except SafetensorError:  # A read has failed, and not the hook.
+        raise
     except (AssertionError, LookupError, RuntimeError, ValueError) as error:
         raise UnsupportedError(f"{type(error).__name__}: {error}") from error
-    else:
-        _note_own_copying(module, prefix, state, missing, unexpected)
-    finally:
-        last_hook.remove()
     if errors:
         raise UnsupportedError(" ".join(errors))
-    return {name: _as_source(name, value) for name, value in state.data.items()}
 
 
-def _note_own_copying(
-    module: torch.nn.Module,
-    prefix: str,
-    state: _LazyState,
-    missing: list[str],
-    unexpected: list[str],
-) -> None:
-    """An override that never calls torch's method has filled the module's own tensors itself."""
-    for name, value in list(state.data.items()):
-        is_own = name.removeprefix(prefix).partition(".")[0] not in module._modules
-        if is_own and torch.is_tensor(value) and name not in unexpected:
-            del state[name]
-    for name, tensor in module.state_dict(prefix=prefix).items():
-        if "." not in name.removeprefix(prefix) and name not in missing and not tensor.is_meta:
-            state.data.setdefault(name, tensor)
+@contextlib.contextmanager
+def _cutting_for_ranks(modules: list[Module]) -> Iterator[None]:
+    """The hooks see whole tensors, but torch copies only a DTensor into a DTensor."""
+
+    def cut(module: Module, state: Any, prefix: str, *_: Any) -> None:
+        for name, own in _sharded_members(module).items():
+            whole = state.get(prefix + name)
+            if torch.is_tensor(whole) and not is_sharded(whole) and whole.shape == own.shape:
+                local, box = local_part(own)
+                part = whole[index_of(box)].to(local) if local.numel() else local
+                state[prefix + name] = sharded_like(own, part)
+
+    with contextlib.ExitStack() as stack:
+        for module in filter(_sharded_members, modules):
+            add: Any = module._register_load_state_dict_pre_hook
+            stack.enter_context(add(cut, with_module=True))
+        yield
 
 
-def _as_source(name: str, value: Any) -> Source:
-    if isinstance(value, str | Converted):
-        return value
-    if not torch.is_tensor(value):
-        raise UnsupportedError(f"it gives a {type(value).__name__} for {name!r}")
-    return Converted(tuple(value.shape), lambda: {name: value}, name)
+def _sharded_members(module: Module) -> dict[str, Any]:
+    members = (*module._parameters.items(), *module._buffers.items())
+    return {name: it for name, it in members if is_sharded(it)}

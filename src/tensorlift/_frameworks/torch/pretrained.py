@@ -17,6 +17,7 @@ import torch
 
 from tensorlift._frameworks.device import UnsupportedError
 from tensorlift._frameworks.sources import Converted, Stored
+from tensorlift._frameworks.torch.initial import initial_values
 from tensorlift._frameworks.torch.tracing import Tracer
 
 _NO_SUCH_RULE = (AttributeError, ImportError, TypeError)
@@ -124,15 +125,9 @@ class Pretrained:
         """Host tensors, by id, for those on the meta device that the model can initialise."""
         if self._is_version_4:  # It computes buffers only in its constructors.
             return {}
-        left, made = set(map(id, wanted)), dict[int, torch.Tensor]()
-        for owner, module in _bottom_up(self._model, self._model):
-            if not left:
-                break
-            if not left.isdisjoint(map(id, (*module.parameters(), *module.buffers()))):
-                with torch.inference_mode(False):  # Whose tensors would count no writes.
-                    made |= _initialised(owner, module, left)
-                left -= made.keys()
-        return made
+        modules = _bottom_up(self._model, self._model)
+        calls = ((module, partial(owner._init_weights, module)) for owner, module in modules)
+        return initial_values(calls, wanted)
 
     def _routes(self, names: Collection[str], state: Mapping[str, Any]) -> dict[str, Route]:
         core, prefix = _module("core_model_loading"), self._model.base_model_prefix
@@ -180,33 +175,3 @@ def _bottom_up(owner: Any, module: torch.nn.Module) -> Iterator[tuple[Any, torch
     for child in module.children():
         yield from _bottom_up(owner, child)
     yield owner, module
-
-
-def _initialised(owner: Any, module: torch.nn.Module, wanted: set[int]) -> dict[int, torch.Tensor]:
-    """Initialises stand-ins, since that would also overwrite the weights beside those wanted."""
-    places: list[tuple[Any, str, torch.Tensor]] = [
-        (members, name, tensor)
-        for part in module.modules()
-        for members in (part._parameters, part._buffers)
-        for name, tensor in members.items()
-        if tensor is not None
-    ]
-    blanks = [
-        torch.zeros(it.shape, dtype=it.dtype, device="cpu" if id(it) in wanted else "meta")
-        for _, _, it in places
-    ]
-    try:
-        for (slot, name, _), blank in zip(places, blanks, strict=True):
-            slot[name] = blank
-        with torch.no_grad(), torch.device("cpu"):
-            owner._init_weights(module)
-        return {
-            id(tensor): slot[name].detach()
-            for (slot, name, tensor), blank in zip(places, blanks, strict=True)
-            if id(tensor) in wanted and (blank._version or slot[name] is not blank)
-        }
-    except (AttributeError, RuntimeError, TypeError):  # It needed the values of other tensors.
-        return {}
-    finally:
-        for slot, name, tensor in places:
-            slot[name] = tensor

@@ -55,6 +55,29 @@ def state_of(module: torch.nn.Module) -> tuple[dict[str, Any], set[str], set[str
     return state, copies, optional
 
 
+def own_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """What torch's `_load_from_state_dict` fills in this module, as opposed to its children."""
+    members = (*module._parameters.items(), *module._buffers.items())
+    unsaved = module._non_persistent_buffers_set
+    return {name: it for name, it in members if it is not None and name not in unsaved}
+
+
+def raw_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The same for all of it, which is `state_dict` without what hooks do to that."""
+    return {
+        _name(path, name): tensor
+        for path, part in module.named_modules(remove_duplicate=False)
+        for name, tensor in own_state(part).items()
+    }
+
+
+def is_offloaded_by_accelerate(module: torch.nn.Module) -> bool:
+    """It keeps its weights elsewhere, and puts those in the place of any others for each pass."""
+    hooks = (vars(part).get("_hf_hook") for part in module.modules())
+    each = (hook for it in hooks for hook in getattr(it, "hooks", [it]))
+    return any(getattr(hook, "weights_map", None) is not None and hook.offload for hook in each)
+
+
 def mark_changed(tensors: Iterable[torch.Tensor]) -> None:
     """Autograd does not see writes through a pointer."""
     for tensor in tensors:
@@ -110,7 +133,7 @@ def exchange_members(
 def slots_of(module: torch.nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
     """For each name, the dictionary and the key under which a module holds that tensor."""
     return {
-        f"{path}.{name}".removeprefix(".").replace("_checkpoint_wrapped_module.", ""): (slots, name)
+        _name(path, name): (slots, name)
         for path, part in module.named_modules(remove_duplicate=False)
         for slots in (part._parameters, part._buffers)
         for name in slots
@@ -154,10 +177,24 @@ def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
     return torch.equal(first, second.to(first.device))
 
 
-def unsaved_meta_buffers(
-    module: torch.nn.Module, state: Mapping[str, Any]
-) -> dict[str, torch.Tensor]:
-    return {name: it for name, it in module.named_buffers() if it.is_meta and name not in state}
+def unsaved_on_meta(module: torch.nn.Module, state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Its parameters, buffers and plain attributes that are there, and are not part of `state`."""
+    found = {}
+    for path, part in module.named_modules():
+        held = [*part._parameters.items(), *part._buffers.items()]
+        # The older weight_norm, spectral_norm and prune set their attribute anew for each pass.
+        # transformers builds on the meta device itself, so its classes need none of theirs.
+        if not (part._forward_pre_hooks or type(part).__module__.startswith("transformers.")):
+            held += vars(part).items()
+        for name, it in held:
+            if isinstance(it, torch.Tensor) and it.is_meta and _name(path, name) not in state:
+                found[_name(path, name)] = it
+    members = {id(it) for it in state.values()} if found else ()
+    return {name: it for name, it in found.items() if id(it) not in members}
+
+
+def _name(path: str, name: str) -> str:
+    return f"{path}.{name}".removeprefix(".").replace("_checkpoint_wrapped_module.", "")
 
 
 def _members(module: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, torch.Tensor]]:

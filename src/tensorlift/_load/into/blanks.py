@@ -1,15 +1,13 @@
 """What a module on the meta device needs besides its stored values: ties, dtypes and buffers."""
 
-import warnings
-from collections.abc import Callable, Collection, Hashable, Iterable
-from typing import Any, TypeAlias
+from collections.abc import Collection, Hashable, Iterable
+from typing import Any
 
-from tensorlift._frameworks import PLACING_ERRORS, Device, Tensor, UnsupportedError, cannot_place
+from tensorlift._frameworks import PLACING_ERRORS, Tensor, UnsupportedError, cannot_place
 from tensorlift._load.into.target import Target
-from tensorlift._text import listed, printable, quoted
+from tensorlift._load.into.unsaved import Place, computed, give, refusal, unsaved
+from tensorlift._text import printable, quoted
 from tensorlift.errors import MismatchError
-
-Place: TypeAlias = Callable[[str], Device]  # The device for a name of the target.
 
 
 class Blanks:
@@ -23,7 +21,12 @@ class Blanks:
         self._place = place
         self._before = target.members()
         plan_as_pretrained(target)
-        self._data = allocate_blanks(target, place, location)
+        self._unsaved = unsaved(target, place)
+        self._values = computed(target, self._unsaved)
+        # Sentences on why the module would not work after the load.
+        self.problems = refusal([name for name in self._unsaved if name not in self._values])
+        self.problems += kept_elsewhere(target)
+        self._data = allocate_blanks(target, target.on_meta(), place, location)
         self.state = target.state | {
             name: target.torch.sharded_like(target.state[name], data)
             for name, data in self._data.items()
@@ -41,7 +44,7 @@ class Blanks:
         target.install({name: it for name, it in self._data.items() if name not in missing})
         now = target.members()
         self.replaced = {id(it): now[n] for n, it in self._before.items() if now[n] is not it}
-        compute_the_rest(target, (), self._place)
+        give(target, self._unsaved, self._values, self._place)
 
 
 def plan_as_pretrained(target: Target) -> None:
@@ -66,11 +69,23 @@ def plan_as_pretrained(target: Target) -> None:
                 target.change_dtype(old, dtype)
 
 
-def allocate_blanks(target: Target, place: Place, location: str) -> dict[str, Tensor]:
+def kept_elsewhere(target: Target) -> list[str]:
+    """A problem, where the module is on the meta device since another library holds its weights."""
+    if not (target.on_meta() and target.torch.is_offloaded_by_accelerate(target.module)):
+        return []
+    return [
+        "accelerate has offloaded its weights, and would go on using its own copies. Load the "
+        "model before you offload it."
+    ]
+
+
+def allocate_blanks(
+    target: Target, names: Iterable[str], place: Place, location: str
+) -> dict[str, Tensor]:
     """By name. Tied names share a tensor, and for a DTensor it is this rank's part."""
     shared: dict[Hashable, Tensor] = {}
     blanks = {}
-    for name in target.on_meta():
+    for name in names:
         try:
             found = target.describe(name)
         except UnsupportedError as error:
@@ -86,26 +101,3 @@ def allocate_like(tensor: Tensor, name: str, device: Any, location: str) -> Tens
         return device.empty_like(tensor)
     except PLACING_ERRORS as error:
         raise cannot_place(location, name, device, error) from error
-
-
-def compute_the_rest(target: Target, absent: Iterable[str], place: Callable[[str], Any]) -> None:
-    """For what a load leaves on the meta device: buffers that are never saved, and `absent`."""
-    if target.module is None:
-        return
-    left = target.torch.unsaved_meta_buffers(target.module, target.state)
-    left |= {name: target.state[name] for name in absent if target.state[name].is_meta}
-    for model in target.models.values() if left else ():
-        values = model.compute(left.values())
-        target.exchange(
-            (old, target.torch.in_place_of(old, place(name).empty_like(old).copy_(values[id(old)])))
-            for name, old in left.items()
-            if id(old) in values and target.torch.is_plain_meta(old)
-        )
-    held = set(map(id, target.members().values())) if left else set()
-    if names := [name for name, it in left.items() if it.is_meta and id(it) in held]:
-        warnings.warn(
-            f"The buffers {listed(names)} are never saved, and so are still on the meta device. "
-            "Compute them again, or build the model with accelerate's init_empty_weights().",
-            UserWarning,
-            stacklevel=2,
-        )

@@ -1,11 +1,12 @@
-"""The reads that fill a target, and what a caller is told when they fail midway."""
+"""The reads that fill a target."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tensorlift._format.dtypes import CODES
-from tensorlift._frameworks import Device, Tensor, open_device
-from tensorlift._load.into.blanks import allocate_like, compute_the_rest
+from tensorlift._frameworks import Tensor
+from tensorlift._load.into.blanks import allocate_like
+from tensorlift._load.into.damage import tell_of_damage
 from tensorlift._load.into.match import Matching
 from tensorlift._load.into.pairs import ConvertedPair, Pair
 from tensorlift._load.into.target import Target
@@ -14,8 +15,6 @@ from tensorlift._load.request import Request, selected_region
 from tensorlift._load.run import Run
 from tensorlift._plan.boxes import index_of
 from tensorlift._plan.tiles import narrowed
-from tensorlift._text import listed
-from tensorlift.errors import MismatchError
 
 
 class Filling:
@@ -27,7 +26,6 @@ class Filling:
         self._to_compute: dict[Any, list[ConvertedPair]] = {}  # By the call that computes them.
         self._in_parts: list[str] = []  # Names that no single read completes.
         on_meta = [it.names[0] for it in matching.pairs if it.tensor.device.kind == "meta"]
-        self._creates = bool(on_meta)
         request.devices.check_covers(on_meta)
         pairs: list[Pair] = []
         for pair in matching.pairs:
@@ -51,14 +49,13 @@ class Filling:
             damaged = [*self._in_parts, *(name for read in run.unreliable for name in reads[read])]
             damaged = [name for name in damaged if name not in self._created]
             in_place = any(it.tensor.device.kind != "meta" for it in self._matching.pairs)
-            _tell_of_damage(error, target.sharing_memory(damaged), in_place)
+            in_place |= self._matching.has_written
+            tell_of_damage(error, target.sharing_memory(damaged), in_place)
             self._created.clear()
             raise
         created = ((read, it) for read, it in zip(reads, tensors, strict=True) if not read.into)
         target.install(self._created | {name: it for read, it in created for name in reads[read]})
         self._matching.ties.forget_broken()
-        if self._creates:
-            compute_the_rest(target, self._matching.ignored, self._place)
 
     def _tiles(self, pair: ConvertedPair) -> Iterator[Pair]:
         """The stored tensors that make up a converted one, each with its view of that."""
@@ -99,14 +96,6 @@ class Filling:
         for pair in pairs:
             write(pair.tensor, results[pair.source.key])
 
-    def _place(self, name: str) -> Device:
-        """A device map need not cover what the file does not hold."""
-        try:
-            self._request.devices.check_covers([name])
-        except MismatchError:
-            return open_device("torch", "cpu")
-        return self._request.devices[name]
-
 
 def _read(pair: Pair, wave: int, request: Request, planner: Planner) -> Read:
     shard, device = request.shards.holding[pair.source], pair.tensor.device
@@ -138,22 +127,3 @@ def _waves(pairs: Sequence[Pair]) -> list[list[Pair]]:
         for wave, number in zip(waves, sorted(cluster), strict=False):
             wave.append(pairs[number])
     return waves
-
-
-def _tell_of_damage(error: BaseException, names: list[str], in_place: bool) -> None:
-    error.unreliable = names  # type: ignore[attr-defined]
-    if not in_place:
-        return
-    text = "The target may be partly loaded, and each of its tensors is wholly old or wholly new."
-    if names:
-        text = (
-            f"The target is partly loaded, and these tensors are now unreliable: {listed(names)}. "
-            "The error's `unreliable` lists them all."
-        )
-    if isinstance(error, OSError) and error.strerror:
-        error.strerror = f"{error.strerror}. {text.removesuffix('.')}"
-        error.args = (error.errno, error.strerror)
-    elif isinstance(error, Exception) and [type(arg) for arg in error.args] == [str]:
-        error.args = (f"{error.args[0].removesuffix('.')}. {text}",)
-    else:
-        error.add_note(text)

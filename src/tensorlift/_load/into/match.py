@@ -2,24 +2,28 @@
 
 import warnings
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorlift._format.dtypes import CODES, DTYPES
-from tensorlift._frameworks import TargetTensor, UnsupportedError
+from tensorlift._frameworks import Device, TargetTensor, UnsupportedError, open_device
 from tensorlift._frameworks.sources import Converted, Source
-from tensorlift._load.into.blanks import plan_as_pretrained
+from tensorlift._load.into.blanks import kept_elsewhere, plan_as_pretrained
 from tensorlift._load.into.naming import Naming
 from tensorlift._load.into.naming import Rename as Rename
 from tensorlift._load.into.pairs import ConvertedPair, Pair
 from tensorlift._load.into.stored import StoredTensors
 from tensorlift._load.into.target import Target
 from tensorlift._load.into.ties import Ties
+from tensorlift._load.into.unsaved import computed, give, refusal, unsaved
 from tensorlift._load.request import selected_region
 from tensorlift._plan import boxes
 from tensorlift._plan.regions import Region
 from tensorlift._plan.spans import Spans
 from tensorlift._text import listed, printable, quoted
 from tensorlift.errors import MismatchError
+
+if TYPE_CHECKING:
+    from tensorlift._load.into.hooked import Hooks
 
 
 class IncompatibleKeys(NamedTuple):
@@ -31,43 +35,113 @@ class IncompatibleKeys(NamedTuple):
 
 class Matching:
     def __init__(
-        self, target: Target, stored: StoredTensors, rename: Rename, can_create: bool
+        self, target: Target, stored: StoredTensors, rename: Rename, strict: bool, can_create: bool
     ) -> None:
         """`can_create` says that tensors on the meta device have somewhere to go."""
-        self._target, self._can_create = target, can_create
+        self._target, self._strict, self._can_create = target, strict, can_create
         self._shards, self._indices = stored.request.shards, stored.request.indices
+        self._devices = stored.request.devices
+        self._hooks: Hooks | None = None
+        self._ignored: list[str] = []  # Absent, as the model expects them to be.
         self.ties = Ties(target, stored)
-        plan_as_pretrained(target)
-        self._naming = naming = Naming(target, stored, rename)
+        if target.module is not None:
+            self._prepare_module(stored)
+        self._naming = naming = Naming(target, stored, rename, self._hooks)
+        if self._hooks and self._hooks.have_run:
+            plan_as_pretrained(target)
         while self.ties.untie_differing(self._pair_all()):
             pass
-        absent = [it for it in target.state if it not in naming.sources and it not in naming.failed]
+        settled = naming.failed | naming.loaded
+        absent = [it for it in target.state if it not in naming.sources and it not in settled]
         missing = self._fill_ties(absent)
-        self.ignored = naming.ignored(missing)  # Absent, as the model expects them to be.
-        self.keys = IncompatibleKeys(
-            [name for name in missing if name not in self.ignored], naming.unexpected
-        )
+        self._ignored = naming.ignored(missing)
+        self._missing = [name for name in missing if name not in self._ignored]
+        if self._hooks:  # They may ask for entries that are no tensors of the module.
+            self._missing += [it for it in self._hooks.missing if it not in target.names.real]
+        if self._ignored:
+            self._compute_unsaved()
 
     @property
     def pairs(self) -> list[Pair | ConvertedPair]:
         """In the order of the target."""
         return list(self._pairs.values())
 
-    def check(self, strict: bool) -> None:
-        problems = [*self._naming.problems, *self._problems]
-        doubts = [*self._naming.doubts, *self.ties.conflicts]
+    @property
+    def has_written(self) -> bool:
+        """Whether modules have already filled tensors for themselves."""
+        return bool(self._naming.loaded)
+
+    def check(self) -> None:
+        """Before the load. What a post hook may yet mend is left to `finish`."""
+        hooks = self._hooks
+        names = [self._missing, self._naming.strays(self._naming.unexpected), self._left_on_meta()]
+        if hooks:
+            names = [[name for name in it if not hooks.may_mend(name)] for it in names]
+        problems = [*self._naming.problems, *(hooks.problems if hooks else ()), *self._problems]
+        fate = (
+            "only its load hooks may have changed" if hooks and hooks.have_run else "is unchanged"
+        )
+        self._judge(fate, problems, [*self.ties.conflicts, *refusal(names[2])], names[0], names[1])
+
+    def finish(self) -> IncompatibleKeys:
+        """After the load."""
+        keys, hooks = IncompatibleKeys(self._missing, self._naming.unexpected), self._hooks
+        if hooks and hooks.run_late:
+            hooks.after_the_load(*keys)
+            doubts = refusal(list(filter(hooks.may_mend, self._left_on_meta())))
+            strays = self._naming.strays(keys.unexpected_keys)
+            fate = "was loaded all the same, since its post hooks come after the load"
+            self._judge(fate, hooks.problems, doubts, keys.missing_keys, strays)
+        return keys
+
+    def _judge(
+        self,
+        fate: str,
+        problems: list[str],
+        doubts: list[str],
+        missing: list[str],
+        strays: list[str],
+    ) -> None:
+        """All but the problems are errors only in a strict load."""
         location = printable(self._shards.name)
-        if strict:
-            problems += doubts
+        if self._strict:
+            problems = [*problems, *doubts]
             kinds = ("Missing from the checkpoint", "Not in the target")
-            for kind, names in zip(kinds, (self.keys[0], self._naming.strays()), strict=True):
+            for kind, names in zip(kinds, (missing, strays), strict=True):
                 if names:
                     problems.append(f"{kind}: {', '.join(map(quoted, names))}.")
         if problems:
-            start = f"{location}: it does not fit the target, which is unchanged."
+            start = f"{location}: it does not fit the target, which {fate}."
             raise MismatchError("\n  ".join([start, *problems]))
         for doubt in doubts:
-            warnings.warn(f"{location}: {doubt}", UserWarning, stacklevel=4)
+            warnings.warn(f"{location}: {doubt}", UserWarning, stacklevel=5)
+
+    def _prepare_module(self, stored: StoredTensors) -> None:
+        from tensorlift._load.into.hooked import Hooks
+
+        target = self._target
+        self._judge("is unchanged", kept_elsewhere(target), [], [], [])
+        self._compute_unsaved()  # First, since a hook may use them.
+        plan_as_pretrained(target)
+        self._hooks = Hooks(target, stored, self._strict, self._place if self._can_create else None)
+
+    def _compute_unsaved(self) -> None:
+        if self._can_create:
+            left = unsaved(self._target, self._place, self._ignored)
+            give(self._target, left, computed(self._target, left), self._place)
+
+    def _left_on_meta(self) -> list[str]:
+        if not (self._can_create and self._target.module is not None):
+            return []
+        return list(unsaved(self._target, self._place, self._ignored))
+
+    def _place(self, name: str) -> Device:
+        """A device map need not cover what the file does not hold."""
+        try:
+            self._devices.check_covers([name])
+        except MismatchError:
+            return open_device("torch", "cpu")
+        return self._devices[name]
 
     def _pair_all(self) -> list[Pair | ConvertedPair]:
         """Returns a pair for each name, also where several names have one place."""
@@ -127,8 +201,11 @@ class Matching:
                 pass
             elif name in recorded and self._has_shape_of(tensor, recorded[name]):
                 self._pair(name, recorded[name])
-            elif name not in self._target.optional or (tensor and tensor.device.kind == "meta"):
+            elif name not in self._target.optional:
                 missing.append(name)
+            elif tensor and tensor.device.kind == "meta":  # A counter, which starts at 0.
+                zero = {name: tensor.value.new_zeros(tensor.shape, device="cpu")}
+                self._pair(name, Converted(tensor.shape, zero.copy, name))
         return missing
 
     def _has_shape_of(self, tensor: TargetTensor | None, stored: str) -> bool:
@@ -166,14 +243,7 @@ class Matching:
             if isinstance(source := sources.get(twin), str)
             and len(self._indices) == len(self._shards.holding)
         }
-        for header in (shard.header for shard in self._shards.files):
-            for dropped, kept in (header.metadata or {}).items():
-                if kept in self._indices and dropped not in self._shards.holding:
-                    try:
-                        ties[self._naming.in_target(dropped)] = kept
-                    except LookupError:  # A function need only know the stored names.
-                        continue
-        return ties
+        return ties | self._naming.recorded_ties()
 
 
 def _check_converted(source: Converted, tensor: TargetTensor) -> None:

@@ -1,12 +1,12 @@
 """Which tensor of the checkpoint is meant for which name of the target.
 
-`rename` comes first. Only where something is then left over do three kinds of rule get their turn:
-the prefixes of wrappers, what transformers says of its models, and the modules' load hooks.
+`rename` comes first. Only where something is then left over do two kinds of rule get their turn:
+the prefixes of wrappers, and what transformers says of its models. Load hooks come last.
 """
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorlift._frameworks import UnsupportedError
 from tensorlift._frameworks.sources import Source
@@ -15,25 +15,39 @@ from tensorlift._load.into.target import Target
 from tensorlift._text import listed, printable, quoted
 from tensorlift.errors import MismatchError
 
+if TYPE_CHECKING:
+    from tensorlift._load.into.hooked import Hooks
+
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None] | None
 
 
 class Naming:
-    def __init__(self, target: Target, stored: StoredTensors, rename: Rename) -> None:
+    def __init__(
+        self, target: Target, stored: StoredTensors, rename: Rename, hooks: "Hooks | None"
+    ) -> None:
         self._target, self._stored, self._rename = target, stored, _as_function(rename)
+        self._hooks = hooks if hooks and hooks.run_early else None
         self.problems: list[str] = []
-        self.doubts: list[str] = []  # Problems only for a strict load.
         self.failed: set[str] = set()  # Names that a problem already speaks of.
+        self.loaded: set[str] = set()  # Names that their modules have filled.
         self.unexpected: list[str] = []
+        self._placeless: set[str] = set()
+        self._offered: set[str] = set()  # Recorded ties, of which the hooks have had their pick.
         given = self._renamed()
-        self.sources: Mapping[str, Source] = given  # By the target's names.
-        if self._left_over(given, target.state) or self._lacking(given, target.state):
+        self.sources: dict[str, Source] = dict(given)  # By the target's names.
+        if self._hooks or not self._fits(given, target.state):
             self._apply_rules(given)
 
-    def in_target(self, stored: str) -> str:
-        """For a name that has no tensor in the file."""
-        name, names = self._rename(stored) or "", self._target.names
-        return names.real.get(names.strip(name), name)
+    def recorded_ties(self) -> dict[str, str]:
+        """From a name in the target that has no tensor in the file, to the one that stands in."""
+        ties = {}
+        for dropped, kept in self._stored.recorded_ties():
+            try:
+                name, names = self._rename(dropped) or "", self._target.names
+            except LookupError:  # A function need only know the stored names.
+                continue
+            ties[names.real.get(names.strip(name), name)] = kept
+        return {name: kept for name, kept in ties.items() if name not in self._offered}
 
     def ignored(self, missing: Collection[str]) -> list[str]:
         """Those that the model expects a checkpoint to lack."""
@@ -43,14 +57,13 @@ class Naming:
         ignored = self._target.pretrained.ignored(missing=[bare[name] for name in missing])
         return [name for name in missing if bare[name] in ignored]
 
-    def strays(self) -> list[str]:
-        """The unexpected names, less those of heads that a transformers model does without."""
-        if not (self.unexpected and self._target.pretrained):
-            return self.unexpected
-        names = self._target.names
-        bare = {name: names.strip(name) for name in self.unexpected}
+    def strays(self, unexpected: list[str]) -> list[str]:
+        """These names, less those of heads that a transformers model does without."""
+        if not (unexpected and self._target.pretrained):
+            return unexpected
+        bare = {name: self._target.names.strip(name) for name in unexpected}
         heads = self._target.pretrained.of_other_heads(self._placeless & set(bare.values()))
-        return [name for name in self.unexpected if bare[name] not in heads]
+        return [name for name in unexpected if bare[name] not in heads]
 
     def _renamed(self) -> dict[str, str]:
         sources: dict[str, str] = {}
@@ -72,12 +85,16 @@ class Naming:
         as_given = {bare[it]: it for it in given if claims[bare[it]] == 1 or it in target.state}
         stored = {it: given[name] for it, name in as_given.items()}
         sources = self._as_transformers(stored) if target.pretrained else dict[str, Source](stored)
-        if target.module is not None:
-            self._run_hooks(sources)
+        if self._hooks:
+            sources = self._through_hooks(self._hooks, sources)
         real = target.names.real
         self.sources = {real[name]: source for name, source in sources.items() if name in real}
         self._placeless = {name for name in sources if name not in real}
         self.unexpected += [as_given.get(name, name) for name in sources if name not in real]
+        if self._hooks:
+            reported = (as_given.get(name, name) for name in self._hooks.unexpected)
+            self.unexpected = list(dict.fromkeys([*self.unexpected, *reported]))
+            self._leave_loaded({real[name] for name in self._hooks.loaded if name in real})
 
     def _as_transformers(self, stored: Mapping[str, str]) -> dict[str, Source]:
         pretrained, state = self._target.pretrained, self._bare_state()
@@ -110,37 +127,31 @@ class Naming:
         ignored = pretrained.ignored(unexpected=[name for name in sources if name not in state])
         return {name: source for name, source in sources.items() if name not in ignored}
 
-    def _run_hooks(self, sources: dict[str, Source]) -> None:
-        """Of those modules that have something left over, or something lacking."""
-        from tensorlift._frameworks.torch.hooks import hooked_modules, run_hooks
+    def _through_hooks(self, hooks: "Hooks", sources: dict[str, Source]) -> dict[str, Source]:
+        """They see the state dict that was saved, and so also the ties that the save left out."""
+        state, bare = self._bare_state(), self._target.names.bare
+        for name, kept in self.recorded_ties().items():
+            if name in bare and self._has_shape(kept, state[bare[name]]):
+                sources.setdefault(bare[name], kept)
+                self._offered.add(name)
+        if hooks.by_root:  # It would call a tied weight missing.
+            twins = {id(state[name]): source for name, source in sources.items() if name in state}
+            sources = {n: twins[id(it)] for n, it in state.items() if id(it) in twins} | sources
+        return hooks.before_the_load(sources, self._fits(sources, state))
 
-        target, state = self._target, self._bare_state()
-        open_names = {*self._left_over(sources, state), *self._lacking(sources, state)}
-        has_run = False
-        for path, module in hooked_modules(target.module) if open_names else ():
-            prefix = target.names.strip(f"{path}.") if path else ""
-            if not any(name.startswith(prefix) for name in open_names):
-                continue
-            before = {name: source for name, source in sources.items() if name.startswith(prefix)}
-            has_run = True
-            try:
-                results = run_hooks(module, prefix, before, self._stored)
-            except UnsupportedError as error:
-                cause = printable(str(error)).removesuffix(".")
-                self.doubts.append(
-                    f"The load hook of {quoted(path or 'the target')} failed: {cause}."
-                )
-                continue
-            after = {target.names.strip(name): source for name, source in results.items()}
-            lost, new = before.keys() - after.keys(), after.keys() - before.keys()
-            if not lost.isdisjoint(state) and new and new.isdisjoint(state):
-                continue  # It only undoes what a hook of `state_dict` does to the names.
-            for name in lost:
-                del sources[name]
-            sources |= after
-            open_names |= self._left_over(after, state)
-        if has_run:
-            target.look_again()
+    def _leave_loaded(self, loaded: set[str]) -> None:
+        """Of tied names, only those that come after such a name may write over its tensor."""
+        state = self._target.state
+        tensors, seen = {id(state[name]) for name in loaded}, set()
+        for name in reversed(state) if loaded else ():
+            if name in loaded:
+                seen.add(id(state[name]))
+            if id(state[name]) in (seen if name in self.sources else tensors):
+                self.sources.pop(name, None)
+                self.loaded.add(name)
+
+    def _fits(self, sources: Mapping[str, Source], state: Mapping[str, Any]) -> bool:
+        return not (self._left_over(sources, state) or self._lacking(sources, state))
 
     def _bare_state(self) -> dict[str, Any]:
         return {bare: self._target.state[name] for bare, name in self._target.names.real.items()}

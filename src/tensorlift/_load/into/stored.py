@@ -1,5 +1,7 @@
 """Reading single tensors into host memory, for hooks, conversions and the comparing of ties."""
 
+from collections.abc import Iterator
+
 from tensorlift._format.dtypes import CODES
 from tensorlift._frameworks import Tensor, open_device
 from tensorlift._load.plan import Planner
@@ -18,6 +20,14 @@ class StoredTensors:
         """What `select` takes of it."""
         shard, host = self.request.shards.holding[name], open_device(framework, "cpu")
         return selected_region(shard, name, host, self.request.indices[name])
+
+    def recorded_ties(self) -> Iterator[tuple[str, str]]:
+        """Each name that a save left out, with the selected tensor that it was tied to."""
+        shards, selected = self.request.shards, self.request.indices
+        for shard in shards.files:
+            for dropped, kept in (shard.header.metadata or {}).items():
+                if kept in selected and dropped not in shards.holding:
+                    yield dropped, kept
 
     def read(
         self, name: str, dtype: str | None = None, box: Box | None = None, framework: str = "torch"

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Collection, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -24,6 +24,7 @@ class Target:
         self._replaced: dict[str, Tensor] = {}  # What the module has yet to get.
         self._originals: dict[int, Tensor] = {}  # By the id of what `change_dtype` made of them.
         self._copies: Collection[str] = ()
+        self._undo: list[Callable[[], object]] | None = None
         # A target that has no torch tensors must not import torch.
         self._tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
         self.optional: Collection[str] = ()  # Names that a file need not have.
@@ -35,11 +36,39 @@ class Target:
             kind = type(target).__name__
             raise TypeError(f"load_into fills a module or a mapping of tensors, not {kind}")
 
-    def look_again(self) -> None:
-        """A load hook may change the module's tensors."""
+    def look_again(self, raw: tuple[str, ...] = ()) -> None:
+        """A load hook may change the module's tensors.
+
+        Under the prefixes in `raw` it takes the tensors themselves, whatever `state_dict` says.
+        """
         self.state, self._copies, self.optional = self.torch.state_of(self._target)
+        if raw:
+            members = self.torch.raw_state(self._target)
+            members = {name: it for name, it in members.items() if name.startswith(raw)}
+            kept = (name for name in self.state if name in members or not name.startswith(raw))
+            self.state = {name: self.state[name] for name in kept} | members
+            self._copies = {name for name in self._copies if name not in members}
         self.state |= self._replaced
-        vars(self).pop("names", None)
+        self._originals = {}
+        for name in ("names", "_slots"):
+            vars(self).pop(name, None)
+
+    @contextlib.contextmanager
+    def undoing_on_error(self) -> Iterator[None]:
+        """What was on the meta device then goes back there."""
+        self._undo = []
+        try:
+            yield
+        except BaseException:
+            for undo in reversed(self._undo):
+                undo()
+            raise
+        finally:
+            self._undo = None
+
+    def on_error(self, undo: Callable[[], object]) -> None:
+        if self._undo is not None:
+            self._undo.append(undo)
 
     @cached_property
     def names(self) -> Unwrapped:
@@ -75,6 +104,11 @@ class Target:
         """The parameters and buffers that the module holds at this moment."""
         slots = self.torch.slots_of(self.module).items()
         return {name: held[key] for name, (held, key) in slots if held[key] is not None}
+
+    def held(self, name: str) -> Tensor:
+        """What the module has under this name, to which `replace` and `change_dtype` do nothing."""
+        members, key = self._slots.get(name, ({}, ""))
+        return members[key] if key else self.state[name]
 
     def on_meta(self) -> list[str]:
         return [name for name, it in self.state.items() if getattr(it, "is_meta", False)]
@@ -163,12 +197,16 @@ class Target:
             changed = {name: made[id(it)][1] for name, it in self.state.items() if id(it) in made}
             self._target.update(changed)
             return []
-        return self.exchange(made.values()) if made else []
+        return self.exchange(made.values())
 
     def exchange(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
         """The module gets the second of each pair for the first. Returns the pairs that undo it."""
-        undo: list[tuple[Tensor, Tensor]] = self.torch.exchange_members(self.module, pairs)
-        return undo
+        if not (pairs := list(pairs)):
+            return []
+        exchange = self.torch.exchange_members
+        undo: list[tuple[Tensor, Tensor]] = exchange(self.module, pairs)
+        self.on_error(lambda: exchange(self.module, undo))
+        return list(undo)
 
     @cached_property
     def _slots(self) -> Mapping[str, tuple[dict[str, Any], str]]:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from tensorlift._frameworks import TargetTensor, Tensor, is_instance
-from tensorlift._frameworks.sources import Converted, Source
+from tensorlift._frameworks.sources import Converted, FromHook, Source
 from tensorlift._load.into.pairs import ConvertedPair, Pair
 from tensorlift._load.into.stored import StoredTensors
 from tensorlift._load.into.target import Target
@@ -61,7 +61,11 @@ class Ties:
         turned = one.tensor.identity != other.tensor.identity
         if turned and not _is_transpose(one.tensor, other.tensor):
             return True  # Other views that overlap are filled in the target's order.
+        if one.source == other.source and not turned:
+            return True
         key = (one.source, other.source)
+        if not self._target.pretrained and any(isinstance(it, FromHook) for it in key):
+            return True  # The hook, and not the file, makes them differ. The last wins.
         if key not in self._agreeing:
             self._agreeing[key] = self._compare(one, other, turned)
         return self._agreeing[key]

@@ -8,6 +8,11 @@ WRAPPERS = frozenset(("_orig_mod", "module"))
 _RESERVED = frozenset(("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"))
 
 
+def prefix_of(child: str) -> str:
+    """What a child adds to the names in `state_dict`, from which two wrappers take themselves."""
+    return "" if child in ("_checkpoint_wrapped_module", "_fsdp_wrapped_module") else f"{child}."
+
+
 class Unwrapped:
     """A target's names. A part of one is a wrapper's only where it has nothing beside it."""
 

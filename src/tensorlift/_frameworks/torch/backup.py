@@ -1,0 +1,73 @@
+"""Taking back what modules have loaded for themselves, and seeing what they have left unwritten."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from tensorlift._frameworks.device import UnsupportedError
+from tensorlift._frameworks.torch import bytes_of
+from tensorlift._frameworks.torch.dtensor import is_sharded
+from tensorlift._frameworks.torch.saving import check_has_data
+
+_UNLIKELY_BYTE = 0xA5
+
+
+class Backup:
+    """The modules' own parameters and buffers, with their values in host memory."""
+
+    def __init__(self, modules: Iterable[torch.nn.Module], blanks: Iterable[Any]) -> None:
+        """`blanks` are those of the tensors that have no values to keep."""
+        self._slots: list[tuple[Any, dict[str, Any]]] = [
+            (members, dict(members.items()))
+            for module in modules
+            for members in (module._parameters, module._buffers)
+        ]
+        tensors = {id(it): _local(it) for _, held in self._slots for it in held.values()}
+        for blank in blanks:
+            tensors.pop(id(blank), None)
+        self._values = [
+            (it, it.data, it.data.to("cpu", copy=True))
+            for it in filter(_has_data, tensors.values())
+        ]
+
+    def restore(self) -> None:
+        for members, held in self._slots:
+            for name, tensor in held.items():
+                members[name] = tensor
+        for tensor, memory, values in self._values:
+            tensor.data = memory.copy_(values)  # A hook may have resized it.
+
+
+def mark_unwritten(blank: torch.Tensor) -> None:
+    """A write through `.data` leaves no trace but in the values."""
+    if _has_nan(blank):
+        blank.fill_(torch.nan)
+    else:
+        bytes_of(blank).fill_(_UNLIKELY_BYTE)
+
+
+def is_unwritten(tensor: torch.Tensor) -> bool:
+    data = _local(tensor).detach()
+    if data.is_meta or not data.numel():
+        return False
+    marks = data.isnan() if _has_nan(data) else bytes_of(data.contiguous()) == _UNLIKELY_BYTE
+    return bool(marks.all())
+
+
+def _has_nan(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def _local(value: Any) -> Any:
+    return value._local_tensor if is_sharded(value) else value
+
+
+def _has_data(tensor: torch.Tensor | None) -> bool:
+    if tensor is None:
+        return False
+    try:
+        check_has_data(tensor)
+    except UnsupportedError:
+        return False
+    return not tensor.is_inference()
