@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
+import msgspec
+
 from tensorlift._format.layout import Spec
 from tensorlift._frameworks.device import Device, Tensor
 from tensorlift._plan.boxes import Box
@@ -42,7 +44,7 @@ class Outgoing(ABC):
         """
 
 
-class TargetTensor(NamedTuple):
+class TargetTensor(msgspec.Struct, eq=False, gc=False):
     """A tensor that `load_into` is to fill."""
 
     value: Tensor

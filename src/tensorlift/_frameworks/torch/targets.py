@@ -1,9 +1,10 @@
 """torch tensors and modules that are to be filled."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.borrowed import TargetTensor, layout_of
@@ -14,15 +15,39 @@ from tensorlift._frameworks.torch.saving import check_has_data, check_plain
 from tensorlift._plan.boxes import index_of, shape_of
 from tensorlift._plan.tiles import Tile
 
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_DTYPE_NAMES = {
+    it: str(it).removeprefix("torch.") for it in vars(torch).values() if type(it) is torch.dtype
+}
+_COUNTS_WRITES_IN_BULK = torch.__version__ >= "2.6"  # torch compares this as a version.
+
 
 def describe_target(tensor: torch.Tensor) -> TargetTensor:
+    """Nearly every tensor is one plain block of memory, which takes few calls to describe."""
+    if (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.layout is torch.strided
+        and (tensor.is_cpu or tensor.is_cuda)
+        and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        and tensor.is_contiguous()
+    ):
+        start, nbytes, storage = tensor.data_ptr(), tensor.nbytes, tensor.untyped_storage()
+        if start and nbytes and start + nbytes <= storage.data_ptr() + storage.nbytes():
+            device, dtype = adapter.device_of(tensor), _DTYPE_NAMES[tensor.dtype]
+            shape, span = tuple(tensor.shape), range(start, start + nbytes)
+            identity = (device.name, start, dtype, shape, True)
+            return TargetTensor(tensor, device, shape, dtype, identity, span, True, True)
+    return _describe_any(tensor)
+
+
+def _describe_any(tensor: torch.Tensor) -> TargetTensor:
     if is_sharded(tensor):
         local, box = local_part(tensor)
-        found = describe_target(local)._replace(part_of=(tuple(tensor.shape), box))
-        return found if found.span else found._replace(identity=id(tensor))
+        found = replace(describe_target(local), part_of=(tuple(tensor.shape), box))
+        return found if found.span else replace(found, identity=id(tensor))
     check_plain(tensor) if tensor.is_meta else check_has_data(tensor)
     device = adapter.device_of(tensor)
-    shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+    shape, dtype = tuple(tensor.shape), _DTYPE_NAMES[tensor.dtype]
     strides = [stride * tensor.itemsize for stride in tensor.stride()]
     extent, dense, overlapping = layout_of(shape, strides, tensor.itemsize)
     if overlapping and not tensor.is_meta:
@@ -40,18 +65,19 @@ def describe_target(tensor: torch.Tensor) -> TargetTensor:
 def state_of(module: torch.nn.Module) -> tuple[dict[str, Any], set[str], set[str]]:
     """Its state, the names that are only copies of that, and those that a file need not have."""
     state = module.state_dict(keep_vars=True)
-    own = [tensor for _, _, tensor in _members(module)]
+    own: list[torch.Tensor | None] = []
+    optional = set()
+    for path, part in module.named_modules(remove_duplicate=False):
+        own += part._parameters.values()
+        own += part._buffers.values()
+        # torch lets files from before this counter existed load too.
+        if isinstance(part, torch.nn.modules.batchnorm._NormBase):
+            optional.add(_name(path, "num_batches_tracked"))
     known = set(map(id, own))
     copies = {name for name, value in state.items() if id(value) not in known}
     if copies:
         storages = set(map(_storage_of, own)) - {None}
         copies = {name for name in copies if _storage_of(state[name]) not in storages}
-    # torch lets files from before this counter existed load too.
-    optional = {
-        f"{path}.num_batches_tracked".removeprefix(".")
-        for path, part in module.named_modules(remove_duplicate=False)
-        if isinstance(part, torch.nn.modules.batchnorm._NormBase)
-    }
     return state, copies, optional
 
 
@@ -78,8 +104,11 @@ def is_offloaded_by_accelerate(module: torch.nn.Module) -> bool:
     return any(getattr(hook, "weights_map", None) is not None and hook.offload for hook in each)
 
 
-def mark_changed(tensors: Iterable[torch.Tensor]) -> None:
+def mark_changed(tensors: Sequence[torch.Tensor]) -> None:
     """Autograd does not see writes through a pointer."""
+    if _COUNTS_WRITES_IN_BULK:
+        torch.autograd.graph.increment_version(tensors)
+        return
     for tensor in tensors:
         if not tensor.is_inference():
             torch.autograd.graph.increment_version(tensor)

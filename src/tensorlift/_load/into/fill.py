@@ -1,7 +1,10 @@
 """The reads that fill a target."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+from msgspec.structs import replace
 
 from tensorlift._format.dtypes import CODES
 from tensorlift._frameworks import Tensor
@@ -15,6 +18,7 @@ from tensorlift._load.request import Request, selected_region
 from tensorlift._load.run import Run
 from tensorlift._plan.boxes import index_of
 from tensorlift._plan.tiles import narrowed
+from tensorlift._storage.resolve import Shards
 
 
 class Filling:
@@ -29,18 +33,21 @@ class Filling:
         request.devices.check_covers(on_meta)
         pairs: list[Pair] = []
         for pair in matching.pairs:
-            pairs += [pair] if isinstance(pair, Pair) else self._tiles(pair)
+            if isinstance(pair, Pair):
+                pairs.append(pair)
+            else:
+                pairs += self._tiles(pair)
         # Each read with its names in the target, wave after wave and in the order of the data.
         self.reads = {
             _read(pair, number, request, planner): pair.names
             for number, wave in enumerate(_waves(pairs))
-            for pair in sorted(wave, key=lambda pair: request.shards.position(pair.source))
+            for pair in _in_data_order(wave, request.shards)
         }
 
     def finish(self, run: Run) -> None:
         """Takes the run of `reads`."""
         target, reads = self._target, self.reads
-        target.mark_changed(read.into.tensor for read in reads if read.into)
+        target.mark_changed([read.into.tensor for read in reads if read.into])
         try:
             tensors = run.take_all()
             for pairs in self._to_compute.values():
@@ -63,12 +70,12 @@ class Filling:
 
         tensor, tiles = pair.tensor, pair.source.tiles
         if tensor.device.kind == "meta":
-            tensor = describe_target(self._create(pair))._replace(part_of=tensor.part_of)
+            tensor = replace(describe_target(self._create(pair)), part_of=tensor.part_of)
             if tensor.device.kind == "meta":
                 return
         if tiles is None:
             self._to_compute.setdefault(pair.source.compute, []).append(
-                pair._replace(tensor=tensor)
+                replace(pair, tensor=tensor)
             )
             return
         self._in_parts += pair.names
@@ -99,6 +106,9 @@ class Filling:
 
 def _read(pair: Pair, wave: int, request: Request, planner: Planner) -> Read:
     shard, device = request.shards.holding[pair.source], pair.tensor.device
+    if pair.region is None and pair.tensor.contiguous and device.kind != "meta":
+        whole = Into(pair.tensor.value, pair.tensor.span.start, wave)
+        return planner.read(shard, pair.source, device, into=whole)
     stored, wanted = shard.header.entries[pair.source].dtype, CODES.get(pair.tensor.dtype)
     cast = None if wanted == stored else wanted
     if device.kind == "meta":
@@ -112,8 +122,19 @@ def _read(pair: Pair, wave: int, request: Request, planner: Planner) -> Read:
     return planner.read(shard, pair.source, device, pair.region, cast=cast, into=into)
 
 
-def _waves(pairs: Sequence[Pair]) -> list[list[Pair]]:
+def _in_data_order(pairs: list[Pair], shards: Shards) -> list[Pair]:
+    if len(pairs) < len(shards.holding) // 4:
+        return sorted(pairs, key=lambda pair: shards.position(pair.source))
+    ranks = dict(zip(shards.holding, range(len(shards.holding)), strict=True))
+    return sorted(pairs, key=lambda pair: ranks[pair.source])
+
+
+def _waves(pairs: list[Pair]) -> list[list[Pair]]:
     """Tensors that may share bytes are filled one after the other, in the target's order."""
+    spans = [pair.tensor.span for pair in pairs]
+    firsts, ends = sorted([it.start for it in spans]), sorted([it.stop for it in spans])
+    if all(map(operator.le, ends, firsts[1:])):
+        return [pairs]
     clusters: list[list[int]] = []
     reach = ("", 0)
     starts = [(pair.tensor.device.name, pair.tensor.span.start) for pair in pairs]

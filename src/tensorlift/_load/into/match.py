@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Hashable
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorlift._format.dtypes import CODES, DTYPES
@@ -157,15 +158,11 @@ class Matching:
         pair: Pair | ConvertedPair
         try:
             tensor = self._target.describe(name)
-            earlier = self._pairs.get(tensor.identity)
-            names = [*(earlier.names if earlier else ()), name]
-            if isinstance(source, Converted):
-                _check_converted(source, tensor)
-                pair = ConvertedPair(names, source, tensor)
+            if isinstance(source, str):
+                pair = Pair((name,), source, self._checked_region(source, tensor), tensor)
             else:
-                pair = Pair(names, source, self._region(source, tensor), tensor)
-                code = self._shards.holding[source].header.entries[source].dtype
-                _check_fits(code, pair.region, tensor)
+                _check_converted(source, tensor)
+                pair = ConvertedPair((name,), source, tensor)
             if tensor.device.kind == "meta" and not self._can_create:
                 raise UnsupportedError("it is on the meta device; pass device= to create it")
         except (UnsupportedError, MismatchError) as error:
@@ -176,16 +173,28 @@ class Matching:
             self._problems.append(f"{quoted(name)}: {cause}.")
             self._refused.add(name)
             return None
-        self._pairs.pop(tensor.identity, None)
-        self._pairs[tensor.identity] = pair
+        if self._pairs.setdefault(tensor.identity, pair) is not pair:
+            pair.names = (*self._pairs.pop(tensor.identity).names, name)
+            self._pairs[tensor.identity] = pair
         return pair
+
+    def _checked_region(self, stored: str, tensor: TargetTensor) -> Region | None:
+        entry = self._shards.holding[stored].header.entries[stored]
+        as_stored = entry.shape == tensor.shape and entry.dtype == CODES.get(tensor.dtype) != "F4"
+        if as_stored and self._indices[stored] is ... and not tensor.part_of:
+            return None
+        region = self._region(stored, tensor)
+        _check_fits(entry.dtype, region, tensor)
+        return region
 
     def _fill_ties(self, names: list[str]) -> list[str]:
         """Returns those that no tie fills, be it the target's own or one that the file records."""
-        recorded = self._recorded_ties() if names else {}
+        if not names:
+            return []
+        recorded = self._recorded_ties()
         # A view inside a tensor that has no gaps is filled with it.
-        filled = (pair.tensor for pair in self._pairs.values())
-        dense = Spans((it.device.name, it.span) for it in filled if it.dense)
+        filled = [pair.tensor for pair in self._pairs.values()]
+        dense = cache(lambda: Spans((it.device.name, it.span) for it in filled if it.dense))
         refused = {id(self._target.state[name]) for name in self._refused}
         missing = []
         for name in sorted(names, key=lambda name: name not in recorded):
@@ -194,9 +203,9 @@ class Matching:
             except UnsupportedError:
                 tensor = None
             if tensor and tensor.identity in self._pairs:
-                self._pairs[tensor.identity].names.append(name)
+                self._pairs[tensor.identity].names += (name,)
             elif id(self._target.state[name]) in refused or (
-                tensor and dense.covers(tensor.device.name, tensor.span)
+                tensor and dense().covers(tensor.device.name, tensor.span)
             ):
                 pass
             elif name in recorded and self._has_shape_of(tensor, recorded[name]):

@@ -33,9 +33,12 @@ class Naming:
         self.unexpected: list[str] = []
         self._placeless: set[str] = set()
         self._offered: set[str] = set()  # Recorded ties, of which the hooks have had their pick.
-        given = self._renamed()
+        selected = stored.request.indices
+        given = dict(zip(selected, selected, strict=True)) if rename is None else self._renamed()
         self.sources: dict[str, Source] = dict(given)  # By the target's names.
-        if self._hooks or not self._fits(given, target.state):
+        # Where all names are there, only transformers has a rule that a shape could call for.
+        is_plain = given.keys() == target.state.keys() and not target.pretrained
+        if self._hooks or not (is_plain or self._fits(given, target.state)):
             self._apply_rules(given)
 
     def recorded_ties(self) -> dict[str, str]:
@@ -158,6 +161,8 @@ class Naming:
 
     def _left_over(self, sources: Mapping[str, Source], state: Mapping[str, Any]) -> set[str]:
         """The names that the target does not have, or has in another shape."""
+        if self._target.module is None:
+            return sources.keys() - state.keys()
         return {
             name
             for name, source in sources.items()
@@ -166,14 +171,16 @@ class Naming:
 
     def _lacking(self, sources: Mapping[str, Source], state: Mapping[str, Any]) -> list[str]:
         """The names that get nothing, not even through a tie."""
+        if not (unnamed := [name for name in state if name not in sources]):
+            return []
         filled = {id(state[name]) for name in sources if name in state}
         optional = {name.rpartition(".")[2] for name in self._target.optional}
-        absent = (name for name, tensor in state.items() if id(tensor) not in filled)
+        absent = (name for name in unnamed if id(state[name]) not in filled)
         return [name for name in absent if name.rpartition(".")[2] not in optional]
 
     def _has_shape(self, source: Source, tensor: Any) -> bool:
         request = self._stored.request
-        if not isinstance(source, str) or self._target.module is None:
+        if not isinstance(source, str):
             return True
         try:
             if request.indices[source] is ...:

@@ -1,20 +1,20 @@
 """A tensor of the target, together with what fills it."""
 
-from typing import NamedTuple
+import msgspec
 
 from tensorlift._frameworks import TargetTensor
 from tensorlift._frameworks.sources import Converted
 from tensorlift._plan.regions import Region
 
 
-class Pair(NamedTuple):
-    names: list[str]  # In the target. More than one where they are tied.
+class Pair(msgspec.Struct, gc=False):
+    names: tuple[str, ...]  # In the target. More than one where they are tied.
     source: str  # In the file.
-    region: Region
+    region: Region | None  # None for all of it, in the dtype that it is stored in.
     tensor: TargetTensor
 
 
-class ConvertedPair(NamedTuple):
-    names: list[str]
+class ConvertedPair(msgspec.Struct, gc=False):
+    names: tuple[str, ...]
     source: Converted
     tensor: TargetTensor

@@ -1,6 +1,7 @@
 """Tensors that share their memory in the target, and that the file may not agree on."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from tensorlift._frameworks import TargetTensor, Tensor, is_instance
@@ -30,10 +31,11 @@ class Ties:
             # The origin comes last, so that it wins in a dictionary.
             yield from ((name, twin) for name in names for twin in (*names, origin) if twin != name)
 
-    def untie_differing(self, pairs: Iterable[Pair | ConvertedPair]) -> bool:
+    def untie_differing(self, pairs: Sequence[Pair | ConvertedPair]) -> bool:
         """Whether any was untied. Those that differ and stay tied are noted in `conflicts`."""
         target, places = self._target, dict[Hashable, list[Pair | ConvertedPair]]()
-        for pair in pairs:
+        starts = Counter([pair.tensor.span.start for pair in pairs])  # Quicker than the places.
+        for pair in (it for it in pairs if starts[it.tensor.span.start] > 1):
             places.setdefault(_place_of(pair.tensor), []).append(pair)
         self.conflicts, before = [], len(self._broken)
         for tied in (it for it in places.values() if len(it) > 1):
