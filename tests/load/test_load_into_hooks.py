@@ -109,7 +109,18 @@ def sum_children(module, _):
     module[0].bias.data += module[1].bias
 
 
+def looking_back():
+    """Its second child's hook reads the first child, which torch has filled by then."""
+    first = linear(halve)
+
+    def add_first(state, prefix, *_):
+        state[f"{prefix}weight"] = state[f"{prefix}weight"] + first.weight.data + first.bias
+
+    return nn.Sequential(first, linear(add_first))
+
+
 MODULES = {
+    "hook that looks back": looking_back,
     "pre hook": lambda: linear(halve),
     "pre hook in place": lambda: linear(halve_in_place),
     "post hook": lambda: linear(post=halve_afterwards),
@@ -213,7 +224,9 @@ def test_children_of_a_module_with_hooks_take_the_fast_way(tmp_path, fake_gpu):
 
 
 @pytest.mark.parametrize("where", ["cpu", "meta"])
-@pytest.mark.parametrize("kind", ["override after", "override alone", "cache by override"])
+@pytest.mark.parametrize(
+    "kind", ["override after", "override alone", "cache by override", "hook that looks back"]
+)
 def test_mismatch_takes_back_what_modules_loaded_for_themselves(tmp_path, kind, where):
     state = nn.Sequential(MODULES[kind](), nn.Linear(3, 2)).state_dict()
     with torch.device(where):

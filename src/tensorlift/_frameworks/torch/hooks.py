@@ -3,12 +3,14 @@
 import contextlib
 import inspect
 from collections import OrderedDict, UserDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules import Module, batchnorm, instancenorm
 from torch.nn.modules.module import _IncompatibleKeys
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from tensorlift._frameworks.device import UnsupportedError
 from tensorlift._frameworks.sources import Converted, Stored
@@ -27,6 +29,10 @@ class Unread(NamedTuple):
 
     source: str | Converted
 
+    def read(self, stored: Stored) -> Any:
+        it = self.source
+        return stored.read(it) if isinstance(it, str) else it.compute()[it.key]
+
 
 class Outcome(NamedTuple):
     entries: dict[str, Any]  # As the hooks left them.
@@ -43,8 +49,7 @@ class _LazyState(UserDict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if isinstance(value := self.data[name], Unread):
             assert self._stored
-            it = value.source
-            self.data[name] = self._stored.read(it) if isinstance(it, str) else it.compute()[it.key]
+            self.data[name] = value.read(self._stored)
         return self.data[name]
 
     def copy(self) -> "_LazyState":
@@ -57,9 +62,26 @@ class _LazyState(UserDict[str, Any]):
         return {**other, **self}
 
 
+class Watching(TorchFunctionMode):
+    """Tells of each argument of a torch call, before the call."""
+
+    def __init__(self, tell: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._tell = tell
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        for argument in tree_leaves((args, kwargs)):
+            self._tell(argument)
+        return func(*args, **(kwargs or {}))
+
+
 def has_hooks(module: Module) -> bool:
     """Whether this module, as opposed to its children, runs code of its own in a load."""
-    return bool(pre_hooks(module) or post_hooks(module)) or loads_itself(module)
+    if module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks:
+        return bool(pre_hooks(module) or post_hooks(module)) or loads_itself(module)
+    return loads_itself(module)
 
 
 def pre_hooks(module: Module) -> list[Any]:
@@ -127,8 +149,6 @@ def run_post_hooks(module: Module, missing: list[str], unexpected: list[str]) ->
 
 def _of_the_model(hooks: Mapping[int, Any]) -> list[Any]:
     """FSDP's hooks and those of activation checkpointing keep their books, and change no value."""
-    if not hooks:
-        return []
     homes = (getattr(getattr(it, "hook", it), "__module__", None) or "" for it in hooks.values())
     pairs = zip(hooks.values(), homes, strict=True)
     return [hook for hook, home in pairs if not home.startswith("torch.distributed.")]

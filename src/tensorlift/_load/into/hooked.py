@@ -2,13 +2,16 @@
 
 1. Before the check, pre hooks edit the entries under their module. What they leave is filled like
    any other tensor. A module that overrides `_load_from_state_dict` fills its own tensors now.
+   If either uses a tensor that torch would have filled by then, that one is filled first.
 2. The load fills the rest.
 3. Post hooks run, and may pardon missing and unexpected names under their module.
 """
 
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 from tensorlift._frameworks import Tensor, UnsupportedError
 from tensorlift._frameworks.sources import FromHook, Source
@@ -22,6 +25,8 @@ from tensorlift._load.into.unsaved import Place, unsaved
 from tensorlift._load.into.wrappers import prefix_of
 from tensorlift._text import printable, quoted
 from tensorlift.errors import SafetensorError
+
+_Names: TypeAlias = list[tuple[str, Any]]  # Of one tensor, each with the module that holds it.
 
 
 class Hooks:
@@ -38,6 +43,7 @@ class Hooks:
         self._late: list[tuple[str, Any]] = []
         if not self.by_root:
             self._find(target.module, "")
+        self._fits = False
         self.have_run = False
         self.problems: list[str] = []
         self.loaded: set[str] = set()  # By the modules themselves.
@@ -64,7 +70,7 @@ class Hooks:
         loading |= {prefix: it for prefix, it in self._early if hooks.loads_itself(it)}
         own = {id(it) for part in loading.values() for it in target.torch.own_state(part).values()}
         on_meta = [name for name in target.on_meta() if id(target.held(name)) in own]
-        self.have_run = True
+        self.have_run, self._fits = True, fits
         with self._lending(on_meta):
             if not fits:
                 target.on_error(backup.Backup(loading.values(), map(target.held, on_meta)).restore)
@@ -100,12 +106,13 @@ class Hooks:
                     names[:] = dict.fromkeys(n for n in (*names, *new) if n not in pardoned)
 
     def _find(self, module: Any, prefix: str) -> None:
-        if hooks.pre_hooks(module) or hooks.loads_itself(module):
+        has_hooks = hooks.has_hooks(module)
+        if has_hooks and (hooks.pre_hooks(module) or hooks.loads_itself(module)):
             self._early.append((prefix, module))
         for name, child in module._modules.items():
             if child is not None:
                 self._find(child, prefix + prefix_of(name))
-        if hooks.post_hooks(module):
+        if has_hooks and hooks.post_hooks(module):
             self._late.append((prefix, module))
 
     def _visit_all(self, entries: dict[str, Any]) -> dict[str, Any]:
@@ -121,14 +128,39 @@ class Hooks:
                 next(above, done)[name] = value
 
         hand_on(entries)
+        modules, passed = deque(_in_order(self._target.module, "")), dict[int, _Names]()
+        watching = hooks.Watching(partial(self._catch_up, passed, done))
         for number, (start, (prefix, module)) in enumerate(zip(starts, self._early, strict=True)):
             own = waiting.pop(start)
-            with self._noting_objections(prefix):
+            while modules[0] != (prefix, module):
+                its_prefix, earlier = modules.popleft()
+                for name, tensor in self._target.torch.own_state(earlier).items():
+                    passed.setdefault(id(tensor), []).append((its_prefix + name, earlier))
+            with self._noting_objections(prefix), watching:
                 own = self._visit(module, prefix, start, own)
             if last[start] > number:
                 waiting[start] = {}
             hand_on(own)
         return done
+
+    def _catch_up(self, passed: dict[int, _Names], done: dict[str, Any], tensor: Tensor) -> None:
+        """Fills a tensor that a hook is about to use, if its turn has passed."""
+        target = self._target
+        for name, owner in passed.pop(id(tensor), ()):
+            if (bare := target.names.strip(name)) not in done or name not in target.state:
+                continue
+            value = done[bare].read(self._stored) if isinstance(done[bare], Unread) else done[bare]
+            if getattr(value, "shape", None) != tensor.shape:
+                continue  # The check reports it.
+            if tensor.is_meta and self._place:
+                location = self._stored.request.shards.name
+                target.install(allocate_blanks(target, [name], self._place, location))
+            elif not self._fits:
+                target.on_error(backup.Backup([owner], ()).restore)
+            target.torch.write(target.torch.describe_target(target.held(name)), value)
+            target.mark_changed([tensor])
+            self.loaded.add(bare)
+            del done[bare]
 
     def _visit(self, module: Any, prefix: str, start: str, bare: dict[str, Any]) -> dict[str, Any]:
         """`start` is the bare form of the prefix. Returns the entries that are left to fill."""
@@ -189,6 +221,13 @@ class Hooks:
             owner = quoted(prefix[:-1]) if prefix else "the target"
             cause = printable(" ".join(str(error).split())).removesuffix(".")
             self.problems.append(f"The load hook of {owner} failed: {cause}.")
+
+
+def _in_order(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    yield prefix, module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _in_order(child, prefix + prefix_of(name))
 
 
 def _prefixes(name: str) -> Iterator[str]:
