@@ -7,22 +7,28 @@ from types import SimpleNamespace
 import huggingface_hub.constants
 import pytest
 import safetensors.torch
+from huggingface_hub.utils import _http
 from support.files import assert_same, write_sharded
 from support.proxy import Server, reply
 
 import tensorlift
-from tensorlift._storage.remote import hub_requests
 
 COMMIT = "c0ffee" + "0" * 34
+
+
+def use_endpoint(monkeypatch, url):
+    template = f"{url}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", url)
+    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
 
 
 @pytest.fixture
 def hub(tmp_path, tensors, monkeypatch):
     folder = write_sharded(tmp_path / "repository", tensors).parent
     state = SimpleNamespace(asked=[], fetched=[], signature=0, folder=folder, info={})
-    state.refusal = lambda path: None  # Or a status and its headers.
+    state.refusal = lambda path: None  # Or a status and its headers, or "hang up".
     state.pauses = []
-    monkeypatch.setattr(hub_requests, "time", SimpleNamespace(sleep=state.pauses.append))
+    monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=state.pauses.append))
 
     def send_range(handler, name):
         content = (folder / name).read_bytes()
@@ -32,7 +38,7 @@ def hub(tmp_path, tensors, monkeypatch):
         reply(handler, 206, {"content-range": described, "etag": '"of storage"'}, part)
 
     def storage(handler):
-        state.fetched.append(handler)
+        state.fetched.append(SimpleNamespace(path=handler.path, headers=handler.headers))
         name, _, signature = handler.path[1:].partition("?signature=")
         send_range(handler, name) if signature == str(state.signature) else reply(handler, 403)
 
@@ -41,7 +47,10 @@ def hub(tmp_path, tensors, monkeypatch):
             state.asked.append(handler.path)
         name = handler.path.rpartition("/")[2]
         if "/org/" in handler.path and (refusal := state.refusal(handler.path)):
-            reply(handler, *refusal)
+            if refusal == "hang up":
+                handler.close_connection = True
+            else:
+                reply(handler, *refusal)
         elif (
             handler.headers["authorization"] != "Bearer hf_dummy" or "org/model" not in handler.path
         ):
@@ -58,15 +67,11 @@ def hub(tmp_path, tensors, monkeypatch):
 
     with Server(site) as front, Server(storage) as back:
         state.storage = back.url.replace("127.0.0.1", "localhost")
-        template = f"{front.url}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        state.url = front.url
+        use_endpoint(monkeypatch, front.url)
         monkeypatch.setenv("HF_TOKEN", "hf_dummy")
-        for name, value in {
-            "ENDPOINT": front.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": template,
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_HUB_OFFLINE": False,
-        }.items():
-            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         yield state
 
 
@@ -145,35 +150,64 @@ def test_reply_that_lacks_the_files_or_the_commit(hub, tensors):
 
 @pytest.mark.parametrize("where", ["/api/", "00002-of"])
 @pytest.mark.parametrize(
-    ("status", "headers", "pauses"),
+    ("refusal", "least_pause"),
     [
-        (503, {}, [0.25, 0.5]),
-        (429, {"retry-after": "7"}, [7, 7]),
-        (429, {"ratelimit": '"api";r=0;t=55'}, [55, 55]),
+        ("hang up", 0),
+        ((503, {}), 0),
+        ((429, {"retry-after": "7"}), 7),
+        ((429, {"ratelimit": '"api";r=0;t=55'}), 55),
     ],
 )
-def test_busy_hub_is_asked_again(hub, tensors, where, status, headers, pauses):
-    refusals = iter([(status, headers)] * 2)
+def test_busy_hub_is_asked_again(hub, tensors, where, refusal, least_pause):
+    refusals = iter([refusal] * 2)
     hub.refusal = lambda path: where in path and next(refusals, None)
     assert_same(tensorlift.load("hf://org/model/sub"), tensors)
-    assert hub.pauses == pauses
+    assert len(hub.pauses) == 2
+    assert min(hub.pauses) > least_pause
 
 
-def test_hub_that_stays_busy(hub, tensors, tmp_path):
-    hub.refusal = lambda path: (503, {})
-    with pytest.raises(tensorlift.TransferError, match="it answers 503"):
+@pytest.mark.parametrize(
+    ("refusal", "cause"), [((503, {}), "it answers 503"), ("hang up", "Error")]
+)
+def test_hub_that_stays_busy(hub, refusal, cause):
+    hub.refusal = lambda path: refusal
+    with pytest.raises(tensorlift.TransferError, match=f"org/model.*cannot ask the Hub: .*{cause}"):
         tensorlift.open("hf://org/model/sub")
-    assert len(hub.asked) == 7
-    hub.refusal = lambda path: (429, {"retry-after": "3600"})
-    with pytest.raises(tensorlift.TransferError, match=r"429.*in 3,600 s"):
-        tensorlift.open("hf://org/model/sub")
 
-    hub.pauses.clear()
+
+def test_cache_stands_in_at_once_for_a_busy_hub_and_says_so(hub, tensors, tmp_path, caplog):
     hub.refusal = lambda path: "/api/" in path and (429, {"retry-after": "200"})
     for pattern in ("*.json", "*00002-of*"):
         cache(hub, tmp_path, pattern)
+    assert_same(tensorlift.load(f"hf://org/model@{COMMIT}/sub"), tensors)
+    assert "cached commit" not in caplog.text
     assert_same(tensorlift.load("hf://org/model/sub"), tensors)
+    assert f"Using the cached commit {COMMIT}" in caplog.text
     assert not hub.pauses
+
+
+@pytest.mark.parametrize("where", ["/api/", "/resolve/"])
+@pytest.mark.parametrize("refusal", ["hang up", (503, {})])
+def test_one_hiccup_does_not_bring_back_an_old_commit(hub, tmp_path, where, refusal):
+    cache(hub, tmp_path, "*")
+    hub.info, refusals = {"gated": "manual", "sha": "b" * 40}, iter([refusal])
+    hub.refusal = lambda path: where in path and next(refusals, None)
+    with tensorlift.open("hf://org/model/sub") as checkpoint:
+        assert all("b" * 40 in file for file in checkpoint.files)
+
+
+@pytest.mark.parametrize("to_the_hub", [True, False])
+def test_token_follows_a_mirrors_redirect_only_to_the_hub(hub, tensors, monkeypatch, to_the_hub):
+    if to_the_hub:  # Our server takes the place of huggingface.co in the client's own list.
+        monkeypatch.setattr(_http, "_HUB_ORIGINS", {_http._url_origin(hub.url)})
+    with Server(lambda it: reply(it, 308, {"location": hub.url + it.path})) as mirror:
+        use_endpoint(monkeypatch, mirror.url)
+        if to_the_hub:
+            assert_same(tensorlift.load("hf://org/model/sub"), tensors)
+            assert {request.headers["authorization"] for request in hub.fetched} == {None}
+        else:
+            with pytest.raises(FileNotFoundError, match="not open to your token"):
+                tensorlift.open("hf://org/model/sub")
 
 
 def test_cached_private_model_needs_no_token(hub, tensors, tmp_path, monkeypatch):

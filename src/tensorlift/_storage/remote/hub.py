@@ -1,22 +1,23 @@
 """A repository on the Hugging Face Hub, at one commit."""
 
 import errno
+import logging
 import os
 import posixpath
 import re
 from functools import partial
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from tensorlift._format.names import SUFFIX
 from tensorlift._os.paths import is_ordinary
 from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.remote.client import needs
-from tensorlift._storage.remote.hub_requests import RefusedError, ask
+from tensorlift._storage.remote.hub_requests import RefusedError, describe, locate
 from tensorlift._storage.remote.source import Address, RemoteSource
 from tensorlift._storage.remote.trees import RemoteTree, WebTree
 from tensorlift._storage.tree import Source
-from tensorlift._text import quoted, without_secrets
+from tensorlift._text import printable, quoted, without_secrets
 from tensorlift.errors import _os_error
 
 _LOCATION = re.compile(
@@ -30,7 +31,6 @@ _SECTIONS = {
     **{it: f"write hf://{it}/org/repo" for it in ("models", "datasets", "spaces")},
 }
 _COMMIT = re.compile("[0-9a-f]{40}")
-_TIMEOUT_SECONDS = 20
 
 
 class HubTree(RemoteTree):
@@ -83,7 +83,7 @@ class HubTree(RemoteTree):
     def open(self, key: str) -> Source:
         if is_ordinary(key) and self._cached(key).is_file():
             return LocalSource.from_path(str(self._cached(key)))
-        if self._files is None and not (self._refusal and self._refusal.passing):
+        if self._files is None and not self._is_only_busy():
             raise self._not_cached(self.name(key))
         return RemoteSource(self.name(key), self._address(key), partial(self._address, key))
 
@@ -103,6 +103,12 @@ class HubTree(RemoteTree):
                 if error.kind == "RevisionNotFoundError" or not snapshot.is_dir():
                     raise error.public(name) from None
                 self._refusal = error
+                if known != revision:
+                    logging.getLogger("tensorlift").warning(
+                        "%s: cannot ask the Hub: %s. Using the cached commit %s, which may not be "
+                        "the latest.",
+                        *map(printable, (name, error.cause, known)),
+                    )
         if not _COMMIT.fullmatch(known):
             raise self._not_cached(name)
         return known
@@ -110,38 +116,35 @@ class HubTree(RemoteTree):
     def _ask_for_commit(self, revision: str, snapshot: Path) -> str:
         cached = snapshot / self.key
         has_weights = cached.is_file() or any(cached.rglob(f"*{SUFFIX}"))
-        options = {"repo_type": self._type, "revision": revision, "timeout": _TIMEOUT_SECONDS}
-        info = ask(
-            lambda: self._hub.HfApi().repo_info(self._repository, **options),
-            patient=not has_weights,
-        )
-        if not _COMMIT.fullmatch(commit := str(info.sha)):
+        info = describe(self._type, self._repository, revision, patient=not has_weights)
+        if not _COMMIT.fullmatch(commit := str(info.get("sha"))):
             raise RefusedError("its answer names no commit")
         # Some mirrors list no files. The usual names are then tried.
-        files = [it.rfilename for it in info.siblings or ()]
+        files = [it["rfilename"] for it in info.get("siblings") or ()]
         weights = next((it for it in files if it.endswith(SUFFIX)), None)
-        if has_weights and weights and commit != snapshot.name and getattr(info, "gated", False):
+        if has_weights and weights and commit != snapshot.name and info.get("gated"):
             # Anyone may list a gated repository, so only a file shows whether it can be read.
-            self._locate(weights, commit, patient=False)
+            try:
+                locate(self._url(weights, commit), patient=False)
+            except RefusedError as error:
+                if error.denied:  # A hiccup is no reason to take a commit that is known to be old.
+                    raise
         self._files = files
         return commit
 
-    def _locate(self, key: str, commit: str, *, patient: bool) -> tuple[str, str]:
-        """A file's URL on the Hub, and the one that its bytes come from."""
+    def _url(self, key: str, commit: str) -> str:
         url = self._hub.hf_hub_url(self._repository, key, repo_type=self._type, revision=commit)
-        # Without this Accept, the Hub describes the file and does not say where it is.
-        request = partial(self._hub.get_hf_file_metadata, url, headers={"Accept": "*/*"})
-        return url, ask(request, patient=patient).location
+        return str(url)
 
     def _address(self, key: str) -> Address:
         try:
-            url, location = self._locate(key, self.commit, patient=True)
+            web = WebTree(*locate(self._url(key, self.commit), patient=True))
         except RefusedError as error:
             raise error.public(self.name(key)) from None
-        token = needs("huggingface_hub.utils", "hub").build_hf_headers().get("authorization")
-        on_the_hub = urlsplit(location)[:2] == urlsplit(url)[:2]
-        web = WebTree(location, {"Authorization": token} if token and on_the_hub else None)
         return web.address(web.key)
+
+    def _is_only_busy(self) -> bool:
+        return bool(self._refusal and self._refusal.status and not self._refusal.denied)
 
     def _not_cached(self, name: str) -> Exception:
         if self._refusal and self._refusal.status:

@@ -1,73 +1,86 @@
-"""Asking the Hugging Face Hub: waiting while it is busy, and wording its refusals."""
+"""Asking the Hugging Face Hub through its own client, and wording its refusals.
+
+The client decides what is tried again, and which servers get the token. A caller that can turn to
+the cache is not `patient`.
+"""
 
 import errno
-import itertools
-import logging
-import re
-import time
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote, urlsplit
 
+from tensorlift._storage.remote.client import needs
 from tensorlift._text import printable
 from tensorlift.errors import TransferError, _os_error
 
-_Result = TypeVar("_Result")
-
-_PASSING = (408, 429, 500, 502, 503, 504)
-_MOST_RETRIES = 6
-_FIRST_PAUSE_SECONDS = 0.25
-_PATIENT_SECONDS = 330  # The Hub counts requests in windows of five minutes.
-_IMPATIENT_SECONDS = 2
-_SILENT_SECONDS = 5
+_TIMEOUT_SECONDS = 20
+# Enough for a hiccup. A 429 is left out, since the client would wait for as long as it names.
+_IMPATIENT = {"max_retries": 2, "base_wait_time": 0.25, "retry_on_status_codes": (500, 502, 503)}
 
 
 class RefusedError(Exception):
     """A request has failed for good. It holds nothing of the client's text, with its signed URL."""
 
-    def __init__(self, kind: str, status: int = 0, wait_seconds: int = 0) -> None:
-        self.kind, self.status, self.wait_seconds = kind, status, wait_seconds
-        self.passing = status in _PASSING
+    def __init__(self, kind: str, status: int = 0) -> None:
+        self.kind, self.status = kind, status
+        self.denied = status in (401, 403, 404)
+        self.cause = f"it answers {status}" if status else kind
+        if status == 429:
+            self.cause += " (too many requests)"
 
     def public(self, name: str) -> Exception:
         if self.kind == "GatedRepoError" or self.status == 403:
             cause = "Access denied. Log in with a token that may read it"
             return _os_error(errno.EACCES, cause, name)
-        if self.status in (401, 404):
+        if self.denied:
             cause = f"Not on the Hub, or private and not open to your token ({self.kind})"
             return _os_error(errno.ENOENT, cause, name)
-        cause = f"it answers {self.status}" if self.status else self.kind
-        if self.status == 429:
-            cause += " (too many requests)"
-        if self.wait_seconds:
-            cause += f". Try again in {self.wait_seconds:,} s"
-        return TransferError(f"{printable(name)}: cannot ask the Hub: {cause}.")
+        return TransferError(f"{printable(name)}: cannot ask the Hub: {self.cause}.")
 
 
-def ask(request: Callable[[], _Result], *, patient: bool) -> _Result:
-    """A caller that can turn to the cache is not patient."""
-    left: float = _PATIENT_SECONDS if patient else _IMPATIENT_SECONDS
-    for retries in itertools.count():
-        try:
-            return request()
-        except Exception as error:
-            response = getattr(error, "response", None)
-            status = getattr(response, "status_code", 0)
-            asked = _seconds_asked(getattr(response, "headers", {})) if status in _PASSING else 0
-            refusal = RefusedError(type(error).__name__, status, asked)
-        pause = max(asked, _FIRST_PAUSE_SECONDS * 2**retries)
-        if not refusal.passing or retries == _MOST_RETRIES or (left := left - pause) < 0:
-            break
-        if pause > _SILENT_SECONDS:
-            logging.getLogger("tensorlift").warning(
-                "The Hub answers %d. Waiting %d s.", status, pause
-            )
-        time.sleep(pause)
-    raise refusal
+def describe(kind: str, repository: str, revision: str, *, patient: bool) -> dict[str, Any]:
+    """What `repo_info` gives. That call tries only once, and loses the token at a redirect."""
+    endpoint, utils = _part("constants").ENDPOINT, _part("utils")
+    url = f"{endpoint}/api/{kind}s/{repository}/revision/{quote(revision, safe='')}"
+    options = {"headers": utils.build_hf_headers(), "timeout": _TIMEOUT_SECONDS}
+    options |= {} if patient else _IMPATIENT
+    with _refusing():
+        answer = utils.http_backoff("GET", url, **options)
+        if answer.history and answer.status_code >= 400 and _gets_the_token(url, str(answer.url)):
+            answer = utils.http_backoff("GET", str(answer.url), **options)
+        utils.hf_raise_for_status(answer)
+        return dict(answer.json())
 
 
-def _seconds_asked(headers: Mapping[str, str]) -> int:
-    """`RateLimit` gives the requests left as r, and the seconds until there are more as t."""
-    found = re.fullmatch("([0-9]{1,9})", headers.get("retry-after", "")) or re.search(
-        r"\br=0\s*;\s*t=([0-9]{1,9})", headers.get("ratelimit", "")
-    )
-    return int(found[1]) if found else 0
+def locate(url: str, *, patient: bool) -> tuple[str, dict[str, str]]:
+    """Where the bytes of a file on the Hub come from, and the headers to ask for them with."""
+    ask = _part("file_download").get_hf_file_metadata
+    # Without this Accept, the Hub describes the file and does not say where it is.
+    options: dict[str, Any] = {"headers": {"Accept": "*/*"}}
+    if "retry_on_errors" in inspect.signature(ask).parameters:  # Older versions always retry.
+        options["retry_on_errors"] = patient
+    with _refusing():
+        location = ask(url, **options).location
+    token = _part("utils").build_hf_headers().get("authorization")
+    return location, {"Authorization": token} if token and _gets_the_token(url, location) else {}
+
+
+def _gets_the_token(url: str, target: str) -> bool:
+    """The client has no public name for its rule. Older versions trust only the server asked."""
+    rule = getattr(_part("utils._http"), "_is_same_or_hub_host", None)
+    return bool(rule(url, target)) if rule else urlsplit(url)[:2] == urlsplit(target)[:2]
+
+
+def _part(name: str) -> Any:
+    return needs(f"huggingface_hub.{name}", "hub")
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        status = getattr(getattr(error, "response", None), "status_code", 0)
+        raise RefusedError(type(error).__name__, status) from None
