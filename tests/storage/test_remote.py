@@ -143,6 +143,8 @@ def test_read_resumes_however_often_it_breaks(web, device, hidden):
         web.proxy.spoil(Cut(150_000), times=1000)
         assert_same(opened.load(device=device), tensors)
     starts = starts_of_ranges(web.proxy)
+    if "last-modified" in hidden:
+        del starts[-2:]  # A sample of the header, and one of the data.
     # The first answer may be lost whole.
     assert starts[-9:] == list(range(starts[0] + 150_000, starts[0] + 1_500_000, 150_000))
     assert len(starts) <= 11
@@ -217,6 +219,35 @@ def test_object_that_changes_is_never_mixed(web, server_checks):
     with tensorlift.open(f"{web.url}/w.safetensors") as opened:
         os.utime(write_file(path, {"w": torch.zeros(900)}), (1, 1))
         web.proxy.spoil("no condition", times=0 if server_checks else 9)
+        with pytest.raises(TransferError, match="changed after it was opened"):
+            opened.load()
+
+
+@pytest.mark.parametrize("requests_before", [1, 5, 39])
+def test_change_is_noticed_on_a_server_that_names_no_version(web, requests_before):
+    def write(value):
+        tensors = {name: torch.full((20, 16 << 10), value) for name in "ab"}
+        write_file(web.root / "w.safetensors", tensors)
+
+    def fault(request):
+        if len(web.proxy.requests) == requests_before + 1:
+            write(2.0)
+
+    write(1.0)
+    web.proxy.hidden_headers = ["etag", "last-modified"]
+    io = IO(threads=1, chunk_bytes=64 << 10)
+    with tensorlift.open(f"{web.url}/w.safetensors", io=io) as opened:
+        web.proxy.requests.clear()
+        web.proxy.fault = fault
+        with pytest.raises(TransferError, match="changed after it was opened"):
+            opened.load()
+
+
+def test_new_header_is_noticed_on_a_server_that_names_no_version(web):
+    write_file(path := web.root / "w.safetensors", {"a": torch.ones(9), "b": torch.zeros(9)})
+    web.proxy.hidden_headers = ["etag", "last-modified"]
+    with tensorlift.open(f"{web.url}/w.safetensors") as opened:
+        write_file(path, {"c": torch.ones(9), "d": torch.zeros(9)})
         with pytest.raises(TransferError, match="changed after it was opened"):
             opened.load()
 

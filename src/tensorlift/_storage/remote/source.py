@@ -13,6 +13,7 @@ from tensorlift._storage.remote.client import (
     changed,
     obstore,
 )
+from tensorlift._storage.remote.samples import Samples
 from tensorlift._storage.tree import Source
 from tensorlift._text import printable
 from tensorlift.errors import TransferError
@@ -42,12 +43,18 @@ class RemoteSource(Source):
         self._version: dict[str, Any] = {}
         self._piece_bytes = _PIECE_BYTES
         self.size, self._start = 0, b""
+        self._samples: Samples | None = None
         try:
             answer = self._get({"range": (0, SNIFF_BYTES)})
         except EmptyRangeError:
             return
         self._version, self.size = answer.meta, answer.meta["size"]
-        self._start = b"".join(self._resuming(answer, 0, min(self.size, SNIFF_BYTES)))
+        # obstore gives the epoch where the server gives no time.
+        if self.may_change and not (
+            answer.meta["e_tag"] or answer.meta["last_modified"].timestamp()
+        ):
+            self._samples = Samples()
+        self._start = b"".join(self._taking(answer, 0, min(self.size, SNIFF_BYTES)))
 
     @property
     def version(self) -> str:
@@ -63,7 +70,13 @@ class RemoteSource(Source):
         """It holds nothing open."""
 
     def check_unchanged(self) -> None:
-        """Every answer has been checked already."""
+        """Where the server names a version, every answer has been checked already."""
+
+        def fetch_again(begin: int, end: int) -> Iterator[bytes]:
+            return self._resuming(self._ask(begin, end), begin, end)
+
+        if self._samples and not self._samples.still_match(fetch_again):
+            raise changed(self.name)
 
     def read(self, offset: int, length: int) -> bytearray:
         content = bytearray(self._start[offset : offset + length])
@@ -73,7 +86,11 @@ class RemoteSource(Source):
         return content
 
     def fetch(self, begin: int, end: int) -> Iterator[bytes]:
-        return self._resuming(self._ask(begin, end), begin, end)
+        return self._taking(self._ask(begin, end), begin, end)
+
+    def _taking(self, answer: Any, begin: int, end: int) -> Iterator[bytes]:
+        pieces = self._resuming(answer, begin, end)
+        return self._samples.watching(begin, pieces) if self._samples else pieces
 
     def _ask(self, begin: int, end: int) -> Any:
         options: dict[str, Any] = {"range": (begin, end)}
