@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -67,6 +68,57 @@ def test_writer_and_background_save(s3, tensors):
     tensorlift.save(tensors, f"{s3.url}/b", checksums=True, wait=False, **SHARDED).result()
     for folder in "ab":
         assert_same(tensorlift.load(f"{s3.url}/{folder}", verify=True), tensors)
+
+
+def numbered(value, names="abc"):
+    return {name: torch.full((4,), value) for name in names}
+
+
+@pytest.mark.parametrize("old", [False, True])
+@pytest.mark.parametrize(
+    ("first", "moment"),
+    [
+        ("abc", ("PUT", "00002-of")),
+        ("abc", ("PUT", "index.json")),
+        ("abc", ("DELETE", "/model.safetensors")),
+        ("a", ("PUT", "/model.safetensors")),
+    ],
+)
+@pytest.mark.parametrize("second_fails", [False, True])
+def test_two_saves_at_once_leave_one_of_them_whole(s3, old, first, moment, second_fails):
+    def save_meanwhile(request):
+        if request.method == moment[0] and moment[1] in request.path:
+            s3.proxy.fault = lambda it: second_fails and "00003-of" in it.path and 400
+            with pytest.raises(tensorlift.TransferError) if second_fails else nullcontext():
+                tensorlift.save(numbered(2), s3.url, max_shard_bytes=1)
+            s3.proxy.fault = lambda it: None
+            ended.append(True)
+
+    if old:
+        tensorlift.save(numbered(0), s3.url, max_shard_bytes=1)
+    s3.proxy.fault, ended = save_meanwhile, []
+    tensorlift.save(numbered(1, first), s3.url, max_shard_bytes=1)
+    assert ended
+    loaded = tensorlift.load(s3.url)
+    assert_same(loaded, numbered(1, first) if loaded["a"][0] == 1 else numbered(2))
+
+
+def test_one_file_leaves_the_index_of_a_save_that_is_about_to_replace_it(s3):
+    index = "model.safetensors.index.json"
+    tensorlift.save(numbered(2), s3.url, max_shard_bytes=1)
+    content = s3.store.get(index).bytes()
+    s3.store.delete(index)
+    s3.proxy.fault = lambda it: it.method == "PUT" and s3.store.put(index, content) and None
+    tensorlift.save(numbered(1), s3.url)
+    s3.store.delete("model.safetensors")  # The other save's last step.
+    assert_same(tensorlift.load(s3.url), numbered(2))
+
+
+def test_server_without_conditional_writes_is_asked_for_one_only_once(s3):
+    s3.proxy.fault = lambda it: "if-none-match" in it.headers and 501
+    tensorlift.save(numbered(1), s3.url, max_shard_bytes=1)
+    assert_same(tensorlift.load(s3.url), numbered(1))
+    assert sum("if-none-match" in it.headers for it in s3.proxy.requests) == 1
 
 
 def test_web_server_takes_no_save():

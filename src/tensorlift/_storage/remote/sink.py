@@ -1,8 +1,9 @@
 """Replacing a checkpoint in a bucket whole or not at all. An object appears only when complete.
 
 One file      Upload it (commit). In a folder, then remove the old index.
-Shards        1. Upload them. Where the live index names one of the usual names, they all get names
-                 of their own, since a bucket cannot rename.
+Shards        1. Upload them. They get the usual names only if the live index names none of those,
+                 and this save is the one to reserve the first. Otherwise they all get names of
+                 their own. So no save writes over a shard of another, finished or running.
               2. Upload the index (commit).
               3. Remove an old single file. That wins over an index, so this is then the commit.
 
@@ -81,7 +82,7 @@ class BucketSink(Sink):
     def begin(self, number: int, idle: Idle = None) -> Upload:
         name, size = self.names[number], self._layouts[number].size
         part_bytes = max(_LEAST_PART_BYTES, -(-size // _MOST_PARTS))
-        if len(self.names) > 1:
+        if len(self.names) > 1 and name not in self._to_remove:
             self._to_remove.append(name)
         options = {
             "chunk_size": part_bytes,
@@ -121,13 +122,20 @@ class BucketSink(Sink):
                 wait([done], ABORT_SECONDS)
 
     def _commit(self, naming: Naming) -> None:
-        obsolete = [it for it in self._old_shards if naming.is_shard(it) and it not in self.names]
         if len(self.names) > 1:
             self._publish_index(naming)
         with contextlib.suppress(TransferError):  # The save stands all the same.
             if len(self.names) == 1:
-                self._remove([naming.index])
-            self._remove(obsolete)
+                self._remove_old_index(naming)
+            old = sorted(filter(naming.is_shard, set(self._old_shards) - set(self.names)))
+            self._remove(old[1:])
+            self._remove(old[:1])  # Until it goes, no other save can take these names.
+
+    def _remove_old_index(self, naming: Naming) -> None:
+        with contextlib.suppress(PermissionError):
+            if self._live_shards(naming) not in ([], self._old_shards):
+                return  # It is that of a later save, which is about to remove this one's file.
+        self._remove([naming.index])
 
     def _publish_index(self, naming: Naming) -> None:
         shards = {name: it.entries for name, it in zip(self.names, self._layouts, strict=True)}
@@ -161,17 +169,25 @@ class BucketSink(Sink):
         if not self._naming:
             return [""]
         names = self._naming.shards(len(self._layouts))
-        # An index that may not be read may name any of them.
-        with contextlib.suppress(PermissionError):
-            with contextlib.suppress(FileNotFoundError, FormatError):
-                self._old_shards = self._tree.files_of_index(self._key_of(self._naming.index))
-            if set(names).isdisjoint(self._old_shards):
-                return names
+        try:
+            self._old_shards = self._live_shards(self._naming)
+            free = set(names).isdisjoint(self._old_shards)
+        except PermissionError:  # An index that may not be read may name any of them.
+            free = False
         if len(names) == 1:
+            return names
+        if free and self._tree.reserve(self._key_of(names[0])):
+            self._to_remove.append(names[0])
             return names
         start = self._naming.single.removesuffix(SUFFIX)
         token = os.urandom(4).hex()
         return [f"{start}-{token}{name.removeprefix(start)}" for name in names]
+
+    def _live_shards(self, naming: Naming) -> list[str]:
+        try:
+            return self._tree.files_of_index(self._key_of(naming.index))
+        except (FileNotFoundError, FormatError):
+            return []
 
     def _key_of(self, name: str) -> str:
         return self._tree.inside(self._key, name) if name else self._key

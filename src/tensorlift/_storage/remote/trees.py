@@ -76,8 +76,9 @@ class RemoteTree(Tree):
 
 
 class StoreTree(RemoteTree):
-    def __init__(self, store: Any, prefix: str) -> None:
-        self.store, self._prefix = store, prefix
+    def __init__(self, store: Any, prefix: str, hasty: Any = None) -> None:
+        """`hasty` is the same store, set to try each request only once."""
+        self.store, self._prefix, self._hasty = store, prefix, hasty or store
 
     def name(self, key: str) -> str:
         return self._prefix + key
@@ -92,6 +93,16 @@ class StoreTree(RemoteTree):
     def folders(self, folder: str) -> list[str]:
         found = self._list_if_allowed(folder)
         return [posixpath.basename(it) for it in found["common_prefixes"]] if found else []
+
+    def reserve(self, key: str) -> bool:
+        """Makes an empty object. False if the key is taken, or if the store cannot tell."""
+        create = partial(obstore().put, self._hasty, key, b"", mode="create")
+        try:
+            # A server that lacks conditional writes answers 501, which obstore would retry.
+            attempt(self.name(key), "save it", create)
+        except (TransferError, NotImplementedError):
+            return False
+        return True
 
     def delete(self, keys: Sequence[str]) -> None:
         """Tries every key, in no order, and then raises the first failure. A key may be absent."""
@@ -205,10 +216,14 @@ def tree_of(location: str, store: Any, saving: bool = False) -> tuple[RemoteTree
     make = obstore().store.from_url
     if _VARIABLES[scheme] == "AWS":  # A checkpoint has few files, and every server takes these.
         make = partial(make, disable_bulk_delete=True)
-    store = attempt(
-        root, "open it", lambda: make(root, client_options=options, retry_config=_RETRIES)
-    )
-    return StoreTree(store, f"{root}/"), key.strip("/")
+
+    def store_with(retries: Mapping[str, Any]) -> Any:
+        return attempt(
+            root, "open it", lambda: make(root, client_options=options, retry_config=retries)
+        )
+
+    hasty = store_with({"max_retries": 0}) if saving else None
+    return StoreTree(store_with(_RETRIES), f"{root}/", hasty), key.strip("/")
 
 
 def _deletes_in_bulk(store: Any) -> bool:
