@@ -22,7 +22,7 @@ jobs:
         with:
           persist-credentials: false
       # pyproject.toml says which wheels to build, and how to test each.
-      - uses: pypa/cibuildwheel@v3.4.1
+      - uses: pypa/cibuildwheel@v4.4.0
         env:
           CIBW_ENVIRONMENT: TENSORLIFT_REQUIRE_NATIVE=1
       - uses: actions/upload-artifact@v7

@@ -31,6 +31,7 @@ from tensorlift.errors import (
     TransferError,
 )
 
+# Other libraries compare this with safetensors' versions. The package has numbers of its own.
 __version__ = "0.8.0"
 
 # `open` is left out, so that `import *` does not hide the built-in.

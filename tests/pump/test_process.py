@@ -26,8 +26,11 @@ def test_import_brings_no_framework_driver_or_thread(model_file, run_python):
     assert run_python(script, model_file).stdout == "False\n"
 
 
-def test_version_is_the_distributions():
-    assert tensorlift.__version__ == importlib.metadata.version("tensorlift")
+def test_the_package_has_its_own_version_beside_that_of_the_safetensors_api(cli, monkeypatch):
+    assert tensorlift.__version__ == importlib.metadata.version("safetensors")
+    monkeypatch.setattr(importlib.metadata, "version", {"tensorlift": "1.2.3"}.get)
+    assert cli("--version").out == "tensorlift 1.2.3\n"
+    assert cli("doctor", "--json").json["version"] == "1.2.3"
 
 
 def test_forked_children_load_on_the_cpu_while_the_parent_pumps(model_file, cuda, run_python):

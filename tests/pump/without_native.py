@@ -117,6 +117,7 @@ def test_command_line(cli, tmp_path):
     found = cli("doctor", "--json").json
     assert not found["native_module"]
     assert any("install a C++17 compiler" in note for note in found["notes"])
+    assert any("--no-binary tensorlift" in note for note in found["notes"])
 
 
 def test_a_gpu_takes_the_portable_ring_with_one_warning(monkeypatch, tmp_path):

@@ -4,11 +4,13 @@ import io
 import signal
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
 from tensorlift._cli import bench, convert, diff, doctor, inspect, run, verify
-from tensorlift._cli.output import FAILURE, cause_of, stop, warn, with_flags
+from tensorlift._cli.output import FAILURE, cause_of, say, stop, warn, with_flags
+from tensorlift._version import package_version
 from tensorlift.errors import SafetensorError
 
 # Help through rich would take a third longer to appear.
@@ -30,8 +32,18 @@ for verb in (
 app.command(context_settings=run.CONTEXT)(run.run)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"tensorlift {package_version()}")
+        raise typer.Exit
+
+
 @app.callback()
-def _tensorlift() -> None:
+def _tensorlift(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
     """Load safetensors checkpoints onto a GPU as fast as the hardware allows."""
 
 

@@ -37,6 +37,6 @@ def without_native_module() -> str:
     remedy = (
         "To get it, install a C++17 compiler and Python's headers. Then set "
         "TENSORLIFT_REQUIRE_NATIVE=1, and install tensorlift again with pip's options "
-        "--force-reinstall --no-deps --no-cache-dir."
+        "--no-binary tensorlift --force-reinstall --no-deps --no-cache-dir."
     )
     return loss if TURNED_OFF else f"{loss} {remedy}"

@@ -58,6 +58,7 @@ def doctor(
 
 
 def _rows(found: "Diagnosis") -> Iterator[tuple[str, str]]:
+    yield "tensorlift", found.version
     yield "Machine", f"{found.cpus} usable CPUs, {size(found.available_memory_bytes)} free"
     yield "Pump", "native" if found.native_module else "portable, in Python"
     yield "torch", found.torch or "not installed"

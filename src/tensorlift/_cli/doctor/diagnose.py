@@ -20,6 +20,7 @@ from tensorlift._pump.native import gpu_problem, pinning_problem
 from tensorlift._pump.settings import pump_enabled
 from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.tree import Shard
+from tensorlift._version import package_version
 
 # Below this, a load's fixed costs outweigh any rate.
 _SMALL_BYTES = 64 << 20
@@ -52,6 +53,7 @@ class Diagnosis:
     least_seconds: float | None = None
     notes: list[str] = field(default_factory=list)
     native_module: bool = NATIVE_PROBLEM is None
+    version: str = field(default_factory=package_version)
 
 
 def diagnose(stored: RawCheckpoint | None) -> Diagnosis:

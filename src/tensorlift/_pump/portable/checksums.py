@@ -2,7 +2,7 @@
 
 import functools
 
-from crc32c import crc32c
+from fastcrc.crc32 import iscsi as crc32c  # iSCSI's sum is CRC32C.
 
 __all__ = ["crc32c", "crc32c_share"]
 
