@@ -18,6 +18,11 @@ Window::Window(const File& file, std::uint64_t offset, std::uint64_t bytes)
 }
 
 void Window::pin(Gpu& gpu) {
+    // Unlocked pages vanish when their file is cut short, and the GPU would fault on them.
+    if (gpu.shares_host_page_tables()) {
+        throw Failure{Failure::Kind::driver,
+                      "this GPU shares the host's page tables, so its driver locks no pages"};
+    }
     Gpu::Scope scope(gpu);
     TENSORLIFT_CUDA(cuMemHostRegister_v2, pages_.begin(), pages_.size(),
                     cuda::host_register_read_only);

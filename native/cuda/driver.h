@@ -21,12 +21,14 @@ constexpr unsigned host_alloc_device_map = 2;
 constexpr unsigned host_register_portable = 1;
 constexpr unsigned host_register_read_only = 8;
 constexpr int capture_mode_relaxed = 2;
+constexpr int pageable_memory_access_uses_host_page_tables = 100;
 
 // Exported names, not cuda.h's macros: a name with its suffix has one signature for good.
 #define TENSORLIFT_DRIVER_SYMBOLS(X)                                                         \
     X(cuInit, (unsigned))                                                                    \
     X(cuGetErrorName, (Result, const char**))                                                \
     X(cuDeviceGet, (int*, int))                                                              \
+    X(cuDeviceGetAttribute, (int*, int, int))                                                \
     X(cuDevicePrimaryCtxRetain, (Context*, int))                                             \
     X(cuCtxPushCurrent_v2, (Context))                                                        \
     X(cuCtxPopCurrent_v2, (Context*))                                                        \

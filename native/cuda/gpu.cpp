@@ -28,9 +28,8 @@ Gpu& Gpu::get(int ordinal) {
 }
 
 Gpu::Gpu(int ordinal) {
-    int device = 0;
-    TENSORLIFT_CUDA(cuDeviceGet, &device, ordinal);
-    TENSORLIFT_CUDA(cuDevicePrimaryCtxRetain, &context_, device);
+    TENSORLIFT_CUDA(cuDeviceGet, &device_, ordinal);
+    TENSORLIFT_CUDA(cuDevicePrimaryCtxRetain, &context_, device_);
     Scope scope(*this);
     for (cuda::Stream& stream : streams_) {
         TENSORLIFT_CUDA(cuStreamCreate, &stream, cuda::stream_non_blocking);
@@ -38,6 +37,13 @@ Gpu::Gpu(int ordinal) {
 }
 
 cuda::Stream Gpu::next_stream() { return streams_[turn_++ % streams_.size()]; }
+
+bool Gpu::shares_host_page_tables() const {
+    int shares = 0;
+    TENSORLIFT_CUDA(cuDeviceGetAttribute, &shares,
+                    cuda::pageable_memory_access_uses_host_page_tables, device_);
+    return shares != 0;
+}
 
 Gpu::Scope::Scope(const Gpu& gpu) {
     TENSORLIFT_CUDA(cuCtxPushCurrent_v2, gpu.context_);

@@ -27,9 +27,13 @@ public:
 
     cuda::Stream next_stream();
 
+    // On such a GPU, as in Grace Hopper, registering memory fills its pages and locks none.
+    bool shares_host_page_tables() const;
+
 private:
     explicit Gpu(int ordinal);
 
+    int device_ = 0;
     cuda::Context context_ = nullptr;
     std::array<cuda::Stream, 2> streams_{};  // The second hides the gap between two copies.
     std::atomic<unsigned> turn_{0};

@@ -73,6 +73,7 @@ struct State {
     std::string violation;
     int copy_delay = 50;
     int inline_copies = 0;
+    std::map<int, int> attributes;
     Address arena = 0;
 };
 
@@ -231,6 +232,12 @@ int cuDeviceGet(int* device, int ordinal) {
     ENTER(false);
     *device = ordinal;
     return ordinal < 2 ? 0 : invalid_device;
+}
+
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+    ENTER(false);
+    *value = state.attributes[attribute];
+    return device < 2 ? 0 : invalid_device;
 }
 
 int cuDevicePrimaryCtxRetain(Device** context, int device) {
@@ -514,10 +521,16 @@ void fake_set_inline_copies(int count) {
     state.inline_copies = count;
 }
 
+void fake_set_attribute(int attribute, int value) {
+    Lock lock(state.mutex);
+    state.attributes[attribute] = value;
+}
+
 void fake_reset() {
     Lock lock(state.mutex);
     for (Stream* stream : state.streams) stream->abandoned = stream->finished < stream->queued;
     state.faults.clear();
+    state.attributes.clear();
     state.violation.clear();
     state.copy_delay = 50;
     state.inline_copies = 0;

@@ -19,6 +19,8 @@ void fake_fail(const char* symbol, int skip, int times, int code);
 void fake_set_copy_delay(int microseconds);
 // So many more copies run inside their call. To the pump, that is a slow reader and an idle link.
 void fake_set_inline_copies(int count);
+// For every device, by its number in cuda.h.
+void fake_set_attribute(int attribute, int value);
 void fake_reset();
 
 // A symbol's calls, or one of: copied_bytes, unpinned_bytes, pinned_bytes, live_bytes,

@@ -22,6 +22,7 @@ from tensorlift._pump import take_peak_pinned_bytes
 DIRECT = IO(direct=True)
 PIN = "cuMemHostRegister_v2 read-only"
 MIB = 1 << 20
+USES_HOST_PAGE_TABLES = 100
 
 
 def cached(location):
@@ -87,6 +88,17 @@ def test_small_neighbours_share_a_window_that_is_unpinned_on_return(tmp_path, fa
     # A few may lie alone at the end of an allocation, and then take the ring.
     assert direct_bytes == fake_gpu.count("window_copied_bytes") >= 112 * 16384
     assert (fake_gpu.count(PIN), fake_gpu.count("window_bytes")) == (1, 0)
+
+
+@pytest.mark.parametrize("io", [None, DIRECT])
+def test_gpu_that_shares_the_hosts_page_tables_takes_the_ring(
+    large_file, large, fake_gpu, alone, io
+):
+    fake_gpu.driver.fake_set_attribute(USES_HOST_PAGE_TABLES, 1)
+    loaded, direct_bytes = load(large_file, io=io)
+    assert_same(loaded, large)
+    assert (direct_bytes, fake_gpu.count(PIN), fake_gpu.count("unpinned_bytes")) == (0, 0, 0)
+    assert mappings_of(large_file) == 0
 
 
 def test_rows_casts_and_existing_tensors_take_it_and_columns_do_not(large_file, large, cuda):
@@ -268,6 +280,8 @@ def test_doctor_says_why_the_route_is_not_taken(large_file, fake_gpu, cli, monke
         "cannot be pinned (cuMemHostRegister_v2 gave CUDA_ERROR_OUT"
         in cli("doctor", cached(large_file)).out
     )
+    fake_gpu.driver.fake_set_attribute(USES_HOST_PAGE_TABLES, 1)
+    assert "shares the host's page tables" in cli("doctor", cached(large_file)).out
     monkeypatch.setenv("TENSORLIFT_DIRECT", "0")
     assert "not taken, since TENSORLIFT_DIRECT=0" in cli("doctor", cached(large_file)).out
 
