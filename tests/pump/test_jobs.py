@@ -1,163 +1,74 @@
-"""What every `Job` promises. A new one joins by a line in `KINDS`."""
+"""What every `Job` promises."""
 
 import errno
 import gc
 import os
-import random
 import threading
 import weakref
-from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import pytest
-import torch
-from crc32c import crc32c
+from fastcrc.crc32 import iscsi as crc32c
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.fake_gpu import hide_driver
+from support import jobs
 from support.files import open_descriptors
+from support.jobs import (
+    CONTENT,
+    each_of,
+    every_job,
+    every_writer,
+    in_memory,
+    landed,
+    on_disk,
+    reading,
+    run,
+    with_a_server,
+    with_local_files,
+    writing,
+)
 
-from tensorlift import IO, TransferError
-from tensorlift._frameworks import open_device
-from tensorlift._pump import Access, CopyTable, File, InlineJob, NativeJob, _native, open_pump_job
+from tensorlift import TransferError
+from tensorlift._pump import _native
 from tensorlift._pump.portable import checksums
 from tensorlift._pump.portable import job as portable_job
-from tensorlift._pump.portable.file import Handle
-from tensorlift._pump.portable.job import PortableJob
-from tensorlift._pump.ring import RingJob
-from tensorlift._pump.settings import Settings
-from tensorlift._storage.remote.job import RemoteJob
 
-SETTINGS = Settings(threads=3, chunk_bytes=64 << 10, slots=4, cpus=())
-CONTENT = random.Random(0).randbytes(6 << 20)
+kind, path = jobs.kind, jobs.path
 
 
-class Kind(NamedTuple):
-    open: Callable
-    handle: type
-    writes: bool = False
-    device: str = "cpu"
-    by_ring: bool = False
+ROWS = [(5, 3_000_001), (3_000_006, 0), (9, 1), (len(CONTENT) - 70_000, 70_000)]
+ROWS += [(4_000_000 + 11 * number, 11) for number in range(3000)]  # More than one call takes.
+EXPECTED = [CONTENT[offset : offset + nbytes] for offset, nbytes in ROWS]
 
 
-def ring_job(sums):
-    return open_pump_job(SETTINGS, sums, by_framework=True)
-
-
-def remote_job(sums):
-    return RemoteJob(SETTINGS, sums, IO())
-
-
-def ring_of_portable_jobs(sums):
-    return RingJob(SETTINGS, sums, lambda: PortableJob(SETTINGS, sums))
-
-
-KINDS = {
-    "native": Kind(partial(NativeJob, SETTINGS), _native.File, True),
-    "native-gpu": Kind(partial(NativeJob, SETTINGS), _native.File, True, "cuda"),
-    "portable": Kind(partial(PortableJob, SETTINGS), Handle, True),
-    "ring": Kind(ring_job, _native.File, True, "cuda", by_ring=True),
-    "ring-portable": Kind(ring_of_portable_jobs, Handle, True, "cuda", by_ring=True),
-    "ring-host": Kind(ring_job, _native.File, True),
-    "inline": Kind(InlineJob, _native.File),
-    "inline-portable": Kind(InlineJob, Handle),
-    "remote": Kind(remote_job, _native.File),
-    "remote-ring": Kind(remote_job, _native.File, False, "cuda", by_ring=True),
-}
-
-
-def each_of(names):
-    on_gpu = [pytest.mark.gpu] if torch.cuda.is_available() else []
-    cases = [pytest.param(it, marks=on_gpu if KINDS[it].device == "cuda" else []) for it in names]
-    return pytest.mark.parametrize("kind", cases, indirect=True)
-
-
-every_job = each_of(KINDS)
-every_writer = each_of([name for name, kind in KINDS.items() if kind.writes])
-
-
-@pytest.fixture
-def kind(request, monkeypatch):
-    kind = KINDS[request.param]
-    if kind.device == "cuda" and not torch.cuda.is_available():
-        request.getfixturevalue("fake_gpu")
-    if kind.by_ring:
-        hide_driver(monkeypatch.setattr)
-    return kind
-
-
-@pytest.fixture
-def path(tmp_path):
-    (tmp_path / "data").write_bytes(CONTENT)
-    return tmp_path / "data"
-
-
-def on_disk(kind, path, flags=os.O_RDONLY):
-    return closing(File("data", kind.handle.adopt(os.open(path, flags), len(CONTENT))))
-
-
-def in_memory(kind, content, begin=0):
-    return closing(File("data", kind.handle.in_memory(content, begin)))
-
-
-def memory_of(kind, content):
-    array = np.frombuffer(content, np.uint8).copy()
-    if kind.device == "cpu":
-        return array, array.ctypes.data
-    values = torch.from_numpy(array)
-    tensor = open_device("torch", kind.device).empty_like(values).copy_(values)
-    return tensor, tensor.data_ptr()
-
-
-def table_for(kind, verb, file, access):
-    return CopyTable(verb, file, access, open_device("torch", kind.device).gpu_stream())
-
-
-def reading(kind, file, *rows):
-    """Each row is an offset, a length, and perhaps a pattern. Its memory has guard bytes."""
-    table = table_for(kind, "load", file, Access.READ)
-    for number, (offset, nbytes, *pattern) in enumerate(rows):
-        (owner, address), name = memory_of(kind, b"\7" * (nbytes + 6)), f"t{number}"
-        table.add(
-            offset, nbytes, address, len(owner), *pattern, owner=owner, start=3, tensor_name=name
-        )
-    return table
-
-
-def writing(kind, file, *rows):
-    table = table_for(kind, "save", file, Access.WRITE)
-    for offset, nbytes in rows:
-        owner, address = memory_of(kind, CONTENT[offset : offset + nbytes])
-        table.add(offset, nbytes, address, nbytes, owner=owner, tensor_name="w")
-    return table
-
-
-def landed(table):
-    contents = [torch.as_tensor(row.owner).cpu().numpy().tobytes() for row in table.rows]
-    assert all(it[:3] + it[-3:] == b"\7" * 6 for it in contents)
-    return [it[3:-3] for it in contents]
-
-
-def run(kind, table):
-    with closing(kind.open(True)) as job:
-        job.submit(table)
-        job.wait()
-        return job.checksums(0)
-
-
-@every_job
+@with_local_files
 @pytest.mark.parametrize("place", ["disk", "memory"])
 def test_rows_of_any_size_and_order_land_and_are_summed(kind, path, place):
-    rows = [(5, 3_000_001), (3_000_006, 0), (9, 1), (len(CONTENT) - 70_000, 70_000)]
-    rows += [(4_000_000 + 11 * number, 11) for number in range(3000)]  # More than one call takes.
     with on_disk(kind, path) if place == "disk" else in_memory(kind, CONTENT[5:], 5) as file:
-        sums = run(kind, table := reading(kind, file, *rows))
-    expected = [CONTENT[offset : offset + nbytes] for offset, nbytes in rows]
-    assert landed(table) == expected
-    assert sums == list(map(crc32c, expected))
+        sums = run(kind, table := reading(kind, file, *ROWS))
+    assert (landed(table), sums) == (EXPECTED, list(map(crc32c, EXPECTED)))
+
+
+@with_a_server
+@pytest.mark.parametrize("summing", [True, False])
+def test_rows_of_any_size_and_order_come_from_a_server(kind, path, summing):
+    with on_disk(kind, path) as file:
+        sums = run(kind, table := reading(kind, file, *ROWS), summing)
+    assert landed(table) == EXPECTED
+    assert sums == (list(map(crc32c, EXPECTED)) if summing else None)
+    assert kind.web.proxy.fetched >= sum(map(len, EXPECTED))
+
+
+@with_a_server
+@pytest.mark.parametrize("summing", [True, False])
+def test_a_servers_failure_is_named_and_later_calls_raise_it_too(kind, path, summing):
+    with on_disk(kind, path) as file, closing(kind.open(summing)) as job:
+        os.truncate(path, 1000)
+        for _ in range(2):
+            job.submit(reading(kind, file, (0, 3_000_000)))
+            with pytest.raises(TransferError, match="/data: it changed after it was opened"):
+                job.wait()
 
 
 @st.composite
@@ -242,7 +153,7 @@ def test_nothing_lands_after_close(kind, path):
     assert all((row.owner == 7).all() for row in table.rows)
 
 
-@every_job
+@with_local_files
 def test_a_file_cut_short_is_named_with_its_tensor_and_then_closes(kind, path):
     before = open_descriptors()
     with on_disk(kind, path) as file:
@@ -252,7 +163,7 @@ def test_a_file_cut_short_is_named_with_its_tensor_and_then_closes(kind, path):
     assert open_descriptors() == before
 
 
-@every_job
+@with_local_files
 def test_calls_that_come_after_a_failure_raise_public_errors_and_keep_no_file(kind, path):
     """A table can fail at any moment, and so before a caller has heard of it."""
     before = open_descriptors()
@@ -270,7 +181,7 @@ def test_calls_that_come_after_a_failure_raise_public_errors_and_keep_no_file(ki
     assert open_descriptors() == before
 
 
-@every_job
+@with_local_files
 def test_a_failed_read_keeps_its_errno(kind, path):
     refusal = pytest.raises(OSError, match=r"loading tensor 't0' \(read\)")
     with on_disk(kind, path, os.O_WRONLY) as file, refusal as raised:
@@ -278,7 +189,7 @@ def test_a_failed_read_keeps_its_errno(kind, path):
     assert (raised.value.errno, raised.value.filename) == (errno.EBADF, "data")
 
 
-@every_job
+@with_local_files
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
