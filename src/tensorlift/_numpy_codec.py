@@ -1,6 +1,5 @@
 """The host calls of the native codec, in NumPy. docs/packing.md lays out a frame."""
 
-import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorlift._os.interrupts import see_through, try_to_start
 from tensorlift._pump.failures import misuse
 from tensorlift._pump.portable.memory import view_at
 
@@ -208,20 +208,25 @@ def _side_by_side(tasks: Sequence[Callable[[], _Result]], threads: int) -> list[
         except BaseException as error:
             errors.append(error)
 
-    helpers = []
+    def help_holding(lock: threading.Lock) -> None:
+        with lock:
+            work()
+
+    def stop() -> None:
+        for _ in numbers:  # A helper that starts late finds no task.
+            pass
+        for lock in locks:
+            with lock:
+                pass
+
+    locks = [threading.Lock() for _ in range(min(threads, _MOST_THREADS, len(tasks) // 2) - 1)]
     try:
-        with contextlib.suppress(RuntimeError):  # The threads that did start do it all.
-            for _ in range(min(threads, _MOST_THREADS, len(tasks) // 2) - 1):
-                helpers.append(threading.Thread(target=work, name="tensorlift codec", daemon=True))
-                helpers[-1].start()
+        for lock in locks:  # The threads that do start do it all.
+            name = "tensorlift codec"
+            try_to_start(threading.Thread(target=help_holding, args=[lock], name=name, daemon=True))
         work()
     finally:
-        for helper in helpers:
-            while helper.is_alive():
-                try:
-                    helper.join()
-                except KeyboardInterrupt as interrupt:  # The helper still uses the caller's memory.
-                    errors.append(interrupt)
-    if errors:
-        raise errors[0]
+        see_through(stop)
+    if errors:  # Ctrl-C comes before the failure of a task.
+        raise min(errors, key=lambda error: isinstance(error, Exception))
     return [results[number] for number in range(len(tasks))]

@@ -30,7 +30,8 @@ from tensorlift._pump.table import CopyTable, Pattern, Verb
 _WAIT_MICROSECONDS = 50_000
 _HOST = DriverStream(-1)
 
-_callers: weakref.WeakKeyDictionary["NativeJob", threading.Thread] = weakref.WeakKeyDictionary()
+# A WeakKeyDictionary's callback is written in Python, and would swallow a Ctrl-C during it.
+_callers: dict[weakref.ref["NativeJob"], threading.Thread] = {}
 _problems_warned_of: set[str] = set()
 
 
@@ -119,7 +120,7 @@ class NativeJob:
             raise self._error(failure) from None
 
     def submit(self, table: CopyTable) -> None:
-        _callers[self] = threading.current_thread()
+        _callers[weakref.ref(self, _callers.pop)] = threading.current_thread()
         rows = table.rows
         numbers = [
             number
@@ -160,6 +161,9 @@ class NativeJob:
                     report(self._native.finished_bytes())
         except Failure as failure:
             raise self._error(failure) from None
+        except BaseException:
+            self._native.close()  # A second Ctrl-C can keep the caller from reaching `close`.
+            raise
         while self._complete < count:
             del self._pending[self._complete]
             self._complete += 1
@@ -232,9 +236,9 @@ def extend_checksum(before: int, part: int, part_bytes: int) -> int:
 
 def _stop_for_exit() -> None:
     """Ends all copies while their tensors and the driver exist. A waiting daemon thread exits."""
-    callers = [_callers.get(job) for reference in _callers.keyrefs() if (job := reference())]
+    callers = list(_callers.copy().values())
     _native.stop_for_exit()
-    join_daemons(filter(None, callers))
+    join_daemons(callers)
 
 
 if NATIVE_PROBLEM is None:

@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
+from tensorlift._os.signals import intercepting
 from tensorlift._pump.backend import crc32c_share
 from tensorlift._pump.compiled import Failure
 from tensorlift._pump.failures import error_in_table
@@ -59,6 +60,16 @@ class RingJob(ThreadedJob[RingChunk]):
                 used += piece.nbytes
         if pieces:
             yield RingChunk(pieces, used, may_start)
+
+    def _run_on_caller(self) -> None:
+        """Raised between two steps, Ctrl-C could lose a slot with its copy still under way."""
+
+        def fail_at_next_check(interrupt: BaseException) -> bool:
+            self._error = interrupt
+            return True
+
+        with intercepting(fail_at_next_check):
+            self._run_or_fail()
 
     def _run(self) -> None:
         with closing(_Pipeline(self._open_host(), self._summing, self._check_going)) as pipeline:

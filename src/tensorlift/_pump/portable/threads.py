@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
+from tensorlift._os.interrupts import Bell, see_through, try_to_start
 from tensorlift._os.machine import undo_binding
 from tensorlift._progress import Reporter
 from tensorlift._pump.compiled import Failure
@@ -22,12 +23,12 @@ from tensorlift._pump.settings import Settings
 from tensorlift._pump.table import CopyTable
 
 _THREAD_NAME = "tensorlift pump"
-_WAIT_SECONDS = 0.05
 _IDLE_SECONDS = 0.05  # A thread outlasts the gaps between tables, since a new one is slow to start.
 # Up to this size, a job is over before another thread would have started.
 SMALL_JOB_BYTES = 1 << 20
 
-_jobs: weakref.WeakSet["ThreadedJob[Any]"] = weakref.WeakSet()
+# Not a WeakSet: its callback is written in Python, and would swallow a Ctrl-C that came during it.
+_jobs: set[weakref.ref["ThreadedJob[Any]"]] = set()
 
 
 class Work(Protocol):
@@ -66,13 +67,13 @@ class ThreadedJob(ABC, Generic[_Chunk]):
         self._process, self._caller = os.getpid(), threading.current_thread()
         self._batches: list[_Batch[_Chunk]] = []
         self._queue: deque[_Batch[_Chunk]] = deque()  # Those with chunks that nobody has taken.
-        lock = threading.RLock()
-        self._changed, self._queued = threading.Condition(lock), threading.Condition(lock)
+        self._lock, self._changed = threading.RLock(), Bell()
+        self._queued = threading.Condition(self._lock)  # Only the job's own threads wait on it.
         self._threads: set[threading.Thread] = set()
         self._complete = self._waiting_chunks = self._waiting_bytes = self._done_bytes = 0
         self._error: BaseException | None = None
         self._closed = False
-        _jobs.add(self)
+        _jobs.add(weakref.ref(self, _jobs.discard))
 
     def submit(self, table: CopyTable) -> None:
         self._check_usable()
@@ -81,7 +82,7 @@ class ThreadedJob(ABC, Generic[_Chunk]):
         except Failure as failure:
             raise error_in_table(failure, table) from None
         batch = _Batch(table, chunks, len(chunks), [0] * len(table.rows) if self._summing else [])
-        with self._changed:
+        with self._lock:
             self._caller = threading.current_thread()
             self._batches.append(batch)
             if self._error:
@@ -94,28 +95,23 @@ class ThreadedJob(ABC, Generic[_Chunk]):
 
     def start(self) -> None:
         self._check_usable()
-        # Where the system has no more threads, or Python is exiting, `wait` does the work.
-        with self._changed, contextlib.suppress(RuntimeError):
+        with self._lock:
             while len(self._threads) < min(self._most_threads, self._waiting_chunks):
                 thread = threading.Thread(target=self._work, name=_THREAD_NAME, daemon=True)
-                thread.start()
+                if not try_to_start(thread):
+                    return  # With no thread at all, `wait` does the work.
                 self._threads.add(thread)
 
     def wait(self, count: int | None = None, report: Reporter = None) -> None:
         self._check_usable()
-        count = len(self._batches) if count is None else count
-        self._start_unless_small()
-        while True:
-            with self._changed:
-                if self._threads and not self._advance(count):
-                    self._changed.wait(_WAIT_SECONDS)
-                done, alone = self._advance(count), not self._threads
-            if report:
-                report(self._done_bytes)
-            if done:
-                return
-            if alone:
-                self._run_or_fail()
+        try:
+            self._start_unless_small()
+            self._wait(len(self._batches) if count is None else count, report)
+        except BaseException as error:
+            # Here as well as in `close`, which a second Ctrl-C can keep the caller from reaching.
+            self._error = self._error or error
+            see_through(self._stop)
+            raise
 
     def checksums(self, number: int) -> list[int]:
         return self._batches[number].checksums
@@ -124,8 +120,9 @@ class ThreadedJob(ABC, Generic[_Chunk]):
         self._closed = True
         if self._process != os.getpid():
             return  # A forked child has none of the threads.
-        with self._changed:
-            self._stop()
+        try:
+            see_through(self._stop)
+        finally:
             for batch in self._batches:
                 batch.table = None
             self._error = None
@@ -138,8 +135,24 @@ class ThreadedJob(ABC, Generic[_Chunk]):
     def _run(self) -> None:
         """Takes chunks and finishes them, until there are none. It raises public errors."""
 
+    def _wait(self, count: int, report: Reporter) -> None:
+        while True:
+            if self._threads and not self._advance(count):
+                self._changed.wait()
+            alone = not self._threads
+            done = self._advance(count)
+            if report:
+                report(self._done_bytes)
+            if done:
+                return
+            if alone:
+                self._run_on_caller()
+
+    def _run_on_caller(self) -> None:
+        self._run_or_fail()
+
     def _take(self) -> Taken[_Chunk] | None:
-        with self._changed:
+        with self._lock:
             if not self._queue:
                 return None
             batch = self._queue[0]
@@ -158,13 +171,13 @@ class ThreadedJob(ABC, Generic[_Chunk]):
         chunk, batch = taken.chunk, taken.batch
         # `wait` may return before this thread runs again, and the tensors must be free by then.
         del taken.table
-        with self._changed:
+        with self._lock:
             for piece, share in zip(chunk.pieces, shares, strict=False):
                 batch.checksums[piece.row] ^= share
             self._done_bytes += chunk.nbytes
             batch.unfinished -= 1
             if not batch.unfinished:
-                self._changed.notify_all()
+                self._changed.ring()
 
     def _start_unless_small(self) -> None:
         if self._waiting_chunks > 1 and self._waiting_bytes > SMALL_JOB_BYTES:
@@ -172,14 +185,15 @@ class ThreadedJob(ABC, Generic[_Chunk]):
 
     def _advance(self, count: int) -> bool:
         """Whether the first so many tables are complete."""
-        self._check_going()
-        while self._complete < count and not (batch := self._batches[self._complete]).unfinished:
-            batch.table = None
-            self._complete += 1
-        return self._complete >= count
+        with self._lock:
+            self._check_going()
+            while self._complete < count and not self._batches[self._complete].unfinished:
+                self._batches[self._complete].table = None
+                self._complete += 1
+            return self._complete >= count
 
     def _work(self) -> None:
-        with self._changed:
+        with self._lock:
             if threading.current_thread() not in self._threads:
                 return  # Ctrl-C came as it started, so nobody would wait for it.
         if self._settings.cpus:
@@ -187,12 +201,12 @@ class ThreadedJob(ABC, Generic[_Chunk]):
                 undo_binding()
         while True:
             self._run_or_fail()
-            with self._changed:
+            with self._lock:
                 if not (self._queue or self._closed or self._error):
                     self._queued.wait(_IDLE_SECONDS)
                 if not self._queue:
                     self._threads.remove(threading.current_thread())
-                    self._changed.notify_all()
+                    self._changed.ring()
                     return
 
     def _run_or_fail(self) -> None:
@@ -202,18 +216,20 @@ class ThreadedJob(ABC, Generic[_Chunk]):
             # A traceback keeps its frames' variables, and with them tensors and open files.
             for each in filter(None, (error, error.__context__)):
                 traceback.clear_frames(each.__traceback__)
-            with self._changed:
+            with self._lock:
                 self._error = self._error or error
                 self._drop_waiting()
-                self._changed.notify_all()
+                self._changed.ring()
 
     def _stop(self) -> None:
-        self._drop_waiting()
+        with self._lock:
+            self._drop_waiting()
         # The garbage collector may close a forgotten job on any job's thread, for which this one's
         # may be waiting. A chunk that has been taken keeps its table, and so its memory.
         current = threading.current_thread()
         if current is self._caller or current.name != _THREAD_NAME:
-            self._changed.wait_for(lambda: not self._threads)
+            while self._threads:
+                self._changed.wait()
 
     def _drop_waiting(self) -> None:
         while self._queue:
@@ -236,12 +252,11 @@ class ThreadedJob(ABC, Generic[_Chunk]):
 @atexit.register
 def _stop_for_exit() -> None:
     """Ends all copies while their tensors exist. A daemon thread that waits for one exits."""
-    jobs = [it for it in list(_jobs) if it._process == os.getpid() and not it._closed]
+    alive = [job for reference in list(_jobs) if (job := reference())]
+    jobs = [it for it in alive if it._process == os.getpid() and not it._closed]
     for job in jobs:
-        with job._changed:
-            job._error = SystemExit()
-            job._changed.notify_all()
+        job._error = SystemExit()
+        job._changed.ring()
     for job in jobs:
-        with job._changed:
-            job._stop()
+        see_through(job._stop)
     join_daemons(job._caller for job in jobs)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensorlift._os import memory
+from tensorlift._os.interrupts import Bell, see_through
 from tensorlift._plan.fetches import Segment, plan_fetches
 from tensorlift._progress import Reporter
 from tensorlift._pump import (
@@ -31,7 +32,6 @@ _LEAST_REQUEST_BYTES = 2 << 20
 _BUFFERED_REQUEST_BYTES = 8 << 20  # Each thread has one such buffer.
 _STRAIGHT_REQUEST_BYTES = 32 << 20
 _REQUESTS_PER_BATCH = 8
-_WAIT_SECONDS = 0.05
 
 
 class _ClosedError(Exception):
@@ -53,7 +53,7 @@ class RemoteJob:
         self._requests = Requests(io.threads or _THREADS)
         self._buffers: list[mmap.mmap] = []
         self._batches: list[_Batch] = []
-        self._changed = threading.Condition()
+        self._lock, self._changed = threading.RLock(), Bell()
         self._complete = self._writers = self._done_bytes = 0
         self._failure: BaseException | None = None
         self._closed = False
@@ -72,32 +72,46 @@ class RemoteJob:
         """Requests start when they are submitted."""
 
     def wait(self, count: int | None = None, report: Reporter = None) -> None:
-        wanted = len(self._batches) if count is None else count
-        while self._complete < wanted:
-            with self._changed:
-                if self._batches[self._complete].unfinished and not self._failure:
-                    self._changed.wait(_WAIT_SECONDS)
-                if self._failure:
-                    raise self._failure
-                if not (batch := self._batches[self._complete]).unfinished:
-                    batch.table = None
-                    self._complete += 1
-            if report:
-                report(self._done_bytes)
+        try:
+            self._wait(len(self._batches) if count is None else count, report)
+        except BaseException as error:
+            # Here as well as in `close`, which a second Ctrl-C can keep the caller from reaching.
+            self._failure = self._failure or error
+            see_through(self._stop)
+            raise
 
     def checksums(self, number: int) -> list[int]:
         return self._batches[number].checksums
 
     def close(self) -> None:
+        try:
+            see_through(self._stop)
+        finally:
+            for batch in self._batches:
+                batch.table = None
+            self._failure = None
+            self._buffers.clear()
+
+    def _wait(self, count: int, report: Reporter) -> None:
+        while self._complete < count:
+            batch = self._batches[self._complete]
+            if batch.unfinished and not self._failure:
+                self._changed.wait()
+            if self._failure:
+                raise self._failure
+            if not batch.unfinished:
+                batch.table = None
+                self._complete += 1
+            if report:
+                report(self._done_bytes)
+
+    def _stop(self) -> None:
         """Requests that are still running are abandoned, and write nothing more."""
-        with self._changed:
+        with self._lock:
             self._closed = True
-            self._requests.drop_waiting()
-            self._changed.wait_for(lambda: not self._writers)
-        for batch in self._batches:
-            batch.table = None
-        self._failure = None
-        self._buffers.clear()
+        self._requests.drop_waiting()
+        while self._writers:
+            self._changed.wait()
 
     def _tasks_for(self, batch: _Batch, table: CopyTable) -> list[Callable[[], None]]:
         if not isinstance(table.file, RemoteSource):  # A checkpoint may have local files too.
@@ -116,30 +130,31 @@ class RemoteJob:
             task()
         except BaseException as error:
             self._requests.drop_waiting()
-            with self._changed:
+            with self._lock:
                 # After a close nobody asks, and its traceback would keep the tensors alive.
-                self._failure = None if self._closed else self._failure or error
-                self._changed.notify_all()
+                if not self._closed:
+                    self._failure = self._failure or error
+                self._changed.ring()
         else:
-            with self._changed:
+            with self._lock:
                 batch.unfinished -= 1
-                self._changed.notify_all()
+                self._changed.ring()
 
     @contextmanager
     def _writing(self, batch: _Batch, nbytes: int) -> Iterator[CopyTable]:
         """Only inside this may a thread hold the table: an abandoned request must not keep it."""
-        with self._changed:
+        with self._lock:
             if self._closed or batch.table is None:
                 raise _ClosedError
             self._writers += 1
         try:
             yield batch.table
         finally:
-            with self._changed:
+            with self._lock:
                 self._writers -= 1
                 self._done_bytes += nbytes
                 if self._closed:
-                    self._changed.notify_all()
+                    self._changed.ring()
 
     def _fetch_straight(self, batch: _Batch, source: RemoteSource, fetch: list[Segment]) -> None:
         at, pending = fetch[0].begin, 0
@@ -178,7 +193,7 @@ class RemoteJob:
         file = File.in_memory(source.name, memoryview(buffer)[:filled], begin)
         with self._writing(batch, sum(segment.nbytes for segment in fetch)) as table:
             sums = self._pump(_table_of_fetch(table, file, fetch))
-            with self._changed:
+            with self._lock:
                 for segment, checksum in zip(fetch, sums, strict=False):
                     after = table.rows[segment.row].nbytes - segment.position - segment.nbytes
                     batch.checksums[segment.row] ^= crc32c_share(checksum, after)

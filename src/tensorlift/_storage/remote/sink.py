@@ -22,7 +22,7 @@ from tensorlift._format.index import encode_index
 from tensorlift._format.layout import Layout
 from tensorlift._format.names import SUFFIX, Naming
 from tensorlift._storage.remote.client import attempt, obstore
-from tensorlift._storage.remote.threads import Idle, Requests, side_by_side
+from tensorlift._storage.remote.threads import Idle, Requests, result_of, side_by_side
 from tensorlift._storage.remote.trees import StoreTree, tree_of
 from tensorlift._storage.remote.upload import ABORT_SECONDS, Upload
 from tensorlift._storage.sink import Content, Destination, Sink
@@ -117,7 +117,7 @@ class BucketSink(Sink):
             self.keep()
             done = Requests(1).submit(lambda: self._commit(naming))
             try:
-                done.result()
+                result_of(done)
             finally:
                 wait([done], ABORT_SECONDS)
 

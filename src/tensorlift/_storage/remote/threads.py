@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from typing import Any, TypeAlias, TypeVar
 
+from tensorlift._os.interrupts import unmasking_interrupts
+
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -31,7 +33,9 @@ class Requests:
         with self._lock:
             self._waiting.append((future, function))
             if self._threads < self._most_threads:
-                threading.Thread(target=self._work, name="tensorlift request", daemon=True).start()
+                thread = threading.Thread(target=self._work, name="tensorlift request", daemon=True)
+                with unmasking_interrupts():
+                    thread.start()
                 self._threads += 1
         return future
 
@@ -52,10 +56,11 @@ class Requests:
                 future.set_exception(error)
 
 
-def result_of(future: Future[_Result], idle: Idle) -> _Result:
-    while idle and not wait([future], POLL_SECONDS).done:
-        idle()
-    return future.result()
+def result_of(future: Future[_Result], idle: Idle = None) -> _Result:
+    with unmasking_interrupts():
+        while idle and not wait([future], POLL_SECONDS).done:
+            idle()
+        return future.result()
 
 
 def side_by_side(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
@@ -63,6 +68,6 @@ def side_by_side(function: Callable[[_Item], _Result], items: Iterable[_Item]) -
     requests = Requests(_OPENING_THREADS)
     try:
         futures = [requests.submit(functools.partial(function, item)) for item in items]
-        return [future.result() for future in futures]
+        return list(map(result_of, futures))
     finally:
         requests.drop_waiting()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import suppress
 
+from tensorlift._os.interrupts import unmasking_interrupts
 from tensorlift._storage.remote.threads import POLL_SECONDS, Idle, Requests, result_of
 from tensorlift.errors import TransferError
 
@@ -21,7 +22,7 @@ class Upload:
 
     def feed(self, part: bytes | None) -> None:
         while not self._done.done():
-            with suppress(queue.Full):
+            with suppress(queue.Full), unmasking_interrupts():
                 return self._parts.put(part, timeout=POLL_SECONDS)
             if self._idle:
                 self._idle()
