@@ -1,10 +1,14 @@
 """Buckets that refuse to delete, lack the bulk call, or have real folders."""
 
+import json
+import os
+from urllib.parse import unquote
+
 import pytest
 import torch
 from obstore.store import LocalStore, MemoryStore, S3Store
 from support.files import assert_same
-from support.proxy import deny_deleting
+from support.proxy import Server, deny_deleting, reply
 
 import tensorlift
 from tensorlift._storage.remote.trees import tree_of
@@ -39,6 +43,32 @@ def test_sharded_save_needs_no_right_to_list_either(s3, where):
 
     s3.proxy.fault = fault
     assert_same(save_shards(1, **where), tensorlift.load("", store=s3.store))
+
+
+@pytest.mark.parametrize("may_delete", [True, False])
+def test_google_lets_only_those_who_may_delete_write_over_an_object(
+    tmp_path, monkeypatch, may_delete
+):
+    def answer(handler):
+        file = tmp_path / unquote(handler.path).rpartition("/")[2]
+        content = handler.rfile.read(int(handler.headers.get("content-length", 0)))
+        deletes = handler.command == "DELETE" or (handler.command == "PUT" and file.exists())
+        if deletes and not may_delete:
+            reply(handler, 403)
+        elif handler.command == "PUT":
+            file.write_bytes(content)
+            reply(handler, 200, {"etag": '"1"'})
+        else:
+            reply(handler, 404)
+
+    with Server(answer) as server:
+        account = json.loads(os.environ["GOOGLE_SERVICE_ACCOUNT_KEY"])
+        account["gcs_base_url"] = server.url
+        monkeypatch.setenv("GOOGLE_SERVICE_ACCOUNT_KEY", json.dumps(account))
+        monkeypatch.setenv("GOOGLE_ALLOW_HTTP", "true")
+        assert_same(save_shards(1, "gs://bucket/m"), tensorlift.load(tmp_path))
+    assert len(os.listdir(tmp_path)) == 4
+    assert (tmp_path / "model-00001-of-00003.safetensors").exists() == may_delete
 
 
 @pytest.mark.parametrize("status", [400, 404, 405, 501])

@@ -95,9 +95,12 @@ class StoreTree(RemoteTree):
         return [posixpath.basename(it) for it in found["common_prefixes"]] if found else []
 
     def reserve(self, key: str) -> bool:
-        """Makes an empty object. False if the key is taken, or if the store cannot tell."""
+        """Makes an empty object to write over. False if the key is taken, or if that cannot be."""
         create = partial(obstore().put, self._hasty, key, b"", mode="create")
         try:
+            if isinstance(self.store, obstore().store.GCSStore):
+                # Writing over an object takes the right to delete there, so try it on no object.
+                self.delete([f"{key}.{os.urandom(8).hex()}"])
             # A server that lacks conditional writes answers 501, which obstore would retry.
             attempt(self.name(key), "save it", create)
         except (TransferError, NotImplementedError):
