@@ -2,7 +2,10 @@
 
 import os
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -101,6 +104,34 @@ def test_two_saves_at_once_leave_one_of_them_whole(s3, old, first, moment, secon
     assert ended
     loaded = tensorlift.load(s3.url)
     assert_same(loaded, numbered(1, first) if loaded["a"][0] == 1 else numbered(2))
+
+
+@pytest.mark.parametrize("slow", ["abc", "a"])
+def test_slow_save_leaves_the_names_that_a_later_save_has_taken_again(s3, slow):
+    save = partial(tensorlift.save, location=s3.url, max_shard_bytes=1)
+    halfway, slow_one_ended, later = threading.Event(), threading.Event(), []
+
+    def hold_the_last_shard(request):
+        if request.method == "PUT" and "/model-00003-of" in request.path:
+            halfway.set()
+            slow_one_ended.wait(60)
+
+    def overtake(request):
+        if request.method == "PUT":
+            s3.proxy.fault = lambda it: None
+            save(numbered(2))  # It frees the usual names.
+            s3.proxy.fault = hold_the_last_shard
+            later.append(thread.submit(save, numbered(3)))
+            halfway.wait(60)
+
+    save(numbered(0))
+    s3.proxy.fault = overtake
+    with ThreadPoolExecutor(1) as thread:
+        save(numbered(1, slow))
+        slow_one_ended.set()
+        later[0].result()
+    assert_same(tensorlift.load(s3.url), numbered(3))
+    assert len(s3.names()) == 4
 
 
 def test_one_file_leaves_the_index_of_a_save_that_is_about_to_replace_it(s3):

@@ -7,7 +7,7 @@ Shards        1. Upload them. They get the usual names only if the live index na
               2. Upload the index (commit).
               3. Remove an old single file. That wins over an index, so this is then the commit.
 
-The old shards are then removed. A failure before the commit removes the new ones.
+The shards of the replaced index are then removed. A failure before the commit removes the new ones.
 """
 
 import contextlib
@@ -122,20 +122,31 @@ class BucketSink(Sink):
                 wait([done], ABORT_SECONDS)
 
     def _commit(self, naming: Naming) -> None:
+        replaced: list[str] = []
         if len(self.names) > 1:
+            # Asked again, since another save may by now be using the names that were live before.
+            with contextlib.suppress(TransferError):
+                replaced = self._live_shards(naming)
             self._publish_index(naming)
         with contextlib.suppress(TransferError):  # The save stands all the same.
             if len(self.names) == 1:
-                self._remove_old_index(naming)
-            old = sorted(filter(naming.is_shard, set(self._old_shards) - set(self.names)))
+                replaced = self._remove_old_index(naming)
+            old = sorted(filter(naming.is_shard, set(replaced) - set(self.names)))
             self._remove(old[1:])
             self._remove(old[:1])  # Until it goes, no other save can take these names.
 
-    def _remove_old_index(self, naming: Naming) -> None:
-        with contextlib.suppress(PermissionError):
-            if self._live_shards(naming) not in ([], self._old_shards):
-                return  # It is that of a later save, which is about to remove this one's file.
+    def _remove_old_index(self, naming: Naming) -> list[str]:
+        """Returns the shards that it named."""
+        try:
+            live = self._tree.files_of_index(self._key_of(naming.index))
+        except FileNotFoundError:
+            return []
+        except (FormatError, PermissionError):
+            live = []
+        if live and live != self._old_shards:
+            return []  # It is that of a later save, which may be about to remove this one's file.
         self._remove([naming.index])
+        return live
 
     def _publish_index(self, naming: Naming) -> None:
         shards = {name: it.entries for name, it in zip(self.names, self._layouts, strict=True)}
