@@ -197,6 +197,21 @@ def test_ctrl_c_ends_a_stalled_upload(s3, tensors):
     assert s3.names() == []
 
 
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize("method", ["GET", "PUT"])
+def test_ctrl_c_ends_a_save_that_stalls_before_its_first_shard(s3, method):
+    def fault(request):
+        if request.method == method:
+            os.kill(os.getpid(), signal.SIGINT)
+            s3.proxy.closed.wait(60)
+            return 400
+
+    s3.proxy.fault = fault
+    with pytest.raises(KeyboardInterrupt):
+        tensorlift.save(numbered(1), s3.url, max_shard_bytes=1)
+    assert s3.names() == []
+
+
 def test_ctrl_c_during_the_commit_lets_it_finish(s3):
     def fault(request):
         if request.method == "PUT" and "index" in request.path:

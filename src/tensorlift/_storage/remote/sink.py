@@ -69,7 +69,8 @@ class BucketSink(Sink):
     @property
     def names(self) -> list[str]:
         """Chosen when the first upload begins, from the index that is live then."""
-        self._names = self._names or self._choose_names()
+        # On another thread, so that Ctrl-C can end a stalled request.
+        self._names = self._names or result_of(Requests(1).submit(self._choose_names))
         return self._names
 
     def write(self, content: Content) -> None:
