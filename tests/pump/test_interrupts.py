@@ -5,10 +5,11 @@ import os
 import signal
 import sys
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 from support import jobs
+from support.files import open_descriptors
 from support.jobs import each_of, on_disk, reading
 
 from tensorlift import _numpy_codec
@@ -42,8 +43,8 @@ def ctrl_c_at(moment):
 
 
 def is_ours(frame):
-    """Our source, and what it calls in `threading`."""
-    while frame.f_globals["__name__"] == "threading":
+    """Our source, and what it calls in `threading` and `weakref`."""
+    while frame.f_globals["__name__"] in ("threading", "weakref", "_weakrefset"):
         frame = frame.f_back
     return frame.f_globals["__name__"].startswith("tensorlift.")
 
@@ -70,6 +71,19 @@ def test_one_ctrl_c_at_every_moment(kind, path, nbytes, request):
             assert not (fake and fake.count("pending_copies")), sent
             assert len(ring._pool._free) == ring._pool._made, sent
     assert moment > 20
+
+
+@each_of(["portable"])
+def test_ctrl_c_while_a_file_closes(kind, path):
+    before = open_descriptors()
+    for moment in itertools.count():
+        with on_disk(kind, path) as file, suppress(KeyboardInterrupt):
+            with ctrl_c_at(moment) as sent:
+                file.close()
+            assert not sent
+            break
+    assert moment > 0
+    assert open_descriptors() == before
 
 
 @contextmanager

@@ -3,8 +3,9 @@
 import ctypes
 import errno
 import os
-import weakref
 from collections.abc import Sequence
+from functools import partial
+from operator import attrgetter
 from typing import TypeAlias
 
 from tensorlift._os import files
@@ -38,7 +39,10 @@ class OnDisk(Content):
         """Takes over the descriptor."""
         super().__init__(0, size)
         self.descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor).atexit = False
+        self._close = partial(os.close, descriptor)
+
+    # This runs no Python code, in which a Ctrl-C would be swallowed and the file left open.
+    __del__ = property(attrgetter("_close"))
 
     def copy(self, offset: int, places: Sequence[Place], writing: bool = False) -> None:
         call, name = (files.write_from_many, "write") if writing else (files.read_into_many, "read")
