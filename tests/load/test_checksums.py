@@ -3,10 +3,10 @@
 import io
 import json
 
-import crc32c
 import pytest
 import safetensors.torch
 import torch
+from fastcrc.crc32 import iscsi as crc32c
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.damage import flip_bit
@@ -41,7 +41,7 @@ def test_any_size_agrees_with_another_implementation(tmp_path, device, place, si
     tensors = {f"t{n}": random_tensor((size,), torch.uint8, n) for n, size in enumerate(sizes)}
     tensorlift.save(place(tensors), tmp_path, checksums=True, durable=False, io=io)
     stored = json.loads(tensorlift.open(tmp_path).metadata[KEY])
-    assert stored == {name: f"{crc32c.crc32c(raw(t)):08x}" for name, t in tensors.items()}
+    assert stored == {name: f"{crc32c(raw(t)):08x}" for name, t in tensors.items()}
     assert_same(tensorlift.load(tmp_path, device=device, verify=True, io=io), tensors)
 
 
