@@ -1,9 +1,11 @@
 """What a load asks for, and where to: the arguments `select`, `dtype` and `device`, checked."""
 
 import warnings
+import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from tensorlift._format.casting import never_cast
 from tensorlift._format.dtypes import CASTABLE, CODES, item_bytes
 from tensorlift._format.entries import Entry
 from tensorlift._frameworks import (
@@ -23,6 +25,9 @@ from tensorlift.errors import MismatchError, _both
 
 Select: TypeAlias = Iterable[str] | Mapping[str, Any] | None
 
+# Kept while a checkpoint is open, since a program may load its tensors one call at a time.
+_uncast: weakref.WeakKeyDictionary[Shards, set[str]] = weakref.WeakKeyDictionary()
+
 
 class Request:
     def __init__(self, shards: Shards, select: Select, device: object, framework: str) -> None:
@@ -37,7 +42,7 @@ class Request:
         return sorted(self.indices, key=self.shards.position)
 
     def estimated_bytes(self) -> int:
-        """Is quick, and so counts no index that takes working out."""
+        """The bytes of whole tensors and of `Part`s. A tensor with any other index counts as 0."""
         if self._everything:
             return sum(source.size - header.data_start for source, header in self.shards.files)
         entries = (self.shards.holding[name].header.entries[name] for name in self.indices)
@@ -47,12 +52,13 @@ class Request:
         """One read into a new tensor for each name."""
         code = _cast_code(dtype)
         self.devices.check_covers(self.indices)
+        kept = _never_cast_in(self.shards) if code else ()
         reads = []
         for name in names:
             shard, device, index = self.shards.holding[name], self.devices[name], self.indices[name]
             region = None if index is ... else selected_region(shard, name, device, index)
             stored = code and shard.header.entries[name].dtype
-            cast = code if stored in CASTABLE and stored != code else None
+            cast = code if stored in CASTABLE and stored != code and name not in kept else None
             reads.append(planner.read(shard, name, device, region, cast=cast))
         warn_of_narrowing(reads, self.devices.used)
         return reads
@@ -155,6 +161,13 @@ def _estimated_bytes(entry: Entry, index: Any) -> int:
     if isinstance(index, Part):
         return entry.nbytes // index.of
     return entry.nbytes if index is ... else 0
+
+
+def _never_cast_in(shards: Shards) -> set[str]:
+    if shards not in _uncast:
+        entries = {name: shard.header.entries[name] for name, shard in shards.holding.items()}
+        _uncast[shards] = never_cast(entries)
+    return _uncast[shards]
 
 
 def _cast_code(dtype: object) -> str | None:
