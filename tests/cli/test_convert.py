@@ -49,7 +49,8 @@ def test_cast_rounds_as_torch_does(tmp_path, cli, dtype):
     tensors["near one"] = 1 + torch.rand(300_001, dtype=torch.float64)
     kept = {"i": torch.arange(3), "fp8": random_tensor((8,), torch.float8_e5m2)}
     source = write_file(tmp_path / "a", tensors | kept, shift=3)
-    warning = cli("convert", source, tmp_path / "b.safetensors", "--dtype", dtype).err
+    flags = ["--dtype", dtype, "--allow-overflow", "--cast-all"]
+    warning = cli("convert", source, tmp_path / "b.safetensors", *flags).err
     expected = {name: tensor.to(getattr(torch, dtype)) for name, tensor in tensors.items()}
     assert_same(load_file(tmp_path / "b.safetensors"), expected | kept)
     assert ("became infinite" in warning) == (dtype != "float64")
@@ -60,7 +61,7 @@ def test_cast_rounds_as_torch_does(tmp_path, cli, dtype):
 def test_checksums_are_added_kept_and_never_vouch_for_damage(tmp_path, model_file, tensors, cli):
     summed, out = tmp_path / "summed.safetensors", tmp_path / "out"
     cli("convert", model_file, summed, "--checksums")
-    cli("convert", summed, tmp_path / "cast", "--dtype", "fp16", "--max-shard-size", "4MB")
+    cli("convert", summed, tmp_path / "cast", "--dtype", "fp32", "--max-shard-size", "4MB")
     assert tensorlift.load(tmp_path / "cast", verify=True).keys() == tensors.keys()
     summed.write_bytes(summed.read_bytes()[:-1] + b"\7")
     assert "'mask' does not match" in cli("convert", summed, out, status=2).err
@@ -105,8 +106,8 @@ def test_overwrites_only_with_force(tmp_path, model_file, tensors, cli, existing
     assert_same(tensorlift.load(out / destination), tensors)
 
 
-def test_folder_keeps_its_librarys_stem(tmp_path, tensors, cli):
-    write_file(tmp_path / "diffusion_pytorch_model.safetensors", tensors)
+def test_folder_keeps_its_librarys_stem(tmp_path, cli):
+    write_file(tmp_path / "diffusion_pytorch_model.safetensors", {"w": torch.ones(2)})
     cli("convert", tmp_path, tmp_path, "--dtype", "fp16", "--to-variant", "fp16")
     assert (tmp_path / "diffusion_pytorch_model.fp16.safetensors").exists()
 

@@ -113,6 +113,8 @@ def test_shards_that_diffusers_saved_over_a_single_file(tmp_path, cli):
     assert not out.exists()
     assert cause in cli("diff", source, source).err
     assert cause in cli("verify", source).out
+    assert cause in cli("convert", source / "unet", out).err
+    assert_same(type(newer).from_pretrained(out).state_dict(), newer.state_dict())
     cli("convert", source / f"{UNET}.index.json", source / "unet", "--force")
     assert_same(type(newer).from_pretrained(source / "unet").state_dict(), newer.state_dict())
 

@@ -6,6 +6,12 @@ from tensorlift._text import quoted
 
 SNIFF_BYTES = 512
 
+TAR_ARCHIVE = (
+    "this is a tar archive. If it holds a model's files, unpack it. If torch.save wrote it, it has "
+    "torch's oldest format, which cannot be read safely: torch's weights_only loader does not take "
+    "it. If you trust the file, load it in your own program and call tensorlift.save."
+)
+
 _QUOTED_CHARACTERS = 120
 _CHECK_ADDRESS = "Check the download's address and your access to it."
 
@@ -24,6 +30,7 @@ _LOOKALIKES = [
         rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--|meta|script|title|h1|div)",
         f"this is a web page, not the weights. {_CHECK_ADDRESS}",
     ),
+    (rb"(?s).{257}ustar(\x0000|  \0)", TAR_ARCHIVE),
     (rb"GGUF", "this is a GGUF file. Read it with a GGUF library, or get safetensors weights."),
     (rb"PK\x03\x04", f"this is a zip archive, such as torch.save's pickles. {_PICKLE_ADVICE}"),
     (rb"\x80[\x02-\x05][^\0]", f"this is a pickle. {_PICKLE_ADVICE}"),

@@ -1,10 +1,12 @@
 """Every checkpoint in a folder and its subfolders, as in a diffusers pipeline."""
 
+import json
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorlift._format.choice import (
     CONFIG,
@@ -15,6 +17,7 @@ from tensorlift._format.choice import (
     is_unfinished_download,
 )
 from tensorlift._format.header import Header
+from tensorlift._format.index import MAX_INDEX_BYTES
 from tensorlift._format.names import HIDDEN_PREFIX, Naming, usual_pickle
 from tensorlift._storage.resolve import Shards, locate, resolve_entry
 from tensorlift._storage.tree import Tree
@@ -22,6 +25,7 @@ from tensorlift._text import listed, printable, quoted
 from tensorlift.errors import FormatError
 
 MOST_FOLDERS = 10_000
+JOURNAL = ".tensorlift.convert"  # In a folder while a conversion of several steps writes to it.
 
 # diffusers and sentence-transformers list a model's components in these.
 _MANIFESTS = {"model_index.json", "modules.json"}
@@ -65,9 +69,19 @@ class Folder:
         return None if self.listing.candidates else usual_pickle(self._own, variant)
 
     def unfinished(self) -> str | None:
-        """Says so where a download or a save has left this folder without its checkpoint."""
+        """Says so where a download, a save or a conversion has left this folder incomplete."""
         cause = None if self.listing.candidates else self.listing.unfinished()
-        return cause and f"{printable(self.name)}: {cause}"
+        return self.half_converted or (cause and f"{printable(self.name)}: {cause}")
+
+    @cached_property
+    def half_converted(self) -> str | None:
+        key = self.tree.inside(self.key, JOURNAL)
+        if JOURNAL not in self.files or not json_in(self.tree, key).get("in_parts"):
+            return None
+        return (
+            f"{printable(self.name)}: a conversion into it was cut off or is still running. Run "
+            f"the same command again to finish it, or remove {JOURNAL} to take the folder as it is."
+        )
 
     def leftovers(self) -> Iterator[str]:
         """Says what a load ignores here, beside the checkpoints."""
@@ -75,6 +89,9 @@ class Folder:
         kinds = {
             "of a save that was cut off or is still running, for the next save to remove": [
                 it for it in unused if it.startswith(HIDDEN_PREFIX)
+            ],
+            "of a conversion, which the same command finishes if it was cut off": [
+                it for it in unused if it.startswith(JOURNAL)
             ],
             "an unfinished download": list(filter(is_unfinished_download, unused)),
             "a shard that no index names": [
@@ -229,6 +246,15 @@ class Repository:
             for folder in (it for it in level if it.subfolders):
                 taken.update(posixpath.join(folder.path, it) for it in folder.shards)
             level = list(filter(None, tree.each(enter, below)))
+
+
+def json_in(tree: Tree, key: str) -> dict[str, Any]:
+    """A file's JSON object. Empty where the file is absent or holds anything else."""
+    with suppress(FileNotFoundError, NotADirectoryError, FormatError, ValueError, RecursionError):
+        with closing(tree.open(key)) as file:
+            document = json.loads(file.read(0, min(file.size, MAX_INDEX_BYTES)))
+        return document if isinstance(document, dict) else {}
+    return {}
 
 
 def find_repository(

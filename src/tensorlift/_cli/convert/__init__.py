@@ -7,18 +7,18 @@ from typing import Annotated
 
 import typer
 
+from tensorlift._cli.convert.edits import OWN_PREFIX, Renaming, code_of
 from tensorlift._cli.options import AsJson, Variant
 from tensorlift._cli.output import count, on_terminal, say, say_json, size, warn
-from tensorlift._format.checksums import CHECKSUM_KEY
+from tensorlift._format.checksums import CHECKSUM_KEYS
 from tensorlift._format.packing import PACKING_KEY
+from tensorlift._format.state import STATE_KEY
 from tensorlift._text import listed, without_secrets
 
 _SUMMED = ("files", "tensors", "bytes")
 
 
 def _dtype_code(name: str) -> str:
-    from tensorlift._cli.convert.edits import code_of
-
     if code := code_of(name):
         return code
     raise typer.BadParameter("it takes float16, bfloat16, float32 or float64")
@@ -35,11 +35,26 @@ def _byte_count(text: str) -> int:
 def _setting(text: str) -> str:
     if "=" not in text:
         raise typer.BadParameter("it takes KEY=VALUE")
-    if text.startswith(f"{CHECKSUM_KEY}="):
-        raise typer.BadParameter("that key is written by --checksums")
-    if text.startswith(f"{PACKING_KEY}="):
-        raise typer.BadParameter("that key is written by --pack")
+    _check_not_ours(text.partition("=")[0])
     return text
+
+
+def _unsetting(glob: str) -> str:
+    if glob != STATE_KEY:
+        _check_not_ours(glob)
+    return glob
+
+
+def _check_not_ours(key: str) -> None:
+    if key in CHECKSUM_KEYS:
+        raise typer.BadParameter("that key is written by --checksums, and --no-checksums drops it")
+    if key == PACKING_KEY:
+        raise typer.BadParameter("that key is written by --pack, and --unpack drops it")
+    if key.startswith(OWN_PREFIX):
+        raise typer.BadParameter(
+            f"loads depend on the keys that start with {OWN_PREFIX!r}. Only --unset {STATE_KEY} "
+            "is taken, which makes plain weights of a training state"
+        )
 
 
 def convert(
@@ -57,6 +72,13 @@ def convert(
         str | None,
         typer.Option(parser=_dtype_code, metavar="NAME", help="Cast floats of 16 bits and more."),
     ] = None,
+    allow_overflow: Annotated[
+        bool, typer.Option("--allow-overflow", help="Let a cast make large values infinite.")
+    ] = False,
+    cast_all: Annotated[
+        bool,
+        typer.Option("--cast-all", help="Also cast a state, or what a model keeps in float32."),
+    ] = False,
     max_shard_size: Annotated[
         int | None,
         typer.Option(parser=_byte_count, metavar="SIZE", help="For a folder. Default: 5GB."),
@@ -73,7 +95,10 @@ def convert(
         list[str] | None,
         typer.Option("--set", parser=_setting, metavar="KEY=VALUE", help="Set metadata."),
     ] = None,
-    unset: Annotated[list[str] | None, typer.Option(metavar="KEY", help="Drop metadata.")] = None,
+    unset: Annotated[
+        list[str] | None,
+        typer.Option(parser=_unsetting, metavar="GLOB", help="Drop the metadata that matches."),
+    ] = None,
     include: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Keep only tensors that match.")
     ] = None,
@@ -101,12 +126,11 @@ def convert(
 ) -> None:
     """Reshard, merge, cast, edit or repair a checkpoint or a whole folder, or convert a pickle."""
     from tensorlift._cli.convert import rewrite
-    from tensorlift._cli.convert.destination import as_folder
-    from tensorlift._cli.convert.edits import Renaming
+    from tensorlift._cli.convert.destination import as_folder, destination_at
     from tensorlift._cli.convert.folder import convert_all
     from tensorlift._save.plan import DEFAULT_SHARD_BYTES
 
-    if max_shard_size and destination.endswith(".safetensors"):
+    if max_shard_size and not destination_at(destination).naming:
         raise typer.BadParameter("--max-shard-size needs a folder for DST, not one file")
     metadata: dict[str, str | None] = dict.fromkeys(unset or ())
     metadata.update(setting.partition("=")[::2] for setting in settings or ())
@@ -117,6 +141,8 @@ def convert(
         key=key,
         repair=repair,
         dtype=dtype,
+        allow_overflow=allow_overflow,
+        cast_all=cast_all,
         metadata=metadata,
         checksums=checksums,
         pack=pack,

@@ -3,13 +3,62 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import closing
+from typing import NamedTuple
 
 from tensorlift._cli.convert.edits import DTYPE_NAMES, code_of
-from tensorlift._format.choice import WEIGHTS_KEY
+from tensorlift._format.choice import CONFIG, WEIGHTS_KEY
+from tensorlift._format.index import MAX_INDEX_BYTES
+from tensorlift._storage.tree import Tree
+from tensorlift._text import listed, printable
+from tensorlift.errors import FormatError
 
 _TOKEN = re.compile(r'("(?:[^"\\]|\\.)*+")(\s*:)?|[{}\[\]]')
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _NO_MODELS = re.compile("quant|compress")
+# Configs that differ in one of these cannot fit the same weights.
+_DEFINING = re.compile(
+    r"model_type|_class_name|quantization_config|(.*_)?(size|layers?|heads?|dim|channels|experts)"
+)
+
+
+class Config(NamedTuple):
+    name: str  # For messages.
+    content: bytes
+    settings: Mapping[str, object]
+    fault: str | None = None  # Why it has no settings.
+
+    def check_valid(self) -> None:
+        if self.fault:
+            raise FormatError(
+                f"{printable(self.name)}: {self.fault}, so it cannot be made to follow --dtype. "
+                "Mend it, or pass the checkpoint's own file or index and another DST."
+            )
+
+    def check_fits_weights_of(self, source: "Config") -> None:
+        ours, theirs = self.settings, source.settings
+        shared = (key for key in ours if key in theirs or key == "quantization_config")
+        if differing := [k for k in shared if _DEFINING.fullmatch(k) and ours[k] != theirs.get(k)]:
+            raise ValueError(
+                f"{printable(self.name)}: it describes another model than SRC's, with another "
+                f"{listed(differing)}. Remove it to have SRC's copied, or choose another DST."
+            )
+
+
+def read_config(tree: Tree, folder: str) -> Config | None:
+    name = tree.name(key := tree.inside(folder, CONFIG))
+    try:
+        with closing(tree.open(key)) as file:
+            content = bytes(file.read(0, min(file.size, MAX_INDEX_BYTES)))
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+    except (PermissionError, FormatError):
+        return Config(name, b"", {}, "it cannot be read") if tree.names(folder) else None
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        return Config(name, content, {}, f"it is not valid JSON ({printable(str(error))})")
+    return Config(name, content, document if isinstance(document, dict) else {})
 
 
 def stated_dtype(config: Mapping[str, object]) -> str | None:

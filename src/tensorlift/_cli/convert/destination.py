@@ -7,9 +7,11 @@ import re
 from collections.abc import Collection
 from contextlib import closing, suppress
 
+from tensorlift._cli.convert.files import leads_out, remove_file
+from tensorlift._cli.convert.formats import foreign_suffix
 from tensorlift._cli.convert.inputs import Input
-from tensorlift._cli.convert.other_files import leads_out, remove_file
 from tensorlift._format.choice import Candidate, as_candidate
+from tensorlift._format.header import Header
 from tensorlift._format.names import SHARD_NUMBERS, SUFFIX, USUAL_STEMS, Naming, single_of_index
 from tensorlift._os import paths
 from tensorlift._storage.destination import find_destination
@@ -19,8 +21,20 @@ from tensorlift._storage.resolve import is_url, locate
 from tensorlift._storage.sink import Destination
 from tensorlift._storage.tree import Tree, read_index
 from tensorlift._text import listed, printable, quoted
+from tensorlift.errors import FormatError
 
 _SHARD_NUMBERS = re.compile(SHARD_NUMBERS + r"(?=\.)")
+
+
+def destination_at(location: str, stem: str = "model", variant: str | None = None) -> Destination:
+    """A save takes a name such as `model.gguf` for a folder's. People who convert do not."""
+    found = find_destination(location, stem, variant, None)
+    if found.naming and (suffix := foreign_suffix(location)) and not os.path.isdir(found.name):
+        raise ValueError(
+            f"{printable(found.name)}: convert writes only safetensors, and no {suffix} file. End "
+            f"DST with {SUFFIX} for one file, or with a slash for a folder of this name."
+        )
+    return found
 
 
 def place_of(destination: Destination) -> tuple[Tree, str]:
@@ -54,7 +68,7 @@ class Target:
     ) -> None:
         """A folder keeps the stem that the source's library looks for, and in place any stem."""
         self._source = source
-        self.destination = find_destination(location, stem or "model", variant or None, None)
+        self.destination = destination_at(location, stem or "model", variant or None)
         self._tree, self._key = place_of(self.destination)
         one_file = self.destination.naming is None
         self._folder = self._tree.split(self._key)[0] if one_file else self._key
@@ -63,10 +77,10 @@ class Target:
         places = map(_split, source.files)
         real = (posixpath.join(real_folder(folder), file) for folder, file in places)
         self._read = {it.removeprefix(here) for it in real if it.startswith(here)}
-        self._obsolete: set[str] = set()
+        self.obsolete: set[str] = set()  # The files of the checkpoint that it replaces.
         if not one_file and stem is None:
             stem = self._stem(variant, keep_stem)
-            self.destination = find_destination(location, stem, variant or None, None)
+            self.destination = destination_at(location, stem, variant or None)
 
     def check(self, new_names: Collection[str], force: bool) -> None:
         """Raises unless what is there may be replaced by tensors of these names."""
@@ -78,27 +92,27 @@ class Target:
 
     def replaces_source_file(self) -> bool:
         """Whether the source has a file open under the name that the result has as one file."""
-        naming = self.destination.naming
-        name = naming.single if naming else self._tree.split(self._key)[1]
-        return paths.folded(name) in map(paths.folded, self._read)
+        return paths.folded(self.entry(files=1)) in map(paths.folded, self._read)
+
+    def replaces_source(self) -> bool:
+        """Whether the same command would then read the result, and no longer the source."""
+        if self.destination.naming:
+            return not self._read.isdisjoint(self.obsolete)
+        hides = single_of_index(_split(self._source.index or "")[1]) == self.entry(files=1)
+        return self.replaces_source_file() or (hides and bool(self._read))
+
+    def shards_read(self) -> list[str]:
+        """The files that the source's index names, where they are in this folder."""
+        return sorted(self._read) if self._source.index else []
+
+    def entry(self, files: int) -> str:
+        """The name of the result's one file, or of its index."""
+        if naming := self.destination.naming:
+            return naming.single if files == 1 else naming.index
+        return self._tree.split(self._key)[1]
 
     def remove_obsolete(self, files: int) -> None:
-        """A save removes the usual names. Those of other forms would hide or rival the new ones."""
-        if not (naming := self.destination.naming) or not self._obsolete:
-            return
-        entry = naming.single if files == 1 else naming.index
-        indexes = [it.entry for it in self._entries() if it.is_index]
-        live = [it for it in indexes if it == entry or it not in self._obsolete]
-        in_use = {entry, *(file for index in live for file in self._shards_of(index))}
-        # Folded, since some filesystems take MODEL.SAFETENSORS and MODEL.safetensors for one file.
-        folded = {it.lower(): it for it in in_use}
-        for name in sorted(self._obsolete - in_use, key=lambda it: it not in indexes):
-            key = self._tree.inside(self._folder, name)
-            if isinstance(self._tree, LocalTree):
-                twin = self._tree.inside(self._folder, folded.get(name.lower(), ""))
-                if leads_out(os.path.dirname(key), self._folder) or _same_file(key, twin):
-                    continue
-            remove_file(self._tree, key)
+        remove_obsolete(self._tree, self._folder, self.entry(files), self.obsolete)
 
     def _stem(self, variant: str | None, keep_stem: bool) -> str:
         folder, first = _split(self._source.index or min(self._source.files))
@@ -130,7 +144,7 @@ class Target:
                     f"{printable(self.destination.name)}: that would replace a shard of "
                     f"{quoted(index.entry)}, {quoted(naming.single)}. Pass another --stem."
                 )
-        self._obsolete = {it.entry for it in entries} | {it for it in shards if _is_shard(it)}
+        self.obsolete = {it.entry for it in entries} | {it for it in shards if _is_shard(it)}
         usual = (self._tree.inside(self._folder, it) for it in (naming.single, naming.index))
         return bool(entries or numbered) or any(map(self._tree.exists, usual))
 
@@ -146,12 +160,23 @@ class Target:
                 named = read_index(source).tensors_of(file)
             # The shard must keep its tensors, and take none that another shard holds.
             had = named.intersection(self._source.specs) if file in self._read else named
-            if len(self._read) > 1 or not all(name in new_names for name in had):
+            fits = len(self._read) == 1 and all(name in new_names for name in had)
+            if not fits or self._is_sealed_with_others(index.entry, file):
                 raise ValueError(
                     f"{printable(self.destination.name)}: it is a shard of {quoted(index.entry)}, "
                     "which would no longer fit it. Pass the folder for both SRC and DST."
                 )
         return True
+
+    def _is_sealed_with_others(self, index: str, file: str) -> bool:
+        """The checksums of a sharded save name all its shards, so none can change alone."""
+        for other in sorted(self._shards_of(index) - {file}):
+            key = self._tree.inside(self._folder, other)
+            with suppress(FileNotFoundError, FormatError), closing(self._tree.open(key)) as source:
+                checksums = Header(source.name, source.size, source.read).checksums
+                if checksums and checksums.seal and len(checksums.seal.digests) > 1:
+                    return True
+        return False
 
     def _check_all_read(self, shards: set[str]) -> None:
         if lost := sorted(shards - self._read):
@@ -161,15 +186,41 @@ class Target:
             )
 
     def _entries(self) -> list[Candidate]:
-        names = sorted(self._tree.names(self._folder) or ())
-        return [it for name in names if name[0] != "." and (it := as_candidate(name))]
+        return _entries(self._tree, self._folder)
 
     def _shards_of(self, index: str) -> set[str]:
-        return set(map(posixpath.normpath, self._tree.shards_in(self._folder, index)))
+        return _shards_of(self._tree, self._folder, index)
 
     def _indexes_of(self, files: Collection[str]) -> list[Candidate]:
         indexes = (it for it in self._entries() if it.is_index)
         return [it for it in indexes if not self._shards_of(it.entry).isdisjoint(files)]
+
+
+def remove_obsolete(tree: Tree, folder: str, entry: str, obsolete: Collection[str]) -> None:
+    """A save removes the usual names. Those of other forms would hide or rival the new `entry`."""
+    if not obsolete:
+        return
+    indexes = [it.entry for it in _entries(tree, folder) if it.is_index]
+    live = [it for it in indexes if it == entry or it not in obsolete]
+    in_use = {entry, *(file for index in live for file in _shards_of(tree, folder, index))}
+    # Folded, since some filesystems take MODEL.SAFETENSORS and MODEL.safetensors for one file.
+    folded = {it.lower(): it for it in in_use}
+    for name in sorted(set(obsolete) - in_use, key=lambda it: it not in indexes):
+        key = tree.inside(folder, name)
+        if isinstance(tree, LocalTree):
+            twin = tree.inside(folder, folded.get(name.lower(), ""))
+            if leads_out(os.path.dirname(key), folder) or _same_file(key, twin):
+                continue
+        remove_file(tree, key)
+
+
+def _entries(tree: Tree, folder: str) -> list[Candidate]:
+    names = sorted(tree.names(folder) or ())
+    return [it for name in names if name[0] != "." and (it := as_candidate(name))]
+
+
+def _shards_of(tree: Tree, folder: str, index: str) -> set[str]:
+    return set(map(posixpath.normpath, tree.shards_in(folder, index)))
 
 
 def _is_shard(name: str) -> bool:

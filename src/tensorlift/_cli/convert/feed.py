@@ -2,6 +2,8 @@
 
 from collections.abc import Generator, Iterator, Mapping
 
+from tensorlift._cli.convert.casts import may_overflow
+from tensorlift._cli.convert.edits import DTYPE_NAMES
 from tensorlift._cli.convert.inputs import Input
 from tensorlift._cli.raw_checkpoint import Bytes
 from tensorlift._cli.values import cast, count_non_finite
@@ -31,8 +33,11 @@ def _damaged(source: Input, name: str) -> ChecksumError:
 class Feed:
     """Reads ahead in the order of the new files, and starts again where a save goes back."""
 
-    def __init__(self, source: Input, order: list[str], checksums: Mapping[str, int]) -> None:
+    def __init__(
+        self, source: Input, order: list[str], checksums: Mapping[str, int], allow_overflow: bool
+    ) -> None:
         self._source, self._order, self._checksums = source, order, checksums
+        self._allow_overflow = allow_overflow
         self._reading: Generator[Iterator[Bytes], None, None] | None = None
         self._next = 0
         self.overflowed: dict[str, None] = {}
@@ -51,6 +56,13 @@ class Feed:
         # Otherwise the new file's sums would vouch for damaged data.
         if checksum != self._checksums.get(name, 0):
             raise _damaged(self._source, name)
+        # After that check, since damage can look like a huge value.
+        if name in self.overflowed and not self._allow_overflow:
+            raise ValueError(
+                f"{printable(self._source.file_of(name))}: values of {quoted(name)} are too large "
+                f"for {DTYPE_NAMES[new_code][0]}, and would become infinite. Choose a wider "
+                "--dtype, or pass --allow-overflow."
+            )
         if self._next == len(self._order):
             self._source.check_unchanged()
 
@@ -60,7 +72,7 @@ class Feed:
 
     def _cast(self, name: str, piece: Bytes, code: str, new_code: str) -> Bytes:
         result = cast(piece, code, new_code)
-        infinite = count_non_finite(result, new_code)[1]
+        infinite = may_overflow(code, new_code) and count_non_finite(result, new_code)[1]
         if infinite and infinite > count_non_finite(piece, code)[1]:
             self.overflowed[name] = None
         return result

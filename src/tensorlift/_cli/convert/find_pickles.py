@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 from tensorlift._format.index import Index
+from tensorlift._format.lookalikes import SNIFF_BYTES, TAR_ARCHIVE, recognise
 from tensorlift._format.names import PICKLE_SUFFIXES
 from tensorlift._os.files import path_of_descriptor, temporary_file, write_at
 from tensorlift._progress import progress_bar
@@ -13,7 +14,7 @@ from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.remote.threads import side_by_side
 from tensorlift._storage.tree import Source, Tree, read_index
 from tensorlift._text import printable
-from tensorlift.errors import SafetensorError
+from tensorlift.errors import FormatError, SafetensorError
 
 _DOWNLOAD_BYTES = 16 << 20
 
@@ -37,21 +38,23 @@ def find_pickles(places: Sequence[Place], held: ExitStack) -> Pickles | None:
                 index = read_index(source)
             places = [Place(tree, tree.beside(key, file)) for file in index.files]
         with closing(places[0].tree.open(places[0].key)) as first:
-            if not _is_pickle(first) and not all(it.key.endswith(PICKLE_SUFFIXES) for it in places):
-                return None
+            start = bytes(first.read(0, min(first.size, SNIFF_BYTES)))
     except (OSError, SafetensorError):
         return None  # Opening it as safetensors finds a folder, or says what is wrong.
+    if recognise(start) == TAR_ARCHIVE:
+        raise FormatError(f"{printable(first.name)}: {TAR_ARCHIVE}")
+    if not _is_pickle(start) and not all(it.key.endswith(PICKLE_SUFFIXES) for it in places):
+        return None
     sources = [held.enter_context(closing(tree.open(key))) for tree, key in places]
-    if others := [source for source in sources if not _is_pickle(source)]:
+    if others := [it for it in sources if not _is_pickle(it.read(0, min(it.size, 9)))]:
         if len(others) == len(sources):
             return None
         raise ValueError(f"{printable(others[0].name)}: unlike the others, it is not a pickle.")
     return Pickles(sources, index)
 
 
-def _is_pickle(source: Source) -> bool:
-    start = source.read(0, min(source.size, 9))
-    return start.startswith((b"PK\x03\x04", b"\x80")) and start[8:] not in b"{ \t\r\n"
+def _is_pickle(start: bytes | bytearray) -> bool:
+    return start.startswith((b"PK\x03\x04", b"\x80")) and start[8:9] not in b"{ \t\r\n"
 
 
 def path_of(source: Source, held: ExitStack, progress: bool) -> str:

@@ -4,8 +4,9 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 
+from tensorlift._cli.convert.edits import OWN_PREFIX
 from tensorlift._cli.raw_checkpoint import Bytes, RawCheckpoint
-from tensorlift._format.checksums import CHECKSUM_KEY
+from tensorlift._format.checksums import CHECKSUM_KEYS
 from tensorlift._format.header import HeaderForRepair
 from tensorlift._format.layout import Spec, in_write_order
 from tensorlift._text import listed, printable
@@ -26,8 +27,18 @@ class Input(ABC):
     def metadata(self, replaced: Collection[str]) -> dict[str, str] | None:
         """Without the keys that the conversion sets or drops."""
 
-    def metadata_of_files(self) -> list[dict[str, str]]:
-        return []
+    @abstractmethod
+    def metadata_of_files(self) -> list[dict[str, str]]: ...
+
+    def ties(self) -> dict[str, str]:
+        """From each name that only the metadata records to the name that is stored."""
+        return {
+            key: value
+            for of_one in self.metadata_of_files()
+            for key, value in of_one.items()
+            if value in self.specs and key not in self.specs
+            if key != "format" and not key.startswith(OWN_PREFIX)
+        }
 
     def checksums(self) -> Mapping[str, int]:
         return {}
@@ -73,7 +84,7 @@ class SafetensorsInput(Input):
         disputed = set()
         for of_one in self.metadata_of_files():
             for key, value in of_one.items():
-                kept = key != CHECKSUM_KEY and key not in replaced
+                kept = key not in CHECKSUM_KEYS and key not in replaced
                 if kept and merged.setdefault(key, value) != value:
                     disputed.add(key)
         if disputed:

@@ -1,69 +1,153 @@
-"""Writing and removing a folder's files that a save knows nothing of, locally or in a bucket."""
+"""What becomes of a folder's files that are not converted. Each is copied, or named as left out.
 
-import contextlib
+Left out are hidden files, a trainer's steps, the weights in other forms, and what DST has already.
+"""
+
 import os
-import re
-from collections.abc import Iterable, Iterator
-from pathlib import PurePath
+import posixpath
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 
-from tensorlift._format.names import UNFINISHED_SUFFIXES
-from tensorlift._os.files import replace, set_mode, sync_file
-from tensorlift._os.paths import real_path
-from tensorlift._storage.local.folder import Folder
-from tensorlift._storage.remote.client import attempt, obstore
-from tensorlift._storage.remote.trees import StoreTree
-from tensorlift._storage.tree import Source, Tree
+from tensorlift._cli.convert.files import parts_of
+from tensorlift._cli.convert.find_pickles import Place
+from tensorlift._cli.convert.formats import is_another_form, is_folder_of_weights, is_model_stem
+from tensorlift._cli.convert.jobs import Job
+from tensorlift._format.choice import CONFIG, Candidate, as_candidate
+from tensorlift._format.names import USUAL_STEMS
+from tensorlift._storage.local.source import LocalTree
+from tensorlift._storage.repository import Folder, Repository
+from tensorlift._text import printable, quoted
+from tensorlift.errors import FormatError
 
-_PART_BYTES = 16 << 20
-_FORMATS = """safetensors sft bin pt pth ckpt distcp h5 hdf5 keras pb tflite msgpack npz onnx ort ot
-    gguf ggml mlmodel mlpackage mlmodelc pdparams pdiparams engine plan nemo pte"""
-# Also their indexes, the data beside an ONNX graph or a TensorFlow index, and unfinished downloads.
-_WEIGHTS = re.compile(
-    rf"(?is).*\.({'|'.join(_FORMATS.split())})"
-    r"((\.\w+)?\.index(\.\w+)?\.json|[._]data(_\d+|-\d+-of-\d+)?|\.index|\.meta|\.tar)?"
-    rf"({'|'.join(UNFINISHED_SUFFIXES)})?|variables\.(index|data-.*)"
-)
+_OURS = ".tensorlift"  # What our locks, journals and unfinished files start with.
 
-
-def is_weights(name: str) -> bool:
-    return _WEIGHTS.fullmatch(name) is not None and name != "training_args.bin"
-
-
-def parts_of(source: Source) -> Iterator[bytes]:
-    for at in range(0, source.size, _PART_BYTES):
-        yield bytes(source.read(at, min(_PART_BYTES, source.size - at)))
-    source.check_unchanged()
+_NOT_CONVERTED = "did not convert {}. --variant, --from-stem or a subfolder's path picks another"
+_OTHER_FORM = "left out {}: the weights in another form"
+_HIDDEN = "left out {}: hidden"
+_STEP = "left out {}: the steps of a training run"
+_UNREADABLE = "left out {}: a broken link, a special file or unreadable"
+_THERE = "did not copy {}: DST has other files of these names, which stay"
+_ONE_FILE = "left out {}: DST is one file"
 
 
-def put_file(tree: Tree, key: str, content: Iterable[bytes]) -> None:
-    """The file appears whole. A link under its name is replaced, and not followed."""
-    if isinstance(tree, StoreTree):
-        attempt(tree.name(key), "save it", lambda: obstore().put(tree.store, key, iter(content)))
-        return
-    folder = os.path.dirname(key)
-    os.makedirs(folder or ".", exist_ok=True)
-    hidden = os.path.join(folder, f".{os.urandom(8).hex()}.tmp")
-    try:
-        with open(hidden, "xb") as file:
-            with contextlib.suppress(FileNotFoundError):
-                set_mode(file.fileno(), os.stat(key).st_mode & 0o777)
-            file.writelines(content)
-            file.flush()
-            sync_file(file.fileno())
-        replace(hidden, key)
-    finally:
-        remove_file(tree, hidden)
+class OtherFiles:
+    def __init__(self, repository: Repository, jobs: Sequence[Job], read: Collection[str]) -> None:
+        """`read` has the names of the files and indexes that the jobs convert."""
+        self._repository, self._jobs = repository, jobs
+        self._read = set(map(posixpath.normpath, read))
+        self._left: dict[str, dict[str, None]] = {}  # The paths, for each reason.
+        self.copies: dict[str, Place] = {}  # By their paths within DST.
+
+    def copy_none(self, folders: Iterable[Folder], one_file: bool) -> None:
+        """In place, where they all stay, or into one file."""
+        for folder in folders:
+            for candidate in self._not_converted(folder):
+                self._leave(_NOT_CONVERTED, folder, candidate.entry)
+            for name in self._unread(folder) if one_file and not folder.path else ():
+                if not as_candidate(name):
+                    self._leave(_ONE_FILE, folder, name)
+
+    def copy_into(self, folders: Iterable[Folder], dst: Place) -> None:
+        for folder in folders:
+            if self._repository.is_training_step(folder):
+                self._leave_folder(_STEP, folder.path.partition("/")[0])
+            elif whole := next(filter(is_folder_of_weights, _paths_to(folder)), None):
+                self._leave_folder(_OTHER_FORM, whole)
+            else:
+                self._sort_files(folder, dst)
+
+    def notes(self) -> Iterator[str]:
+        for reason, paths in self._left.items():
+            text = reason.format(", ".join(map(quoted, paths)))
+            yield f"{printable(self._repository.top.name)}: {text}"
+
+    def _sort_files(self, folder: Folder, dst: Place) -> None:
+        stems = {_stem_of(job) for job in self._jobs if job.folder is folder}
+        along: set[str] = set()  # The files of checkpoints that are copied as they are.
+        named: set[str] = set()  # And of those that are named as not converted.
+        for candidate in self._not_converted(folder):
+            files = {candidate.entry, *_shards_of(folder, candidate)}
+            if self._stands_apart(folder, candidate):
+                along |= files
+            else:
+                named |= files
+                self._leave(_NOT_CONVERTED, folder, candidate.entry)
+        for name in (it for it in self._unread(folder) if it not in named):
+            path = posixpath.join(folder.path, name)
+            if name[0] == ".":
+                self._leave(_HIDDEN, folder, name)
+            elif name not in along and (as_candidate(name) or is_another_form(path, stems)):
+                self._leave(_OTHER_FORM, folder, name)
+            else:
+                self._copy(folder, name, Place(dst.tree, dst.tree.inside(dst.key, path)))
+        for name in (it for it in folder.subfolders if _is_hidden_by_someone(it)):
+            self._leave(_HIDDEN, folder, f"{name}/")
+
+    def _copy(self, folder: Folder, name: str, to: Place) -> None:
+        origin = Place(folder.tree, folder.tree.inside(folder.key, name))
+        if not _is_readable(origin):
+            self._leave(_UNREADABLE, folder, name)
+        elif not (os.path.exists if isinstance(to.tree, LocalTree) else to.tree.exists)(to.key):
+            self.copies[posixpath.join(folder.path, name)] = origin
+        elif name != CONFIG and not _same_content(origin, to):  # A config is compared by its keys.
+            self._leave(_THERE, folder, name)
+
+    def _stands_apart(self, folder: Folder, candidate: Candidate) -> bool:
+        """Whether it is other tensors than the model's, which no load of DST would take for it."""
+        main = next((it for it in self._jobs if it.folder is folder and it.is_default), None)
+        if not main or _stem_of(main) not in USUAL_STEMS or is_model_stem(candidate.stem):
+            return False
+        return not (main.how.stem or main.how.from_stem or main.how.new_variant)
+
+    def _not_converted(self, folder: Folder) -> list[Candidate]:
+        taken = {
+            job.candidate.entry for job in self._jobs if job.candidate and job.folder is folder
+        }
+        return [it for it in folder.listing.candidates if it.entry not in taken]
+
+    def _unread(self, folder: Folder) -> Iterator[str]:
+        for name in folder.files:
+            location = folder.tree.name(folder.tree.inside(folder.key, name))
+            if posixpath.normpath(location) not in self._read and not name.startswith(_OURS):
+                yield name
+
+    def _leave(self, reason: str, folder: Folder, name: str) -> None:
+        self._left.setdefault(reason, {})[posixpath.join(folder.path, name)] = None
+
+    def _leave_folder(self, reason: str, path: str) -> None:
+        self._leave(reason, self._repository.top, f"{path}/")
 
 
-def remove_file(tree: Tree, key: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        if isinstance(tree, StoreTree):
-            attempt(tree.name(key), "remove it", lambda: obstore().delete(tree.store, key))
-        else:
-            folder, name = os.path.split(key)
-            Folder(folder, durable=False).remove(name)
+def _stem_of(job: Job) -> str:
+    """A pickle's checkpoint has one of the usual stems."""
+    return job.candidate.stem if job.candidate else USUAL_STEMS[0]
 
 
-def leads_out(path: str, folder: str) -> bool:
-    """Whether a link takes a local path out of the folder that it seems to be in."""
-    return not PurePath(real_path(path)).is_relative_to(real_path(folder))
+def _shards_of(folder: Folder, candidate: Candidate) -> Iterable[str]:
+    files = folder.tree.shards_in(folder.key, candidate.entry) if candidate.is_index else ()
+    return map(posixpath.normpath, files)
+
+
+def _paths_to(folder: Folder) -> list[str]:
+    parts = folder.path.split("/")
+    return ["/".join(parts[: end + 1]) for end in range(len(parts))]
+
+
+def _is_hidden_by_someone(name: str) -> bool:
+    return name.startswith(".") and not name.startswith(_OURS)
+
+
+def _is_readable(file: Place) -> bool:
+    local = isinstance(file.tree, LocalTree)
+    return not local or (os.path.isfile(file.key) and os.access(file.key, os.R_OK))
+
+
+def _same_content(one: Place, other: Place) -> bool:
+    with (
+        suppress(OSError, FormatError),
+        closing(one.tree.open(one.key)) as a,
+        closing(other.tree.open(other.key)) as b,
+    ):
+        pairs = zip(parts_of(a), parts_of(b), strict=True)
+        return a.size == b.size and all(ours == theirs for ours, theirs in pairs)
+    return False

@@ -59,6 +59,9 @@ class PickleInput(Input):
     def metadata(self, replaced: Collection[str]) -> dict[str, str]:
         return {} if "format" in replaced else {"format": "pt"}
 
+    def metadata_of_files(self) -> list[dict[str, str]]:
+        return [self.metadata(())]
+
     def read(self, names: Sequence[str]) -> Generator[Iterator[Bytes], None, None]:
         return (self._pieces(self._tensors[name]) for name in names)
 

@@ -1,27 +1,36 @@
 """Writing one checkpoint anew, through the same atomic save as any other."""
 
 import functools
+import os
+import posixpath
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+from tensorlift._cli.convert.casts import Cast, may_overflow
 from tensorlift._cli.convert.destination import Target, as_folder
-from tensorlift._cli.convert.edits import Renaming, find_scales, follow_names, stale_keys
+from tensorlift._cli.convert.edits import Renaming
 from tensorlift._cli.convert.feed import FedTensors, Feed, check_packed
 from tensorlift._cli.convert.find_pickles import Place, find_pickles
+from tensorlift._cli.convert.index_extras import extras_of, why_dropped
 from tensorlift._cli.convert.inputs import Input, SafetensorsInput
+from tensorlift._cli.convert.metadata import MetadataEdit
+from tensorlift._cli.convert.names import Names
 from tensorlift._cli.convert.pickle_input import PickleInput
+from tensorlift._cli.convert.state import StateEdit, without_state
 from tensorlift._cli.output import Flags
 from tensorlift._cli.raw_checkpoint import RawCheckpoint
-from tensorlift._format.dtypes import CASTABLE
 from tensorlift._format.header import Header, HeaderForRepair
 from tensorlift._format.layout import Layout, Spec
+from tensorlift._format.names import PICKLE_SUFFIXES
+from tensorlift._format.state import STATE_KEY
 from tensorlift._progress import progress_bar
 from tensorlift._pump import IO
 from tensorlift._save.packing import names_to_measure, packed_plan
 from tensorlift._save.plan import DEFAULT_SHARD_BYTES, SavePlan, check_names, copy_metadata, lay_out
+from tensorlift._save.replacing import check_replaceable
 from tensorlift._save.run import run_save
 from tensorlift._storage.local.sink import LocalDestination
 from tensorlift._storage.repository import Member
@@ -42,7 +51,9 @@ class Conversion:
     repair: bool = False
     renaming: Renaming = field(default_factory=Renaming)
     dtype: str | None = None  # A header's code.
-    metadata: Mapping[str, str | None] = field(default_factory=dict)  # None drops a key.
+    allow_overflow: bool = False
+    cast_all: bool = False
+    metadata: Mapping[str, str | None] = field(default_factory=dict)  # None drops a glob's keys.
     checksums: bool | None = None  # None keeps them where the source has any.
     pack: bool | None = None  # None packs where the source is packed.
     max_shard_bytes: int = DEFAULT_SHARD_BYTES
@@ -52,6 +63,11 @@ class Conversion:
     new_variant: str | None = None
     force: bool = False
     progress: bool = False
+
+    def without_edits(self) -> "Conversion":
+        """For a source that is the result of this conversion already."""
+        picked = replace(self, variant=None, from_stem=None, key=None)
+        return replace(picked, renaming=Renaming(), dtype=None, metadata={})
 
 
 @dataclass
@@ -72,38 +88,66 @@ def convert(sources: Sequence[str], location: str, how: Conversion) -> Converted
 
 
 class Rewrite:
-    """Making one opens the source and raises every refusal. Only `run` writes."""
+    """Making one opens the source, and raises each refusal that needs no data. `run` writes."""
 
     def __init__(self, source: Source, location: str, how: Conversion, held: ExitStack) -> None:
         self.source, self._how = _open_input(source, how, held), how
         self._notes = self.source.notes
-        self._old_names = how.renaming.apply(self.source.name, self.source.specs)
-        check_names(self._old_names, self.source.name)
-        self.target = Target(location, self.source, how.stem, how.new_variant, how.keep_stem)
-        self._check_target()
-        self._specs = self._new_specs()
         self._stored_sums = {} if how.checksums is False else self.source.checksums()
         self._checksums = how.checksums or bool(self._stored_sums)
-        self.layouts = self._lay_out(self._metadata())
-        if not how.sharded and sum(it.nbytes for it in self._specs.values()) > how.max_shard_bytes:
+        self._edit = MetadataEdit(self.source, how.metadata)
+        self.matched_globs = self._edit.matched
+        ties = self.source.ties()
+        self._ties_replaced = sorted(self._edit.replaced.intersection(ties))
+        ties = {name: it for name, it in ties.items() if name not in self._ties_replaced}
+        self.names = Names(self.source.name, self.source.specs, ties, how.renaming)
+        check_names(self.names.new.values(), self.source.name)
+        self.target = Target(location, self.source, how.stem, how.new_variant, how.keep_stem)
+        self._check_target()
+        self._cast = self._plan_cast(source)
+        self.specs = self._new_specs()
+        self.metadata = self._new_metadata()
+        self.layouts = self._lay_out(self.metadata)
+        # Not even --force makes a training state take the place of weights, or the reverse.
+        check_replaceable(self.target.destination, self.layouts)
+        self.target.destination.force = how.force
+        index = _index_of(source, self.source)
+        self.files_read = [*self.source.files, *([index.tree.name(index.key)] if index else [])]
+        self.index_extras = self._index_extras(index)
+        if not how.sharded and sum(it.nbytes for it in self.specs.values()) > how.max_shard_bytes:
             self._note("it stays one file, since its library reads no shards")
 
-    def run(self) -> Converted:
-        destination, specs = self.target.destination, self._specs
-        sums = check_packed(self.source, list(self._old_names.values()), self._stored_sums)
+    def check_data(self) -> None:
+        """Raises now for what `run` would find while it reads: damage, or an overflow."""
+        sums, order = self._sums_of_plain_tensors(), {}
+        for name, old in self.names.origins.items():
+            spec, code = self.source.specs[old], self.specs[name].dtype
+            at_risk = may_overflow(spec.dtype, code) and not self._how.allow_overflow
+            if spec.nbytes and (at_risk or old in sums):
+                order[old] = code if at_risk else spec.dtype
+        with closing(self._feed(list(order), sums)) as feed:
+            for old, code in order.items():
+                for _ in feed.pieces(old, code):
+                    pass
+
+    def run(self, staged_in: str | None = None) -> Converted:
+        """`staged_in` is a local folder to write to, which is later to become the target."""
+        target, specs, origins = self.target.destination, self.specs, self.names.origins
+        destination = LocalDestination(staged_in, target.naming) if staged_in else target
+        sums = self._sums_of_plain_tensors()
         plan = plain = SavePlan(destination, self.layouts, IO(), self._checksums, durable=True)
         as_stored = None
         if self.source.packed if self._how.pack is None else self._how.pack:
-            order = [self._old_names[name] for name in names_to_measure(plan)]
-            with closing(Feed(self.source, order, sums)) as feed:
-                plan, as_stored = packed_plan(plan, FedTensors(feed, specs, self._old_names))
+            order = [origins[name] for name in names_to_measure(plan)]
+            with closing(self._feed(order, sums)) as feed:
+                plan, as_stored = packed_plan(plan, FedTensors(feed, specs, origins))
         names = (name for layout in plan.layouts for name in layout.entries)
-        order = [self._old_names[name] for name in names if specs[name].nbytes]
+        order = [origins[name] for name in names if specs[name].nbytes]
         with (
-            closing(Feed(self.source, order, sums)) as feed,
+            closing(self._feed(order, sums)) as feed,
             progress_bar(self._how.progress, "Converting", plan.nbytes) as report,
         ):
-            tensors = FedTensors(feed, specs, self._old_names)
+            tensors = FedTensors(feed, specs, origins)
             # A bucket has no lock, and may hold the new files before the commit.
             local = isinstance(destination, LocalDestination)
             check = functools.partial(self._before_commit, feed) if local else None
@@ -112,11 +156,17 @@ class Rewrite:
         if feed.overflowed:
             cause = f"values of {listed(feed.overflowed)} are too large for {self._how.dtype}"
             self._note(f"{cause}, and became infinite")
-        name = as_folder(destination.name) if destination.naming else destination.name
+        name = as_folder(target.name) if target.naming else target.name
         packed = plan.nbytes < plain.nbytes
         return Converted(
             name, len(self.layouts), len(specs), plan.nbytes, self._checksums, self._notes, packed
         )
+
+    def _feed(self, order: list[str], sums: Mapping[str, int]) -> Feed:
+        return Feed(self.source, order, sums, self._how.allow_overflow)
+
+    def _sums_of_plain_tensors(self) -> dict[str, int]:
+        return check_packed(self.source, list(self.names.origins.values()), self._stored_sums)
 
     def _before_commit(self, feed: Feed) -> None:
         self._check_target()
@@ -125,54 +175,60 @@ class Rewrite:
             self.source.close()
 
     def _check_target(self) -> None:
-        self.target.check(self._old_names, self._how.force)
+        self.target.check(self.names.origins, self._how.force)
+
+    def _plan_cast(self, source: Source) -> list[str]:
+        if not (dtype := self._how.dtype):
+            return []
+        cast = Cast(self.source.specs, self.names.origins.values(), dtype)
+        if not self._how.cast_all:
+            cast.spare_float32_of(_config_beside(source))
+        self._note(*cast.notes)
+        return cast.names
 
     def _new_specs(self) -> dict[str, Spec]:
-        code, specs = self._how.dtype, self.source.specs
-        scales = set(find_scales(specs) if code else ())
-        shared = functools.cache(Spec)
-        new, kept = {}, []
-        for name, old in self._old_names.items():
-            new[name] = spec = specs[old]
-            if code and spec.dtype in CASTABLE and spec.dtype != code:
-                if old in scales:
-                    kept.append(old)
-                else:
-                    new[name] = shared(code, spec.shape)
-        if kept:
-            self._note(f"the scales of quantised weights keep their dtype: {listed(kept)}")
-        return new
+        shared, cast, old_specs = functools.cache(Spec), set(self._cast), self.source.specs
+        return {
+            name: shared(self._how.dtype, old_specs[old].shape) if old in cast else old_specs[old]
+            for name, old in self.names.origins.items()
+        }
 
-    def _metadata(self) -> dict[str, str] | None:
-        source, given = self.source, self._how.metadata
-        each = source.metadata_of_files()
-        stale = stale_keys(each, same_data=True, dtype=self._how.dtype)
-        if (all_stale := stale_keys(each, same_data=False, dtype=self._how.dtype)) != stale:
-            stale = stale if self._keeps_the_data() else all_stale
-        stale = [key for key in stale if key not in given]
-        if (metadata := source.metadata({*given, *stale})) is not None:
-            metadata, gone = follow_names(metadata, source.specs, self._how.renaming)
-            stale += gone
-        if stale:
-            self._note(f"dropped the metadata {listed(stale)}, which would no longer be true")
-        if values := {key: value for key, value in given.items() if value is not None}:
-            metadata = (metadata or {}) | values
+    def _new_metadata(self) -> dict[str, str] | None:
+        metadata = self._edit.apply(self.names, self._how.dtype, self._keeps_the_data)
+        self._note(*self._edit.notes)
+        if metadata and STATE_KEY in self._edit.replaced:
+            return without_state(metadata)
+        if metadata and STATE_KEY in metadata:
+            state = StateEdit(self.source.name, metadata[STATE_KEY])
+            state.check_cast(() if self._how.cast_all else self._cast)
+            metadata[STATE_KEY] = state.apply(self.names, self._ties_replaced)
+            self._note(*state.notes)
         return metadata
+
+    def _index_extras(self, index: Place | None) -> dict[str, Any]:
+        """What the result's index is to hold, beside what a save writes there."""
+        extras = extras_of(index, self.names)
+        if len(self.layouts) == 1:
+            self._note(*why_dropped(extras, "one file has no index"))
+            return {}
+        if gone := self.names.gone_from(extras) if self.names.changed else ():
+            self._note(f"its index is stale: it names {listed(gone)}, which the result lacks")
+        return extras
 
     def _keeps_the_data(self) -> bool:
         """Whether one file becomes one with the same tensors, in the same order."""
         first, *others = self._lay_out(None)
         same = (
-            self._old_names[name] == name == old and self._specs[name] == spec
+            self.names.origins[name] == name == old and self.specs[name] == spec
             for name, (old, spec) in zip(first.entries, self.source.specs.items(), strict=True)
         )
         one_to_one = not others and len(self.source.files) == 1
-        return one_to_one and len(self._specs) == len(self.source.specs) and all(same)
+        return one_to_one and len(self.specs) == len(self.source.specs) and all(same)
 
     def _lay_out(self, metadata: Mapping[str, str] | None) -> list[Layout]:
         destination = self.target.destination
         return lay_out(
-            self._specs,
+            self.specs,
             copy_metadata(metadata, destination.name),
             destination,
             for_torch=False,
@@ -180,15 +236,35 @@ class Rewrite:
             checksums=self._checksums,
         )
 
-    def _note(self, text: str) -> None:
-        self._notes.append(f"{printable(self.source.name)}: {text}")
+    def _note(self, *texts: str) -> None:
+        self._notes += (f"{printable(self.source.name)}: {text}" for text in texts)
+
+
+def _place_of(source: Source) -> Place:
+    """Of its first file or its index, or of a folder that cannot be listed."""
+    if isinstance(source, Member):
+        return Place(source.folder.tree, source.key)
+    return source if isinstance(source, Place) else Place(*locate(source[0]))
+
+
+def _config_beside(source: Source) -> dict[str, object]:
+    if isinstance(source, Member):
+        return source.folder.tree.config(source.folder.key)
+    tree, key = _place_of(source)
+    is_file = tree.is_file(key) or key.endswith(PICKLE_SUFFIXES)
+    return tree.config(tree.split(key)[0] if is_file else key)
+
+
+def _index_of(source: Source, opened: Input) -> Place | None:
+    if (place := _place_of(source)).key.lower().endswith(".json"):
+        return place
+    name = opened.index and posixpath.basename(opened.index.replace(os.sep, "/"))
+    return Place(place.tree, place.tree.inside(place.key, name)) if name else None
 
 
 def _open_input(source: Source, how: Conversion, held: ExitStack) -> Input:
-    if isinstance(source, Member):
-        places = [Place(source.folder.tree, source.key)]
-    elif isinstance(source, Place):
-        places = [source]
+    if isinstance(source, Member | Place):
+        places = [_place_of(source)]
     else:
         choosing = how.variant is not None or how.from_stem is not None
         places = [] if choosing else [Place(*locate(it)) for it in source]
