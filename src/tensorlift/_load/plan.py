@@ -37,7 +37,7 @@ _GPU_SLAB_BYTES, _HOST_SLAB_BYTES = 32 << 20, 16 << 20
 _MOST_SPANS = 128
 
 
-class Into(NamedTuple):
+class Into(msgspec.Struct, eq=False, gc=False):
     """An existing tensor that a read fills."""
 
     tensor: Tensor

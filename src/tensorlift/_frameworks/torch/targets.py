@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
+from torch.nn.modules.batchnorm import _NormBase
 
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.borrowed import TargetTensor, layout_of
@@ -66,19 +67,29 @@ def state_of(module: torch.nn.Module) -> tuple[dict[str, Any], set[str], set[str
     """Its state, the names that are only copies of that, and those that a file need not have."""
     state = module.state_dict(keep_vars=True)
     own: list[torch.Tensor | None] = []
-    optional = set()
-    for path, part in module.named_modules(remove_duplicate=False):
+    parts = parts_of(module)
+    for part in parts:
         own += part._parameters.values()
         own += part._buffers.values()
-        # torch lets files from before this counter existed load too.
-        if isinstance(part, torch.nn.modules.batchnorm._NormBase):
-            optional.add(_name(path, "num_batches_tracked"))
+    # torch lets files from before this counter existed load too.
+    norms = {id(it) for it in parts if isinstance(it, _NormBase)}
+    named = module.named_modules(remove_duplicate=False) if norms else ()
+    optional = {_name(path, "num_batches_tracked") for path, it in named if id(it) in norms}
     known = set(map(id, own))
     copies = {name for name, value in state.items() if id(value) not in known}
     if copies:
         storages = set(map(_storage_of, own)) - {None}
         copies = {name for name in copies if _storage_of(state[name]) not in storages}
     return state, copies, optional
+
+
+def parts_of(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """It and all modules in it, in no order and perhaps twice. `modules` spells out each path."""
+    parts = [module]
+    for part in parts:
+        if children := part._modules:
+            parts += [it for it in children.values() if it is not None]
+    return parts
 
 
 def own_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:

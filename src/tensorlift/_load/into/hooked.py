@@ -41,7 +41,7 @@ class Hooks:
         # By prefix, in the order of `load_state_dict`.
         self._early: list[tuple[str, Any]] = [("", target.module)] if self.by_root else []
         self._late: list[tuple[str, Any]] = []
-        if not self.by_root:
+        if not self.by_root and any(map(hooks.has_hooks, target.torch.parts_of(target.module))):
             self._find(target.module, "")
         self._fits = False
         self.have_run = False
@@ -106,13 +106,12 @@ class Hooks:
                     names[:] = dict.fromkeys(n for n in (*names, *new) if n not in pardoned)
 
     def _find(self, module: Any, prefix: str) -> None:
-        has_hooks = hooks.has_hooks(module)
-        if has_hooks and (hooks.pre_hooks(module) or hooks.loads_itself(module)):
+        if hooks.pre_hooks(module) or hooks.loads_itself(module):
             self._early.append((prefix, module))
         for name, child in module._modules.items():
             if child is not None:
                 self._find(child, prefix + prefix_of(name))
-        if has_hooks and hooks.post_hooks(module):
+        if hooks.post_hooks(module):
             self._late.append((prefix, module))
 
     def _visit_all(self, entries: dict[str, Any]) -> dict[str, Any]:
