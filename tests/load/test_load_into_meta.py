@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.distributed as dist
+from integrations.test_libraries import beside_ours
 from support.files import assert_same
 from support.pretrained import build, save_small
 from support.versions import needs_torch
@@ -68,6 +69,24 @@ def test_transformers_model_inside_another_module(tmp_path, name, by_blanks):
         load_into(model, path, device="cpu")
     assert_same(everything(model), everything(expected))
     assert all(a is b for a, b in zip(before, model.parameters(), strict=True))
+
+
+@pytest.mark.slow
+def test_rotary_table_with_the_oldest_transformers(run_python, tmp_path):
+    script = """
+        import tensorlift, torch
+        from support.pretrained import build, save_small
+
+        saved = save_small("LlamaForCausalLM", sys.argv[1]).eval()
+        model = build(type(saved), sys.argv[1]).eval()
+        tensorlift.load_into(model, sys.argv[1], device="cpu")
+        tokens = torch.tensor([[1, 5, 9]])
+        assert torch.equal(model(tokens).logits, saved(tokens).logits)
+        rotary = model.model.rotary_emb
+        assert torch.equal(rotary.original_inv_freq, saved.model.rotary_emb.inv_freq)
+    """
+    options = {"first_on_path": beside_ours("transformers-4"), "forked": True}
+    run_python(script, tmp_path, environment={"USE_TF": "0", "USE_FLAX": "0"}, **options)
 
 
 class WithTable(nn.Linear):

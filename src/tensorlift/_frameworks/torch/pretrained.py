@@ -123,8 +123,9 @@ class Pretrained:
 
     def compute(self, wanted: Collection[torch.Tensor]) -> dict[int, torch.Tensor]:
         """Host tensors, by id, for those on the meta device that the model can initialise."""
-        if self._is_version_4:  # It computes buffers only in its constructors.
-            return {}
+        if self._is_version_4:  # It computes all other buffers only in its constructors.
+            rotary = (it for it in self._model.modules() if hasattr(it, "rope_init_fn"))
+            return initial_values(((it, partial(_compute_rotary, it)) for it in rotary), wanted)
         modules = _bottom_up(self._model, self._model)
         calls = ((module, partial(owner._init_weights, module)) for owner, module in modules)
         return initial_values(calls, wanted)
@@ -162,6 +163,10 @@ def outermost_models(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]
     for name, child in module._modules.items():
         if child is not None:
             yield from outermost_models(child, f"{prefix}{name}.")
+
+
+def _compute_rotary(module: Any) -> None:
+    module.inv_freq.copy_(module.rope_init_fn(module.config, "cpu")[0])
 
 
 def _module(name: str) -> Any:
