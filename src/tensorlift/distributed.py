@@ -24,6 +24,7 @@ from tensorlift._pump import IO
 from tensorlift._pump.settings import checked_io
 from tensorlift._save.older_weights import warn_of_older_weights
 from tensorlift._save.plan import DEFAULT_SHARD_BYTES, copy_metadata, keeps_checksums, lay_out
+from tensorlift._state.format import Rank
 from tensorlift._state.restore import restore
 from tensorlift._storage.destination import find_destination
 from tensorlift._storage.local.sink import LocalDestination
@@ -185,7 +186,8 @@ def save_state(
 ) -> None:
     """`tensorlift.save_state` of a state whose tensors may be DTensors. See `save` for the rest.
 
-    The ranks' dicts are merged. Any other leaf must be equal on all ranks that have it.
+    The ranks' dicts are merged. An object's state, and any leaf but a DTensor or a module's buffer,
+    must be equal on all ranks that have it.
     """
     ranks = Ranks(group, "saving")
     tensors, metadata = ranks.together(lambda: merge_state(ranks, state, location, metadata))
@@ -199,6 +201,7 @@ def load_state(
     select: Iterable[Any] | None = None,
     into: Any = None,
     device: object = None,
+    strict: bool = True,
     verify: bool | None = None,
     progress: Progress = False,
     variant: str | None = None,
@@ -209,8 +212,16 @@ def load_state(
     """`tensorlift.load_state`, shared like `load`. Any number of ranks may have saved it."""
 
     def read(checkpoint: Checkpoint) -> Any:
+        rank = Rank(torch.distributed.get_rank(group), torch.distributed.get_world_size(group))
         return restore(
-            checkpoint, select=select, into=into, device=device, verify=verify, progress=progress
+            checkpoint,
+            select=select,
+            into=into,
+            device=device,
+            strict=strict,
+            verify=verify,
+            progress=progress,
+            rank=rank,
         )
 
     return _read_together(read, group, location, variant, stem, store, io)

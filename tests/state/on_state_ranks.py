@@ -8,12 +8,13 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from support.states import assert_same_tree
+from support.states import Scaled, assert_same_tree
 from torch.distributed.device_mesh import init_device_mesh
 
 import tensorlift
@@ -33,15 +34,16 @@ class Average:
         self.weights = state["weights"]
 
 
-def new_run(seed):
+def new_run(seed, device=DEVICE, ema=True):
     from support.sharding import fully_shard
 
     torch.manual_seed(seed)
-    model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 2)).to(DEVICE)
+    model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 2)).to(device)
     fully_shard(model, mesh=init_device_mesh(DEVICE, (dist.get_world_size(),)))
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "ema": Average(model)}
+    run = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    return run | ({"ema": Average(model)} if ema else {})
 
 
 def train(run):
@@ -90,6 +92,9 @@ def first(rank, world):
         distributed.save_state({}, FOLDER / "refused", wait=False)
     if world > 1:
         stages(rank, world)
+        buffers(rank)
+        objects(rank)
+        subclasses(rank)
     assert not (FOLDER / "refused").exists()
 
 
@@ -111,7 +116,105 @@ def stages(rank, world):
     assert [it.to_local().tolist() for it in into.values()] == [[7] * 4, [rank] * 4]
 
 
+class Counting(torch.nn.Sequential):
+    def __init__(self):
+        super().__init__(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, inputs):
+        self.seen += inputs.sum()
+        return super().forward(inputs)
+
+
+def buffers(rank):
+    from support.sharding import HAS_FSDP2, fully_shard
+    from torch.nn.parallel import DistributedDataParallel
+
+    def of(model):
+        found = {name.rpartition(".")[2]: it.tolist() for name, it in model.named_buffers()}
+        return found["running_mean"], found["seen"]
+
+    def sharded(model):
+        fully_shard(model, mesh=init_device_mesh(DEVICE, (dist.get_world_size(),)))
+        return model
+
+    # Each with whether the first rank's buffers count: those of BatchNorm, and the other.
+    ways = [
+        (DistributedDataParallel, (True, True)),
+        (lambda it: DistributedDataParallel(it, broadcast_buffers=False), (False, False)),
+        *[(sharded, (True, False))] * HAS_FSDP2,
+    ]
+    for wrap, shared in ways:
+        model = wrap(Counting())
+        model(torch.arange(6.0).view(2, 3) + rank).sum().backward()
+        first = [own := of(model)]
+        dist.broadcast_object_list(first)
+        distributed.save_state({"model": model}, FOLDER / "buffers")
+        assert of(model) == own
+        found = distributed.load_state(FOLDER / "buffers", into={"model": wrap(Counting())})
+        assert of(found["model"]) == tuple(
+            (first[0] if it else own)[n] for n, it in enumerate(shared)
+        )
+        assert tensorlift.load(FOLDER / "buffers").keys() >= {
+            f"model.{it}" for it in model.state_dict()
+        }
+    norm = torch.nn.BatchNorm1d(1)
+    norm.running_mean += rank
+    distributed.save_state(norm.state_dict(), FOLDER / "norm")
+    assert distributed.load_state(FOLDER / "norm")["running_mean"] == 0
+    norm.weight.data += rank
+    with pytest.raises(MismatchError, match=r"state\['weight'\]: it differs"):
+        distributed.save_state(norm, FOLDER / "refused")
+
+
+def objects(rank):
+    def loader(files):
+        made = Average(torch.nn.Identity())
+        made.weights = files
+        return made
+
+    own = loader({f"file{rank}": 7})
+    with pytest.raises(MismatchError, match=r"\['weights'\]\['file0'\]: it differs between rank 1"):
+        distributed.save_state({"loader": own}, FOLDER / "refused")
+    generator = torch.Generator().manual_seed(rank)
+    with pytest.raises(MismatchError, match=r"state\['random'\]: it differs between rank 1"):
+        distributed.save_state({"random": generator}, FOLDER / "refused")
+    state = {"own": {rank: [own, generator]}, "merged": own.state_dict()}
+    distributed.save_state(state, FOLDER / "loaders")
+    into = [loader({}), torch.Generator()]
+    distributed.load_state(FOLDER / "loaders", into={"own": {rank: into}})
+    assert (into[0].weights, into[1].initial_seed()) == (own.weights, rank)
+    with pytest.raises((MismatchError, TransferError), match="these were merged"):
+        distributed.load_state(FOLDER / "loaders", into={"merged": loader({})})
+
+
+def in_parts(value):
+    from support.sharding import DTensor, Shard
+
+    local = Scaled(torch.full((4,), value), torch.tensor(value / 2), 8)
+    return DTensor.from_local(local, init_device_mesh(DEVICE, (dist.get_world_size(),)), [Shard(0)])
+
+
+def subclasses(rank):
+    def holder(value):
+        made = Average(torch.nn.Identity())
+        made.weights = [in_parts(value)]
+        return made
+
+    distributed.save_state({"w": in_parts(rank), "ema": holder(rank)}, FOLDER / "subclass")
+    found = distributed.load_state(FOLDER / "subclass", into={"w": in_parts(9), "ema": holder(9)})
+    for it in (found["w"], found["ema"].weights[0]):
+        assert_same_tree(it._local_tensor, in_parts(rank)._local_tensor)
+
+
 def resumed(rank, world):
+    if world != WORLDS[0]:
+        with pytest.raises((MismatchError, TransferError), match="same number of ranks"):
+            distributed.load_state(FOLDER / "subclass", into={"w": in_parts(9)})
+        assert (
+            distributed.load_state(FOLDER / "buffers", into={"model": Counting()})["model"].seen
+            == 15
+        )
     run, (before, after) = new_run(1), torch.load(FOLDER / "expected.pt")
     untouched = whole(run)
     with pytest.raises((MismatchError, TransferError), match=r"state\['absent'\]"):
@@ -120,6 +223,8 @@ def resumed(rank, world):
         )
     assert_same_tree(whole(run), untouched)
 
+    with mock.patch.object(torch, "empty_like", side_effect=AssertionError("a second copy")):
+        distributed.load_state(FOLDER / "state", into=run, select=["model"])
     saved = distributed.load_state(FOLDER / "state", into=run)
     assert_same_tree(whole(run), before)
     assert_same_tree(saved["same"], np.ones(2))
@@ -128,6 +233,9 @@ def resumed(rank, world):
         assert_same_tree(own["array"], np.arange(number, dtype="u4"))
     assert list(saved["ranks"]) == list(range(WORLDS[0]))
     train(run)
+    on_meta = distributed.load_state(FOLDER / "state", into=new_run(2, "meta", ema=False))
+    train(on_meta := {name: on_meta[name] for name in ("model", "optimizer", "scheduler")})
+    assert_same_tree(whole(on_meta)["model"], whole(run)["model"])
     torch.testing.assert_close(whole(run)["model"], after["model"])
     plain = tensorlift.load_state(FOLDER / "state", select=["optimizer"], verify=True)
     assert_same_tree(plain["optimizer"], before["optimizer"])

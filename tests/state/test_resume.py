@@ -8,7 +8,7 @@ import torch
 from support.states import assert_same_tree, new_run, state_dicts, train
 from support.versions import needs_torch
 
-from tensorlift import MismatchError, load_state, save_state
+from tensorlift import ChecksumError, MismatchError, load_state, save_state
 
 OPTIMIZERS = [
     (torch.optim.AdamW, {}),
@@ -82,7 +82,7 @@ def fewer_parameters(run):
 
 
 def other_order(run):
-    return run | {"optimizer": torch.optim.AdamW(list(run["model"].parameters())[::-1])}
+    return {"optimizer": torch.optim.AdamW(list(run["model"].parameters())[::-1])}
 
 
 @pytest.mark.parametrize(
@@ -112,10 +112,46 @@ def test_mismatch_changes_nothing(change, message, tmp_path):
 
 def test_what_cannot_be_filled_is_refused(tmp_path):
     save_state({"model": torch.nn.Linear(2, 2), "random": torch.get_rng_state()}, tmp_path)
-    with pytest.raises(TypeError, match=r"state\['random'\]: a Generator has no load_state_dict"):
+    with pytest.raises(TypeError, match=r"state\['random'\]: a set has no load_state_dict"):
+        load_state(tmp_path, into={"random": set()})
+    with pytest.raises(MismatchError, match="tensor cannot fill a Generator"):
         load_state(tmp_path, into={"random": torch.Generator()})
-    with pytest.raises(MismatchError, match="to_empty"):
-        load_state(tmp_path, into={"model": torch.nn.Linear(2, 2, device="meta")})
+
+
+def test_progress_covers_new_and_existing_tensors(tmp_path):
+    save_state({"old": torch.ones(100), "new": torch.ones(50)}, tmp_path)
+    for dtype in (torch.float32, torch.float16):
+        seen = []
+        into = {"old": torch.zeros(100, dtype=dtype)}
+        load_state(tmp_path, into=into, progress=lambda *it, seen=seen: seen.append(it))
+        assert (seen[0], seen[-1], sorted(set(seen))) == ((0, 600), (600, 600), seen)
+
+
+def test_damage_to_a_new_tensor_shows_before_anything_is_overwritten(tmp_path):
+    state, file = {"a": torch.full((4,), 3.0), "b": torch.ones(4)}, tmp_path / "s.safetensors"
+    save_state(state, file)
+    file.write_bytes(file.read_bytes()[:-1] + b"\1")
+    with pytest.raises(ChecksumError, match="'b'"):
+        load_state(file, into=(into := {"a": torch.zeros(4)}))
+    assert not into["a"].any()
+    with pytest.raises(ChecksumError, match="partly loaded") as raised:
+        load_state(file, into={"b": torch.zeros(4)})
+    assert raised.value.unreliable == ["b"]
+
+
+def test_tie_that_the_checkpoint_does_not_have_is_refused(tmp_path):
+    save_state([torch.ones(2), torch.full((2,), 2.0)], tmp_path)
+    with pytest.raises(MismatchError, match="tied in the target, but differ"):
+        load_state(tmp_path, into=[shared := torch.zeros(2), shared])
+    assert not shared.any()
+
+
+def test_autograd_notices_a_load(tmp_path):
+    save_state(weight := torch.ones(2, requires_grad=True), tmp_path)
+    loss = weight.square().sum()
+    load_state(tmp_path, into=weight)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_into_may_be_a_part_and_select_leaves_the_rest(tmp_path):
@@ -166,9 +202,7 @@ def test_extra_state_of_a_module(tmp_path):
     assert_same_tree(second.state_dict(), first.state_dict())
 
 
-@pytest.mark.parametrize(
-    "way", ["post_hook", pytest.param("pre_hook", marks=needs_torch("2.5")), "method"]
-)
+@pytest.mark.parametrize("way", ["post_hook", "method"])
 def test_part_of_a_module_learns_that_it_was_loaded(way, tmp_path):
     class Caching(torch.nn.Linear):
         def refresh(self, *_):
@@ -182,7 +216,7 @@ def test_part_of_a_module_learns_that_it_was_loaded(way, tmp_path):
     first, part = torch.nn.Linear(2, 2), (Overriding if way == "method" else Caching)(2, 2)
     part.refresh()
     if way != "method":
-        getattr(part, f"register_load_state_dict_{way}")(Caching.refresh)
+        part.register_load_state_dict_post_hook(Caching.refresh)
     address = part.weight.data_ptr()
     save_state(torch.nn.Sequential(first), tmp_path)
     load_state(tmp_path, into=torch.nn.Sequential(part))

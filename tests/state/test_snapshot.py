@@ -130,8 +130,8 @@ def test_snapshot_follows_the_work_on_the_current_stream(tmp_path):
 
 def test_only_save_state_keeps_the_memory(snapshots, tmp_path):
     def alive_after(save, size):
-        save({"w": torch.ones(size)}, tmp_path, wait=False).result()
-        assert tensorlift.load(tmp_path)["w"].sum() == size
+        save({"w": torch.ones(size)}, folder := tmp_path / save.__name__, wait=False).result()
+        assert tensorlift.load(folder)["w"].sum() == size
         return [bool(it()) for it in snapshots]
 
     assert alive_after(tensorlift.save, 100_000) == [False]

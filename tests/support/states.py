@@ -14,12 +14,16 @@ def assert_same_tree(found, expected, path=()):
     if isinstance(expected, dict):
         assert_same_tree(list(found), list(expected), path)
         assert getattr(found, "_metadata", None) == getattr(expected, "_metadata", None), path
+        factories = [getattr(it, "default_factory", None) for it in (found, expected)]
+        assert factories[0] is factories[1], path
         for key, one, other in zip(expected, found.values(), expected.values(), strict=True):
             assert_same_tree(one, other, (*path, key))
     elif isinstance(expected, list | tuple):
         assert len(found) == len(expected), path
         for at, pair in enumerate(zip(found, expected, strict=True)):
             assert_same_tree(*pair, (*path, at))
+    elif isinstance(expected, torch.Tensor) and (parts := _parts(expected)):
+        assert_same_tree(_parts(found), parts, path)
     elif isinstance(expected, torch.Tensor):
         facts = [(it.dtype, it.shape, it.device) for it in (found, expected)]
         assert facts[0] == facts[1], path
@@ -32,6 +36,41 @@ def assert_same_tree(found, expected, path=()):
         assert struct.pack("d", found) == struct.pack("d", expected), path
     else:
         assert found == expected, path
+
+
+def _parts(tensor):
+    facts = [tensor.dtype, tensor.shape, str(tensor.layout)]
+    if hasattr(tensor, "__tensor_flatten__"):
+        names, settings = tensor.__tensor_flatten__()
+        return [*facts, settings, *(getattr(tensor, it) for it in names)]
+    if tensor.is_sparse:
+        return [*facts, tensor.is_coalesced(), tensor._indices(), tensor._values()]
+    return None if tensor.layout == torch.strided else [*facts, tensor.to_dense()]
+
+
+class Scaled(torch.Tensor):
+    """A tensor subclass that can be flattened."""
+
+    def __new__(cls, codes, scale, bits):
+        return torch.Tensor._make_wrapper_subclass(cls, codes.shape, device=codes.device)
+
+    def __init__(self, codes, scale, bits):
+        self.codes, self.scale, self.bits = codes, scale, bits
+
+    def __repr__(self):
+        return "Scaled"
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], self.bits
+
+    @staticmethod
+    def __tensor_unflatten__(parts, bits, *_):
+        return Scaled(parts["codes"], parts["scale"], bits)
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, arguments, options=None):
+        assert function in (torch.ops.aten.detach.default, torch.ops.aten.view.default), function
+        return Scaled(arguments[0].codes, arguments[0].scale, arguments[0].bits)
 
 
 def new_run(seed, place=None, optimizer=torch.optim.AdamW, width=8, **options):

@@ -1,8 +1,8 @@
 """Merging the ranks' states into one tree, and checking that they agree where they overlap."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, Literal
 
 import msgspec
 import torch
@@ -17,9 +17,15 @@ from tensorlift._save.copier import Copier
 from tensorlift._save.plan import borrow_tensor
 from tensorlift._state.api import name_of
 from tensorlift._state.flatten import Flattened, metadata_with
-from tensorlift._state.format import DICTS, Node, Path, spelled
+from tensorlift._state.format import DICTS, Node, Path, Rank, spelled
+from tensorlift._state.tensors import identity_of
 from tensorlift._text import printable
 from tensorlift.errors import MismatchError
+
+_BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+
+# What becomes of a copy that differs from the first rank's.
+_Fate = Literal["dropped", "kept", "refused"]
 
 
 def merge_state(
@@ -27,24 +33,22 @@ def merge_state(
 ) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     """This rank's tensors, and metadata that holds the tree of all ranks."""
     name = name_of(location)
-    flat = Flattened(state, name)
+    flat = Flattened(state, name, Rank(ranks.rank, ranks.world))
     merger = _Merger(name)
     tree, *others = ranks.gather(flat.tree)
     merger.adopt(tree, ())
     for rank, theirs in enumerate(others, 1):
         merger.merge(tree, theirs, (), rank)
 
-    _compare_copies(ranks, merger, flat.tensors, name)
+    _settle_copies(ranks, merger, flat, name)
     tensors = {tensor: _as_tensor(value) for tensor, value in flat.tensors.items()}
     return tensors, metadata_with(tree, metadata, name)
 
 
-def _compare_copies(
-    ranks: Ranks, merger: "_Merger", tensors: Mapping[str, Any], location: str
-) -> None:
-    """Only one copy is stored of what several ranks hold, so they must all be equal."""
+def _settle_copies(ranks: Ranks, merger: "_Merger", flat: Flattened, location: str) -> None:
+    """Only the first rank's copy of a tensor is stored under its name, so no other may be lost."""
     copies, positions = {}, {}
-    for name, value in tensors.items():
+    for name, value in flat.tensors.items():
         mesh = value.device_mesh if is_sharded(value) else None
         # A DTensor vouches only for its own mesh. Each stage of a pipeline has another.
         if merger.holders[name] > (1 if mesh is None else mesh.size()):
@@ -55,12 +59,47 @@ def _compare_copies(
     layout = Layout({name: it.spec for name, it in copies.items()}, None, checksums=False)
     for _ in copier.windows(location, layout, copies):
         ranks.look_around()
-    own = [(name, positions[name], checksum) for name, checksum in copier.checksums.items()]
-    first: dict[tuple[str, str], int] = {}
+    buffers = _fates_of_buffers(flat.modules)
+    own = [
+        (name, positions[name], [checksum, *copies[name].spec], _fate(name, flat, buffers))
+        for name, checksum in copier.checksums.items()
+    ]
+    first: dict[tuple[str, str], Any] = {}
     for rank, theirs in enumerate(ranks.gather(own)):
-        for name, position, checksum in theirs:
-            if first.setdefault((name, position), checksum) != checksum:
+        for name, position, content, fate in theirs:
+            if first.setdefault((name, position), content) == content or fate == "dropped":
+                continue
+            if fate == "refused":
                 raise merger.differs(merger.paths[name], rank)
+            own_name = merger.add_copy(name, Rank(rank, ranks.world))
+            if rank == ranks.rank:
+                flat.tensors[own_name] = flat.tensors.pop(name)
+
+
+def _fates_of_buffers(modules: list[torch.nn.Module]) -> dict[Hashable, _Fate]:
+    """The first rank's serve all for BatchNorm, and where DistributedDataParallel sends them."""
+    fates: dict[Hashable, _Fate] = {}
+    parts = [part for module in modules for part in module.modules()]
+    for part in parts:
+        is_norm = isinstance(part, torch.nn.modules.batchnorm._NormBase)
+        for buffer in part.buffers(recurse=False):
+            fates[identity_of(buffer)] = "dropped" if is_norm else "kept"
+    for part in parts:
+        if isinstance(part, torch.nn.parallel.DistributedDataParallel):
+            for name, buffer in part.module.named_buffers():
+                sent = part.broadcast_buffers and name not in part.parameters_to_ignore
+                fates[identity_of(buffer)] = "dropped" if sent else "kept"
+    return fates
+
+
+def _fate(name: str, flat: Flattened, buffers: Mapping[Hashable, _Fate]) -> _Fate:
+    value = flat.tensors[name]
+    if not isinstance(value, torch.Tensor) or is_sharded(value):
+        return "refused"
+    if buffers and (fate := buffers.get(identity_of(value))):
+        return fate
+    # In the result of a `state_dict()`, only the name tells.
+    return "dropped" if name.rpartition(".")[2] in _BATCH_NORM_BUFFERS else "refused"
 
 
 class _Merger:
@@ -70,6 +109,7 @@ class _Merger:
         self._location = location
         self.paths: dict[str, Path] = {}  # Of each tensor.
         self.holders: Counter[str] = Counter()
+        self._nodes: dict[str, Node] = {}  # Of each tensor, in the merged tree.
 
     def adopt(self, node: Node, path: Path) -> Node:
         """For a part that no earlier rank has."""
@@ -78,8 +118,13 @@ class _Merger:
                 cause = f"it would get the same name as {spelled(self.paths[name])}"
                 raise self._refusal(path, cause)
             self.holders[name] += 1
+            self._nodes.setdefault(name, node)
+        if isinstance(node, dict):
+            node.pop("whole", None)
             if "device" in node:  # Each rank has its own GPU, and will have one when it resumes.
                 node["device"] = node["device"].partition(":")[0]
+            for key, item in _inner_values(node):
+                self.adopt(item, (*path, *key))
         for key, item in _children(node):
             self.adopt(item, (*path, key))
         return node
@@ -90,6 +135,10 @@ class _Merger:
             raise self.differs(path, rank)
         if tag in DICTS:
             known = {_text(pair[0]): pair for pair in ours[tag]}
+            if odd := known.keys() ^ {_text(pair[0]) for pair in theirs[tag]}:
+                if "whole" in theirs:
+                    raise self.differs((*path, msgspec.json.decode(min(odd))), rank)
+                ours["merged"] = True
             for key, item in theirs[tag]:
                 if pair := known.get(_text(key)):
                     self.merge(pair[1], item, (*path, key), rank)
@@ -101,14 +150,29 @@ class _Merger:
                 raise self.differs(path, rank)
             for (at, one), (_, another) in zip(own, other, strict=True):
                 self.merge(one, another, (*path, at), rank)
+        elif (
+            isinstance(ours, dict) and isinstance(theirs, dict) and "ranks" in ours.keys() & theirs
+        ):
+            ours["ranks"] += self.adopt(theirs, path)["ranks"]
         elif _text(ours) != _text(self.adopt(theirs, path)):
             raise self.differs(path, rank)
+
+    def add_copy(self, name: str, rank: Rank) -> str:
+        """Gives a rank a tensor of its own in that one's place, and returns its name."""
+        node, own_name = self._nodes[name], f"{name}~rank{rank.number}"
+        own = self.adopt(
+            {"tensor": own_name, "device": node["device"]}, (*self.paths[name], rank.number)
+        )
+        node.setdefault("ranks", []).append([rank.number, own])
+        node["world"] = rank.world
+        return own_name
 
     def differs(self, path: Path, rank: int) -> MismatchError:
         cause = (
             f"it differs between rank {rank} and an earlier one. Put what is a rank's own, "
             "such as its random state or its stage of a pipeline, under a key that holds the "
-            "rank or the stage"
+            "rank or the stage. An object with DTensors must stay in one place, so take that "
+            "value out of its state"
         )
         return self._refusal(path, cause)
 
@@ -127,6 +191,15 @@ def _children(node: Node) -> list[Any]:
     if (tag := _tag(node)) in DICTS:
         return list(node[tag])
     return list(enumerate(node[tag] if tag == "tuple" else node)) if tag else []
+
+
+def _inner_values(node: dict[str, Node]) -> list[tuple[Path, Node]]:
+    """Of a leaf that is made of tensors, each with the keys that lead to it."""
+    if "generator" in node:
+        return [((), node["generator"])]
+    if "sparse" in node:
+        return [((at,), it) for at, it in enumerate(node["parts"])]
+    return [((key,), it) for key, it in node.get("parts") or node.get("ranks") or ()]
 
 
 def _tensor_name(node: Node) -> str | None:

@@ -36,8 +36,8 @@ def save_state(
 
     Args:
         state: A tree of dicts, lists and tuples. Its leaves are tensors, NumPy arrays and scalars,
-            None, bool, int, float, str, bytes, and torch's dtype, device and Size. An object with
-            a `state_dict()` stands for its result.
+            None, bool, int, float, str, bytes, range, Path, and torch's dtype, device, Size and
+            Generator. An object with a `state_dict()` stands for its result.
         wait: With False, copies the tensors to host memory and returns a future. That memory stays
             for the next such save, until `release()`.
     """
@@ -53,6 +53,7 @@ def load_state(
     select: Iterable[Any] | None = None,
     into: Any = None,
     device: object = None,
+    strict: bool = True,
     verify: bool | None = None,
     progress: Progress = False,
     variant: str | None = None,
@@ -67,11 +68,20 @@ def load_state(
         into: A tree of the same shape, or a part of one. Its tensors and modules are filled in
             place, and its other objects get `load_state_dict`. The result has them in their places.
         device: For new tensors that were saved from an accelerator. The default is the device
-            that they were saved from. Those saved from the CPU stay there.
+            that they were saved from. Those saved from the CPU stay there. A module on the meta
+            device is made there as a whole.
+        strict: With False, a module of `into` may have names that the checkpoint lacks, and lack
+            some that it has.
     """
     with loading.open(location, variant=variant, stem=stem, store=store, io=io) as checkpoint:
         return restore(
-            checkpoint, select=select, into=into, device=device, verify=verify, progress=progress
+            checkpoint,
+            select=select,
+            into=into,
+            device=device,
+            strict=strict,
+            verify=verify,
+            progress=progress,
         )
 
 

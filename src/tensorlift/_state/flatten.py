@@ -1,7 +1,9 @@
 """From a state to its named tensors and its tree as JSON. Whatever would not return is refused."""
 
 import base64
+import enum
 import math
+import pathlib
 import struct
 from collections.abc import Mapping
 from typing import Any
@@ -13,20 +15,24 @@ from tensorlift._frameworks import UnsupportedError, declare, is_instance
 from tensorlift._save.plan import copy_metadata
 from tensorlift._state.format import (
     DICTS,
+    EXACT_IN_JSON,
+    FACTORIES,
     MAX_DEPTH,
     MAX_TREE_BYTES,
     MAX_VALUES,
+    PURE_PATHS,
     STATE_KEY,
     VERSION,
     Node,
     Path,
+    Rank,
+    dotted,
     spelled,
 )
 from tensorlift._text import printable
 
 _TAGS = {kind: tag for tag, kind in DICTS.items()}
-_PLAIN = (bool, int, float, str, bytes, dict, list, tuple)
-_EXACT_IN_JSON = 1 << 53
+_PLAIN = (bool, int, float, bytes, dict, list, tuple)
 _TOO_LARGE = "Put long lists of numbers, and long bytes, into tensors or arrays"
 
 
@@ -41,12 +47,22 @@ def metadata_with(tree: Node, metadata: Mapping[str, str] | None, location: str)
 
 
 class Flattened:
-    def __init__(self, state: Any, location: str) -> None:
-        self._location = location
+    def __init__(self, state: Any, location: str, rank: Rank | None = None) -> None:
+        """With a rank, each dict of an object's state is marked as "whole", for the merging."""
+        self._location, self._rank = location, rank
+        self._within_objects = 0
+        self._optimizers: list[tuple[Any, Node]] = []
+        self._generators: dict[int, tuple[Any, Any]] = {}  # By id: each with its state.
+        self._places: list[tuple[str, Any]] = []  # Of the tensors that may be parameters.
+        self.modules: list[Any] = []
         self._values = self._characters = 0
         self._repeats: dict[str, int] = {}
         self.tensors: dict[str, Any] = {}
         self.tree = self._node(state, ())
+        if self._optimizers:
+            from tensorlift._state.parameters import record_parameters
+
+            record_parameters(self._optimizers, self._places)
 
     def _node(self, value: Any, path: Path, depth: int = 0) -> Node:
         if depth > MAX_DEPTH:
@@ -56,7 +72,7 @@ class Flattened:
         if value is None or kind is bool:
             return value
         if kind is int:
-            if abs(value) < _EXACT_IN_JSON:
+            if abs(value) < EXACT_IN_JSON:
                 return value
             self._count(value.bit_length() // 4, path)
             return {"int": f"{value:x}"}
@@ -73,17 +89,37 @@ class Flattened:
             return items if kind is list else {"tuple": items}
         if kind in _TAGS:
             return self._dict(value, path, depth + 1)
+        if isinstance(value, str):
+            text = self._text(str.__str__(value), path)
+            return {"member": text, "of": kind.__name__} if isinstance(value, enum.Enum) else text
+        if kind is range:
+            return {"range": self._node([value.start, value.stop, value.step], path, depth)}
+        if isinstance(value, pathlib.PurePath) and kind.__module__.startswith("pathlib"):
+            pure = next((name for name, it in PURE_PATHS.items() if it is kind), None)
+            return {"path": self._text(value.as_posix(), path)} | ({"pure": pure} if pure else {})
         try:
-            if (leaf := self._leaf_of_a_framework(value, path)) is not None:
+            if (leaf := self._leaf_of_a_framework(value, path, depth)) is not None:
                 return leaf
         except UnsupportedError as error:
             raise self._refusal(path, str(error)) from None
         if callable(getattr(value, "state_dict", None)) and not isinstance(value, type):
-            return self._node(value.state_dict(), path, depth + 1)
+            return self._object(value, path, depth + 1)
         plain = next((it.__name__ for it in _PLAIN if isinstance(value, it)), None)
         advice = f"a plain {plain}" if plain else "numbers, strings, lists, dicts or tensors"
         cause = f"its type, {printable(kind.__name__)}, cannot be stored. Turn it into {advice}"
         raise self._refusal(path, cause, TypeError)
+
+    def _object(self, value: Any, path: Path, depth: int) -> Node:
+        places = len(self._places)
+        self._within_objects += 1
+        node = self._node(value.state_dict(), path, depth)
+        self._within_objects -= 1
+        if is_instance(value, "torch", "nn.Module"):
+            self.modules.append(value)
+        elif is_instance(value, "torch", "optim.Optimizer") and isinstance(node, dict):
+            self._optimizers.append((value, node))
+            del self._places[places:]
+        return node
 
     def _dict(self, value: Any, path: Path, depth: int) -> Node:
         self._check_room(2 * len(value), path)
@@ -92,19 +128,53 @@ class Flattened:
             if not _is_key(key):
                 cause = f"one of its keys has the type {printable(type(key).__name__)}"
                 raise self._refusal(path, cause, TypeError)
-            pairs.append([self._node(key, path, depth), self._node(item, (*path, key), depth)])
+            pairs.append(
+                [self._node(_plain_key(key), path, depth), self._node(item, (*path, key), depth)]
+            )
         node: dict[str, Node] = {_TAGS[type(value)]: pairs}
         # A module's `load_state_dict` reads the versions of its parts from here.
         if "ordered_dict" in node and hasattr(value, "_metadata"):
             node["metadata"] = self._node(value._metadata, (*path, "_metadata"), depth)
+        if "default_dict" in node and (factory := value.default_factory) is not None:
+            node["factory"] = getattr(factory, "__name__", "")
+            if FACTORIES.get(node["factory"]) is not factory:
+                cause = f"a defaultdict's factory must be one of {', '.join(FACTORIES)}"
+                raise self._refusal(path, f"{cause}. Turn it into a plain dict", TypeError)
+        if self._rank and self._within_objects:
+            node["whole"] = True
         return node
 
-    def _leaf_of_a_framework(self, value: Any, path: Path) -> Node:
-        if is_instance(value, "torch", "Tensor"):
-            from tensorlift._frameworks.torch.training import check_can_save, local_device
+    def _tensor(self, value: Any, path: Path, depth: int) -> Node:
+        from tensorlift._state import tensors
 
-            check_can_save(value)
-            return {"tensor": self._name(value, path), "device": local_device(value).name}
+        def each(parts: Mapping[str, Any], path: Path) -> list[Node]:
+            return [self._node(it, (*path, name), depth + 1) for name, it in parts.items()]
+
+        def subclass(value: Any, path: Path) -> Node:
+            parts, text = tensors.parts_of(value), tensors.describe_subclass(value)
+            pairs = [list(it) for it in zip(parts, each(parts, path), strict=True)]
+            return {"subclass": self._text(text, path), "parts": pairs}
+
+        self._places.append((dotted(path), value))
+        if tensors.is_subclass(value):
+            return subclass(value, path)
+        if self._rank and tensors.is_subclass(local := tensors.local(value)):
+            # Nothing says how its inner tensors would join, so each rank keeps its own.
+            own = subclass(local, (*path, f"rank{self._rank.number}"))
+            return {"ranks": [[self._rank.number, own]], "world": self._rank.world}
+        if sparse := tensors.sparse_parts(value):
+            node = {"sparse": sparse[0], "shape": list(value.shape), "parts": each(sparse[1], path)}
+            return node | ({"coalesced": value.is_coalesced()} if value.is_sparse else {})
+        tensors.check_can_save(value)
+        return {"tensor": self._name(value, path), "device": tensors.local_device(value).name}
+
+    def _leaf_of_a_framework(self, value: Any, path: Path, depth: int) -> Node:
+        if is_instance(value, "torch", "Tensor"):
+            return self._tensor(value, path, depth)
+        if is_instance(value, "torch", "Generator"):
+            # One in two places is then a tie.
+            _, state = self._generators.setdefault(id(value), (value, value.get_state()))
+            return {"generator": self._tensor(state, path, depth), "device": str(value.device)}
         if is_instance(value, "torch", "dtype"):
             return {"torch.dtype": str(value).removeprefix("torch.")}
         if is_instance(value, "torch", "device"):
@@ -119,7 +189,7 @@ class Flattened:
         return None
 
     def _name(self, tensor: Any, path: Path) -> str:
-        name = wanted = ".".join(map(_word, path)) or "state"
+        name = wanted = dotted(path)
         # The keys 1 and "1" give one name, and so do "a.b" and "b" within "a".
         while name in self.tensors or name == METADATA_KEY:
             self._repeats[wanted] = self._repeats.get(wanted, 1) + 1
@@ -149,12 +219,14 @@ class Flattened:
         return kind(f"{printable(self._location)}: cannot save {spelled(path)}: {cause}.")
 
 
+def _plain_key(key: Any) -> Any:
+    if type(key) is tuple:
+        return tuple(map(_plain_key, key))
+    return str.__str__(key) if isinstance(key, str) else key
+
+
 def _is_key(key: object) -> bool:
     """A tensor or an object would come back as something that no longer finds its item."""
     if type(key) is tuple:
         return all(map(_is_key, key))
-    return not (is_instance(key, "torch", "Tensor") or hasattr(key, "state_dict"))
-
-
-def _word(key: object) -> str:
-    return hex(key) if type(key) is int and abs(key) >= _EXACT_IN_JSON else str(key)
+    return not (is_instance(key, "torch", "Tensor", "Generator") or hasattr(key, "state_dict"))

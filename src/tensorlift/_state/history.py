@@ -88,6 +88,7 @@ class History:
         select: Iterable[Any] | None = None,
         into: Any = None,
         device: object = None,
+        strict: bool = True,
         verify: bool | None = None,
     ) -> Any:
         """`load_state` of a step, by default the latest. It first waits for a background save."""
@@ -103,6 +104,7 @@ class History:
                     select=select,
                     into=into,
                     device=device,
+                    strict=strict,
                     verify=verify,
                     progress=False,
                 )

@@ -4,17 +4,35 @@ The text is untrusted. It only ever selects among the types that are written out
 """
 
 import base64
+import pathlib
 import struct
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from tensorlift._format.dtypes import DTYPES
-from tensorlift._format.entries import Entry
 from tensorlift._frameworks import UnsupportedError
 from tensorlift._load.checkpoint import Checkpoint
-from tensorlift._state.format import DICTS, MAX_DEPTH, MAX_TREE_BYTES, STATE_KEY, VERSION, Node
+from tensorlift._state.format import (
+    DICTS,
+    FACTORIES,
+    MAX_DEPTH,
+    MAX_TREE_BYTES,
+    PURE_PATHS,
+    SPARSE_LAYOUTS,
+    STATE_KEY,
+    VERSION,
+    Node,
+    Rank,
+)
+from tensorlift._state.stored import (
+    OfOtherRanks,
+    Stored,
+    StoredGenerator,
+    StoredMember,
+    StoredSparse,
+    StoredSubclass,
+)
 from tensorlift._text import printable, quoted
 from tensorlift.errors import FormatError, MismatchError
 
@@ -29,17 +47,8 @@ _BAD_TREE = (
 )
 
 
-@dataclass(frozen=True)
-class Stored:
-    __hash__ = None  # type: ignore[assignment]  # It cannot be a key.
-
-    name: str  # In the files. Tied tensors have the same.
-    own_name: str
-    entry: Entry
-    device: str | None  # That it was saved from. None for a NumPy array.
-
-
-def parse_tree(checkpoint: Checkpoint, location: str) -> Any:
+def parse_tree(checkpoint: Checkpoint, location: str, rank: Rank | None = None) -> "Saved":
+    """With a rank, the tree has what that rank saved for itself."""
     metadata = checkpoint.metadata or {}
     if (text := metadata.get(STATE_KEY)) is None:
         raise MismatchError(
@@ -51,7 +60,7 @@ def parse_tree(checkpoint: Checkpoint, location: str) -> Any:
             raise ValueError(f"it is longer than {MAX_TREE_BYTES:,} bytes")
         match msgspec.json.decode(text):
             case {"version": int(version), "tree": tree} if version == VERSION:
-                return _Parser(checkpoint, metadata).value(tree, 0)
+                return Saved(tree, checkpoint, metadata, rank)
             case {"version": int(version)} if version > VERSION:
                 raise ValueError(f"it has version {version}, which needs a newer tensorlift")
         raise ValueError("it lacks its version or its tree")
@@ -60,59 +69,123 @@ def parse_tree(checkpoint: Checkpoint, location: str) -> Any:
         raise FormatError(f"{printable(location)}: cannot read its state: {cause}.") from None
 
 
-class _Parser:
-    def __init__(self, checkpoint: Checkpoint, metadata: dict[str, str]) -> None:
-        self._checkpoint, self._ties = checkpoint, metadata
-        self._seen: set[str] = set()
+class Saved:
+    """A tree, and what is recorded about some of its dicts, each by its id."""
 
-    def value(self, node: Node, depth: int) -> Any:
+    def __init__(
+        self, tree: Node, checkpoint: Checkpoint, metadata: dict[str, str], rank: Rank | None
+    ) -> None:
+        self._holding, self._ties, self._rank = checkpoint._shards.holding, metadata, rank
+        self._seen: set[str] = set()
+        self._noted: list[Any] = []  # So that no other dict gets the id of one.
+        # For each parameter of an optimizer: its dtype, and then its places in the tree.
+        self.parameters: dict[int, list[list[str]]] = {}
+        self.merged: set[int] = set()  # Those in which the ranks had different keys.
+        self.needs_classes = False  # Whether a value takes its class from `into`.
+        self.tree = self._value(tree, 0)
+
+    def _value(self, node: Node, depth: int) -> Any:
         if depth > MAX_DEPTH:
             raise ValueError(f"it is over {MAX_DEPTH} levels deep")
-        if not isinstance(node, list | dict):
+        if type(node) is list:
+            return [self._value(it, depth + 1) for it in node]
+        if type(node) is not dict:
             return node
+        if "ranks" in node:
+            return self._of_ranks(node, depth)
+        # Not by `match`, which takes several times as long, and a tree is mostly these.
+        if type(name := node.get("tensor")) is str and type(device := node.get("device")) is str:
+            return self._stored(name, device)
+        for tag in DICTS:
+            if tag in node:
+                return self._dict(tag, node, depth + 1)
+        return self._rarer_value(node, depth)
+
+    def _rarer_value(self, node: Node, depth: int) -> Any:
         match node:
-            case {"int": str(digits)}:
-                return int(digits, 16)
-            case {"float": str(digits)}:
-                return struct.unpack(">d", bytes.fromhex(digits))[0]
-            case {"bytes": str(text)}:
-                return base64.b64decode(text, validate=True)
-            case list(items):
-                return [self.value(it, depth + 1) for it in items]
-            case {"tuple": list(items)}:
-                return tuple(self.value(it, depth + 1) for it in items)
-            case {"tensor": str(name), "device": str(device)}:
-                return self._stored(name, device)
             case {"array": str(name)}:
                 return self._stored(name, None)
-        for tag in DICTS.keys() & node.keys():
-            return self._dict(tag, node, depth + 1)
-        return _value_of_a_framework(node)
+            case {"tuple": list(items)}:
+                return tuple(self._value(items, depth))
+            case {"member": str(value), "of": str(kind)}:
+                self.needs_classes = True
+                return StoredMember(value, kind)
+            case {"range": [_, _, _] as bounds}:
+                return range(*self._value(bounds, depth - 1))
+            case {"generator": state, "device": str(device)}:
+                return StoredGenerator(self._tensor(state, depth), device)
+            case {"sparse": str(layout), "shape": shape, "parts": list(parts)} if (
+                layout in SPARSE_LAYOUTS and len(parts) == (2 if layout == "coo" else 3)
+            ):
+                sizes = msgspec.convert(shape, tuple[int, ...])
+                stored = [self._tensor(it, depth + 1) for it in parts]
+                return StoredSparse(layout, sizes, bool(node.get("coalesced")), stored)
+            case {"subclass": str(description), "parts": list(parts)}:
+                self.needs_classes = True
+                return StoredSubclass(description, self._dict("dict", {"dict": parts}, depth + 1))
+        return _plain_value(node)
 
     def _dict(self, tag: str, node: Node, depth: int) -> Any:
-        made = DICTS[tag]()
+        made, value = DICTS[tag](), self._value
         for pair in node[tag]:
-            if not isinstance(pair, list):
+            if type(pair) is not list:
                 raise ValueError("an item of a dict is not a pair")
             key, item = pair
-            made[self.value(key, depth)] = self.value(item, depth)
-        if tag == "ordered_dict" and "metadata" in node:
-            made._metadata = self.value(node["metadata"], depth)
+            made[key if type(key) is str else value(key, depth)] = value(item, depth)
+        if len(node) > 1:
+            self._read_notes(made, tag, node, depth)
         return made
 
+    def _read_notes(self, made: Any, tag: str, node: Node, depth: int) -> None:
+        self._noted.append(made)
+        if tag == "ordered_dict" and "metadata" in node:
+            made._metadata = self._value(node["metadata"], depth)
+        if tag == "default_dict" and "factory" in node:
+            if node["factory"] not in FACTORIES:
+                raise ValueError(f"the factory {quoted(str(node['factory']))} is unknown")
+            made.default_factory = FACTORIES[node["factory"]]
+        if "parameters" in node:
+            self.parameters[id(made)] = msgspec.convert(node["parameters"], list[list[str]])
+        if "merged" in node:
+            self.merged.add(id(made))
+
+    def _of_ranks(self, node: Node, depth: int) -> Any:
+        """What stands beside the ranks' own values is the first rank's, and serves the others."""
+        values = self._dict("dict", {"dict": node.pop("ranks")}, depth + 1)
+        first = self._tensor(node, depth) if "tensor" in node else OfOtherRanks(values)
+        if not self._rank or self._rank.world != node.get("world"):
+            return first
+        if isinstance(own := values.get(self._rank.number, first), StoredSubclass):
+            own.of_a_shard = True
+        return own
+
+    def _tensor(self, node: Node, depth: int) -> Stored:
+        if isinstance(found := self._value(node, depth), Stored) and found.device:
+            return found
+        raise ValueError("a value that must be a tensor is none")
+
     def _stored(self, name: str, device: str | None) -> Stored:
-        kept = name if name in self._checkpoint else self._ties.get(name)
-        if kept is None or kept not in self._checkpoint:
+        kept = name if name in self._holding else self._ties.get(name)
+        if kept is None or (shard := self._holding.get(kept)) is None:
             raise ValueError(f"the tensor {quoted(name)} is missing. Open all files of it")
         if name in self._seen:
             raise ValueError(f"the tensor {quoted(name)} has two places")
         self._seen.add(name)
-        info = self._checkpoint[kept]
-        return Stored(kept, name, Entry(info.dtype, info.shape, (0, info.nbytes)), device)
+        return Stored(kept, name, shard.header.entries[kept], device)
 
 
-def _value_of_a_framework(node: dict[str, Node]) -> Any:
+def _plain_value(node: dict[str, Node]) -> Any:
     match node:
+        case {"int": str(digits)}:
+            return int(digits, 16)
+        case {"float": str(digits)}:
+            return struct.unpack(">d", bytes.fromhex(digits))[0]
+        case {"bytes": str(text)}:
+            return base64.b64decode(text, validate=True)
+        case {"path": str(text), "pure": str(kind)} if kind in PURE_PATHS:
+            return PURE_PATHS[kind](text)
+        case {"path": str(text)} if "pure" not in node:
+            return pathlib.Path(text)
         case {"scalar": str(digits), "dtype": str(code)} if code in DTYPES:
             import numpy
 

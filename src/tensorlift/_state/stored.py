@@ -1,0 +1,51 @@
+"""What stands in a parsed tree for each value that the tree's text alone cannot make."""
+
+from typing import Any
+
+import msgspec
+
+from tensorlift._format.entries import Entry
+
+
+class Pending(msgspec.Struct, gc=False):
+    """These have no hash, so a tree that uses one as a key is refused."""
+
+
+class Stored(Pending):
+    """A tensor or an array."""
+
+    name: str  # In the files. Tied tensors have the same.
+    own_name: str
+    entry: Entry
+    device: str | None  # That it was saved from. None for a NumPy array.
+
+
+class StoredSparse(Pending):
+    layout: str
+    shape: tuple[int, ...]
+    coalesced: bool
+    parts: list[Stored]
+
+
+class StoredSubclass(Pending):
+    description: str
+    parts: dict[str, Any]
+    of_a_shard: bool = False  # Whether it is one rank's part of a DTensor.
+
+
+class StoredGenerator(Pending):
+    state: Stored
+    device: str
+
+
+class StoredMember(Pending):
+    """Of an enum of strings."""
+
+    value: str
+    kind: str
+
+
+class OfOtherRanks(Pending):
+    """A value that each rank saved for itself, where the ranks are now not the same ones."""
+
+    values: dict[int, Any]
