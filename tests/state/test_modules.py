@@ -151,6 +151,16 @@ def test_lazy_module_gets_its_shapes(tmp_path):
     assert_same_tree(state_dicts(second), state_dicts(first))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_module(tmp_path):
+    first, second = (with_optimizer(torch.jit.script(new_run(it)["model"])) for it in range(2))
+    first["model"](torch.rand(4, 8)).square().sum().backward()
+    first["optimizer"].step()
+    save_state(first, tmp_path)
+    load_state(tmp_path, into=second)
+    assert_same_tree(state_dicts(second), state_dicts(first))
+
+
 def test_value_that_a_module_cannot_load_is_refused_first(tmp_path):
     class Derived(nn.Linear):
         def _save_to_state_dict(self, state, prefix, keep_vars):

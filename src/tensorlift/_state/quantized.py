@@ -16,8 +16,8 @@ _OFFSET = "nested_offset"  # The one setting that depends on the weights.
 
 
 def is_layer(module: torch.nn.Module) -> bool:
-    weight = module._parameters.get("weight")
-    return type(weight).__module__.startswith("bitsandbytes.")
+    own = module._parameters  # A scripted module's is no dict.
+    return "weight" in own and type(own["weight"]).__module__.startswith("bitsandbytes.")
 
 
 class Scales:
