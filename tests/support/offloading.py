@@ -33,6 +33,17 @@ class Stack(torch.nn.Module):
         return x
 
 
+class Shifted(Stack):
+    """With a buffer."""
+
+    def __init__(self, seed=0):
+        super().__init__(5, seed)
+        self.register_buffer("shift", torch.rand(WIDTH, WIDTH) / 10)
+
+    def forward(self, x, order=None):
+        return super().forward(x + self.shift.sum(0), order)
+
+
 class Watch:
     """Takes the place of `offload`, to see that every model runs on weights that were copied."""
 

@@ -1,5 +1,6 @@
 """Bringing a model to a budget: which weights are on the GPU, which are pinned and which stream."""
 
+import operator
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,7 @@ from typing import Any
 
 from tensorlift._codec import kernel_runs_on
 from tensorlift._frameworks import torch as adapter
-from tensorlift._frameworks.torch import bytes_of
+from tensorlift._offload.home import plain_mode
 from tensorlift._offload.offloaded_model import OffloadedModel
 from tensorlift._offload.packed import PackedUnit, staging_bytes
 from tensorlift._offload.schedule import least_budget, place
@@ -15,10 +16,11 @@ from tensorlift._offload.sources import InPlace, pin_units
 from tensorlift._offload.streamer import Streamer
 from tensorlift._offload.weights import (
     Unit,
+    Weight,
     check_movable,
     empty_bytes,
     find_units,
-    plain_mode,
+    separate,
 )
 from tensorlift._os.machine import available_memory
 from tensorlift._plan.batches import gpu_aligned
@@ -27,6 +29,7 @@ from tensorlift._plan.batches import gpu_aligned
 _GPU_SHARE, _HOST_SHARE = 0.75, 0.5
 # The components of a pipeline that run at every step, where the others run once.
 _DENOISERS = ("transformer", "unet", "controlnet", "prior")
+_IS_RESIDENT = operator.attrgetter("is_resident")
 _REMOVED = "this tensor belongs to an offload that has been removed. Take it from the model again."
 
 
@@ -46,9 +49,9 @@ class Manager:
         self._gpu, self._host_bytes = gpu, host_bytes if gpu.has_driver else 0
         pack = pack and gpu.has_driver and kernel_runs_on(gpu.ordinal)
         self._staging_bytes = staging_bytes(units) if pack else 0
-        self._model = OffloadedModel(components, units, gpu)
         experts = {number for number, unit in enumerate(units) if _is_expert(unit)}
         self._streamer = Streamer(units, experts, gpu)
+        self._model = OffloadedModel(components, units, gpu, self._streamer)
         self._budget: int | None = None  # 0 while parked, and None before the first `resize`.
         self.resident_bytes = self.streamed_bytes = 0
 
@@ -63,6 +66,7 @@ class Manager:
     def resize(self, gpu_bytes: int | None) -> None:
         """If it raises, the model is as it was."""
         with self._streamer.lock, plain_mode():
+            self._model.release_changed()
             least, before = self.least_bytes, self._budget
             budget = max(least, self._usual_budget(), 1) if gpu_bytes is None else gpu_bytes
             if 0 < budget < least:
@@ -72,6 +76,7 @@ class Manager:
                 )
             try:
                 if before is None:
+                    separate(_weights_of(self._units))
                     self._model.add_hooks(self._streamer.begin_pass)
                 self._arrange(budget, returning=before == 0)
             except BaseException as error:
@@ -84,12 +89,16 @@ class Manager:
     def remove(self) -> None:
         """If it is interrupted, the model is parked."""
         with self._streamer.lock, plain_mode():
+            self._model.release_changed()
             self._arrange(0, returning=False)
             self._budget = 0
+            self._model.bring_fixed_back()
+            for weight in filter(_IS_RESIDENT, _weights_of(self._units)):
+                weight.evict()
             # First, so that the model never holds a parameter that is still empty.
             for unit in self._units:
                 self._unpin(unit)
-            self._model.swap_parameters(None)
+            self._model.restore_parameters()
             self._model.remove_hooks()
             self._streamer.refusal = _REMOVED
 
@@ -100,33 +109,39 @@ class Manager:
         self.resident_bytes = self.streamed_bytes = 0
         if not budget:
             self._keep_only([])
-            self._model.move_fixed(adapter.open_device("cpu"))
+            self._model.park_fixed()
             self._gpu.calls.empty_cache()
             return
 
         sizes = [unit.nbytes for unit in self._units]
         priorities = [_priority(unit) for unit in self._units]
         chosen, ring_bytes = place(sizes, priorities, budget - self._fixed_bytes())
-        resident = [unit for number, unit in enumerate(self._units) if number in chosen]
-        streamed = [unit for number, unit in enumerate(self._units) if number not in chosen]
+        resident = [self._units[number] for number in sorted(chosen)]
+        resident = [unit for unit in resident if not _is_held_on_host(unit)]
+        staying = set(resident)
+        streamed = [unit for unit in self._units if unit not in staying]
         self._keep_only(resident)
         # A model that has been parked once is likely to come back often.
         self._pin(streamed + resident if returning else streamed, budget)
-        self._model.move_fixed(self._gpu)
+        self._model.place_fixed()
         self._streamer.link.staging = empty_bytes(self._gpu, self._staging_bytes)
-        self._load([unit for unit in resident if unit.weights[0].on_gpu is None])
-        self._model.swap_parameters(self._streamer)
+        self._load([unit for unit in resident if not all(map(_IS_RESIDENT, unit.weights))])
+        self._model.swap_parameters(set(_weights_of(resident)))
         self._streamer.start(ring_bytes)
         self.streamed_bytes = sum(unit.weight_bytes for unit in streamed)
         self.resident_bytes = sum(unit.weight_bytes for unit in resident)
         self.resident_bytes += sum(self._model.fixed_bytes())
 
     def _keep_only(self, resident: Sequence[Unit]) -> None:
-        for unit in set(self._units).difference(resident):
-            for weight in unit.weights:
-                weight.reconcile(to_host=True)
-                weight.on_gpu = None
-        self._model.swap_parameters(self._streamer)
+        staying = set(filter(_IS_RESIDENT, _weights_of(resident)))
+        self._model.swap_parameters(staying)
+        for weight in filter(_IS_RESIDENT, _weights_of(self._units)):
+            if weight in staying:
+                continue
+            if weight.home.is_held:
+                self._streamer.evict_when_returned(weight)
+            else:
+                weight.evict()
 
     def _pin(self, units: Sequence[Unit], budget: int) -> None:
         """As many as `host_bytes` allows, the first ones first."""
@@ -142,6 +157,8 @@ class Manager:
         for unit in units:
             # Measuring reads a unit, so one that cannot fit is left alone.
             if sources[unit].pinned_bytes or pinned + unit.weight_bytes // 2 > limit:
+                continue
+            if _is_held_on_host(unit):
                 continue
             packed = PackedUnit(unit) if self._staging_bytes else None
             if not (packed and packed.shrinks):
@@ -170,15 +187,16 @@ class Manager:
         link.stream.follow_caller()
         try:
             for unit in units:
-                loaded.update({it: self._gpu.empty_with_layout(it.layout) for it in unit.weights})
-                targets = [bytes_of(loaded[weight]) for weight in unit.weights]
+                loaded.update({it: empty_bytes(self._gpu, it.nbytes) for it in unit.weights})
+                targets = [loaded[weight] for weight in unit.weights]
                 arrivals.append(self._streamer.sources[unit].send(link, targets))
             for arrival in arrivals:
                 arrival()
         finally:
             link.stop()
         for weight, tensor in loaded.items():
-            weight.make_resident(tensor)
+            if not weight.is_resident:
+                weight.make_resident(tensor)
 
     def _fixed_bytes(self) -> int:
         return self._staging_bytes + sum(map(gpu_aligned, self._model.fixed_bytes()))
@@ -187,6 +205,14 @@ class Manager:
         self._gpu.calls.empty_cache()
         held = self.resident_bytes + self._streamer.ring_bytes
         return int(min(self._gpu.free_bytes() + held, sys.maxsize) * _GPU_SHARE)
+
+
+def _weights_of(units: Sequence[Unit]) -> list[Weight]:
+    return [weight for unit in units for weight in unit.weights]
+
+
+def _is_held_on_host(unit: Unit) -> bool:
+    return any(weight.is_held_on_host for weight in unit.weights)
 
 
 def _is_expert(unit: Unit) -> bool:

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from tensorlift._codec import Codec, Unpacking
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.packing import WIDTHS, Frames, Packed, may_shrink, worth_packing
@@ -70,12 +72,24 @@ class PackedUnit:
                 free = free[gpu_aligned(span.stored_bytes) :]
         self._pin = Pin(memory, gpu)
         for weight, stored in zip(weights, self._stored, strict=True):
+            weight.was_lent = weight.is_lent_on_host
             weight.release_host(partial(_unpack_on_host, self._codec, stored))
 
     @property
     def is_outdated(self) -> bool:
-        """Whether a weight has been written to since it was packed."""
-        return self._versions != [weight.host_version for weight in self._unit.weights]
+        """Whether a weight has been written to since it was packed, or may be at any time."""
+        weights = self._unit.weights
+        if self._versions != [weight.host_version for weight in weights]:
+            return True
+        for weight, stored in zip(weights, self._stored, strict=True):
+            if weight.is_lent_on_host:
+                return True
+            # Most state dicts are only read, and must not cost the model its packed form.
+            if weight.was_lent and not self._holds(stored, weight.host):
+                self._versions.clear()
+                return True
+            weight.was_lent = False
+        return False
 
     def send(self, link: Link, targets: Sequence[Tensor]) -> Arrival:
         if self.is_outdated:
@@ -93,6 +107,11 @@ class PackedUnit:
 
     def close(self) -> None:
         self._pin.close()
+
+    def _holds(self, stored: _Stored, host: Tensor) -> bool:
+        unpacked = torch.empty_like(host)
+        _unpack_on_host(self._codec, stored, unpacked.data_ptr())
+        return unpacked.equal(host)
 
     def _measure(self, weight: Weight) -> Iterator[_Span]:
         code, width = _code_of(weight), weight.layout.itemsize

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Protocol, TypeAlias
 
 from tensorlift._frameworks import Tensor
-from tensorlift._frameworks.torch import TorchGpu, addresses_of, bytes_of
+from tensorlift._frameworks.torch import TorchGpu, addresses_of
 from tensorlift._move.run import Move, MoveRun
 from tensorlift._offload.streams import CopyStream
 from tensorlift._offload.weights import Unit
@@ -81,11 +81,11 @@ class Pinned:
     """The weights have moved into pinned memory, which the GPU reads by itself."""
 
     def __init__(self, unit: Unit, pin: Pin) -> None:
-        self._host_bytes, self._pin = _host_bytes(unit), pin
+        self._unit, self._pin = unit, pin
         self.pinned_bytes = unit.weight_bytes
 
     def send(self, link: Link, targets: Sequence[Tensor]) -> Arrival:
-        return link.stream.copy(zip(targets, self._host_bytes, strict=True))
+        return link.stream.copy(zip(targets, _host_bytes(self._unit), strict=True))
 
     def close(self) -> None:
         self._pin.close()
@@ -125,4 +125,4 @@ def pin_units(units: Sequence[Unit], gpu: int) -> Iterator[tuple[Unit, Source]]:
 
 
 def _host_bytes(unit: Unit) -> list[Tensor]:
-    return [bytes_of(weight.host) for weight in unit.weights]
+    return [weight.host for weight in unit.weights]

@@ -9,17 +9,34 @@ another stand-in, so nothing can outlive the borrowed bytes.
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
-from tensorlift._frameworks.torch import bytes_of
-from tensorlift._offload.weights import Weight, plain_mode
+from tensorlift._offload.fingerprint import fingerprint, is_unchanged
+from tensorlift._offload.home import bounded, forbid_writes, has_outgrown, plain_mode, repoint
+from tensorlift._offload.weights import Weight
 
 
 class Lender(Protocol):
     def lend(self, weights: Sequence[Weight]) -> AbstractContextManager[list[torch.Tensor]]:
         """The bytes of each weight on the GPU, for the kernels that are queued meanwhile."""
+
+    def share(self, weight: Weight, layout: torch.Tensor) -> torch.Tensor:
+        """A view of the weight's own memory, for anyone to keep and to write to."""
+
+
+_NO_ADDRESS = (
+    "a weight that streams has no address, so only torch's own operations can use it. Take it from "
+    "the model's state_dict, or raise gpu_bytes until the whole model is resident."
+)
+_NO_RESIZE = "cannot resize an offloaded weight; call remove() first"
+# Older torch cannot compute with a subclass that is lazily conjugated or negated.
+_RESOLVES_SIGNS = torch.__version__ >= "2.6"
+_COLLECTIVES = ("c10d", "_c10d_functional")
+# Not in the parameters' own attributes, which are pickled with them.
+_resident_weights: Any = WeakIdKeyDictionary()
 
 
 class _Offloaded(torch.Tensor):
@@ -27,7 +44,7 @@ class _Offloaded(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        """A write through torch's own `data` is not counted, and so would be lost."""
+        """Ours is a stand-in, or follows the weight."""
         return self.detach()
 
     @data.setter
@@ -48,6 +65,30 @@ class Resident(_Offloaded, torch.nn.Parameter):
     """An ordinary parameter to torch, so using it costs nothing."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def detach(self) -> torch.Tensor:
+        """The result follows the weight, so it does not keep it on the GPU."""
+        detached = super().detach()
+        if not torch.compiler.is_compiling() and (weight := _resident_weights.get(self)):
+            weight.home.follow(detached)
+        return detached
+
+    def resize_(self, *_: Any, **__: Any) -> NoReturn:
+        """torch would raise too, but leave it with a shape that is larger than its memory."""
+        raise RuntimeError(_NO_RESIZE)
+
+    resize_as_ = resize_
+
+    def become_plain_if_changed(self) -> bool:
+        """Whether it is no longer the view of its weight that it was made as."""
+        weight = _resident_weights[self]
+        if has_outgrown(self):
+            repoint(self, self.untyped_storage(), weight.layout)
+        if _view_of(self) == _view_of(weight.lend(weight.layout)):
+            return False
+        self.__class__, self._backward_hooks = torch.nn.Parameter, None  # type: ignore[assignment]
+        weight.home.unfollow(self)
+        return True
 
 
 class StandIn(_Offloaded):
@@ -71,6 +112,8 @@ class StandIn(_Offloaded):
             )
         # An extension's kernel would otherwise be launched on a null pointer.
         torch._C._set_throw_on_mutable_data_ptr(self)
+        if layout.is_conj() or layout.is_neg():
+            _with_signs(self, layout)
         self.__dict__.update(_weight=weight, _lender=lender, _layout=layout)
         return self
 
@@ -86,46 +129,88 @@ class StandIn(_Offloaded):
             return _map(args[0]._view, func(args[0]._layout, *args[1:], **kwargs))
         if traits.reshapes_in_place:
             raise RuntimeError(f"cannot apply {func} to an offloaded weight; call remove() first")
+        if func.namespace in _COLLECTIVES:  # They go on after the call, when the bytes are gone.
+            raise RuntimeError(f"cannot apply {func}: {_NO_ADDRESS}")
         return _run(func, traits, args, kwargs)
 
-    def on_host(self) -> torch.Tensor:
-        """The same view of the weight in host memory."""
-        return self._over(bytes_of(self._weight.host))
+    def with_memory(self) -> torch.Tensor:
+        """The same view as a plain tensor, which is on the host while the weight streams."""
+        return self._signed(self._lender.share(self._weight, self._layout))
 
-    def data_ptr(self) -> int:
-        raise RuntimeError(
-            "a weight that streams has no address, so only torch's own operations can read it. "
-            "Raise gpu_bytes until the whole model is resident."
-        )
+    def as_plain_member(self) -> torch.Tensor:
+        """What a module holds in its place once the weight is back on the host."""
+        plain = self.with_memory()
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(plain, self.requires_grad) if is_parameter else plain
+
+    def data_ptr(self) -> NoReturn:
+        raise RuntimeError(_NO_ADDRESS)
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        if torch._guards.CompileContext.try_get() is None:  # torch.compile reads no bytes.
+            raise RuntimeError(_NO_ADDRESS)
+        return super().untyped_storage()
 
     def tolist(self) -> Any:
-        return self.on_host().tolist()
+        return self.with_memory().tolist()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"StandIn({self.on_host()}, device='{self.device}')"
+        return f"StandIn({self.with_memory().cpu()}, device='{self.device}')"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.on_host().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self.with_memory().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
-    def _view(self, layout: torch.Tensor) -> "StandIn":
-        return StandIn(self._weight, self._lender, layout, self.device)
+    def _view(self, layout: torch.Tensor) -> torch.Tensor:
+        view = StandIn(self._weight, self._lender, layout, self.device)
+        if _RESOLVES_SIGNS or not (layout.is_conj() or layout.is_neg()):
+            return view
+        with plain_mode():
+            copy = view.clone()
+        forbid_writes(copy.untyped_storage())
+        return copy
 
     def _over(self, memory: torch.Tensor) -> torch.Tensor:
         """The tensor that this one stands for, given its weight's bytes."""
         layout = self._layout
         typed = memory.view(layout.dtype)
         offset = typed.storage_offset() + layout.storage_offset()
-        return typed.as_strided(layout.shape, layout.stride(), offset)
+        return self._signed(typed.as_strided(layout.shape, layout.stride(), offset))
+
+    def _signed(self, tensor: torch.Tensor) -> torch.Tensor:
+        return _with_signs(tensor, self._layout) if tensor.is_complex() or self.is_neg() else tensor
 
 
-def parameter_for(weight: Weight, lender: Lender, device: torch.device) -> torch.Tensor:
+def _with_signs(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """torch conjugates and negates lazily, by a mark on a view."""
+    torch._C._set_conj(tensor, like.is_conj())
+    torch._C._set_neg(tensor, like.is_neg())
+    return tensor
+
+
+def _may_take_data(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """torch asks this for `target.data = source`, and would give the target a null pointer."""
+    if type(source) is StandIn and type(target) is not StandIn:
+        raise RuntimeError(f"cannot be another tensor's data: {_NO_ADDRESS}")
+    keys = torch._C.DispatchKeySet(_SUBCLASSES_FIRST)
+    with torch._C._ExcludeDispatchKeyGuard(keys), torch._C.DisableTorchFunction():
+        return torch._has_compatible_shallow_copy_type(target, source)
+
+
+# The question never reaches `__torch_dispatch__`. Plain tensors do not have this key.
+_SUBCLASSES_FIRST = torch._C.DispatchKey.PythonTLSSnapshot
+_library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+_library.impl("_has_compatible_shallow_copy_type", _may_take_data, _SUBCLASSES_FIRST.name)  # type: ignore[no-untyped-call]
+
+
+def parameter_for(weight: Weight, kind: type, lender: Lender, device: torch.device) -> torch.Tensor:
     """What a model holds in place of the weight's own parameter. It comes frozen."""
     made: Any
-    if weight.on_gpu is None:
+    if kind is StandIn:
         made = StandIn(weight, lender, _layout_like(weight.layout, 0, weight.nbytes), device)
         made._is_param = True
     else:
-        made = Resident(weight.on_gpu, requires_grad=False)
+        made = weight.home.follow(Resident(weight.lend(weight.layout), requires_grad=False))
+        _resident_weights[made] = weight
     if made.is_floating_point() or made.is_complex():
         made.requires_grad_(True).register_hook(_refuse_gradient)
     return made.requires_grad_(False)  # type: ignore[no-any-return]
@@ -143,20 +228,28 @@ class _Traits(NamedTuple):
     tracks_views: bool  # Whether torch ties a result to the tensor that it is a view of.
     reshapes_in_place: bool
     written: list[tuple[int, str]]  # The position and name of each argument that it writes.
+    suspect: list[tuple[int, str]]  # Likewise of those that it may write without saying so.
 
 
 @functools.cache
 def _traits(func: Any) -> _Traits:
     # Composite ones, such as `reshape` and `to`, return a view or a copy as they see fit.
     composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-    flips_sign = func.overloadpacket in (torch.ops.aten._conj, torch.ops.aten._neg_view)
-    arguments = enumerate(func._schema.arguments)
+    arguments = list(enumerate(func._schema.arguments))
+    # The norms do not declare that they update their statistics, and an extension need not.
+    is_extension = func.namespace not in ("aten", "prims")
     return _Traits(
-        only_views=func.is_view and not composite and not flips_sign,
+        only_views=func.is_view and not composite,
         tracks_views=func.has_kernel_for_dispatch_key(torch._C.DispatchKey.ADInplaceOrView),
         reshapes_in_place=torch.Tag.inplace_view in func.tags,
         written=[(at, it.name) for at, it in arguments if it.alias_info and it.alias_info.is_write],
+        suspect=[(at, it.name) for at, it in arguments if is_extension or "running_" in it.name],
     )
+
+
+def _chosen(places: list[tuple[int, str]], args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors among those arguments."""
+    return _tensors([args[at] if at < len(args) else kwargs.get(name) for at, name in places])
 
 
 class _Loan(NamedTuple):
@@ -179,9 +272,14 @@ def _run(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
     found = [it for it in _tensors([*args, *kwargs.values()]) if type(it) is StandIn]
     lender = found[0]._lender
     mine = [it for it in found if it._lender is lender]  # Another model's come back here.
-    written = _tensors([args[at] if at < len(args) else kwargs.get(n) for at, n in traits.written])
+    written = _chosen(traits.written, args, kwargs) if traits.written else []
+    suspects = _chosen(traits.suspect, args, kwargs) if traits.suspect else []
     with lender.lend([it._weight for it in mine]) as memories:
+        if written:  # An `out=` of another size must not grow into the weights beside it.
+            memories = list(map(bounded, memories))
         loans = {id(it): _loan(it, memory) for it, memory in zip(mine, memories, strict=True)}
+        watched = [loans[id(it)] for it in suspects if id(it) in loans]
+        before = [fingerprint(it.memory) for it in watched]
 
         def real(value: Any) -> Any:
             return loans[id(value)].real if id(value) in loans else value
@@ -191,11 +289,21 @@ def _run(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
             result = func(*_map(real, args), **{key: _map(real, it) for key, it in kwargs.items()})
         for it in written:
             if id(it) in loans:
-                it._weight.write_back(loans[id(it)].memory)
+                _keep_write(loans[id(it)])
             elif not it.is_inference():
                 # Seen from here, torch does not count the writes of a `_foreach` operation.
                 torch.autograd.graph.increment_version(it)
+        for loan, old in zip(watched, before, strict=True):
+            if not is_unchanged(loan.memory, old):
+                _keep_write(loan)
         return _map(functools.partial(_safe_to_keep, traits, list(loans.values())), result)
+
+
+def _keep_write(loan: _Loan) -> None:
+    if loan.real.shape != loan.stand_in.shape:
+        raise RuntimeError(_NO_RESIZE)
+    if not (weight := loan.stand_in._weight).is_resident:
+        weight.write_back(loan.memory)
 
 
 def _safe_to_keep(traits: _Traits, loans: Sequence[_Loan], result: Any) -> Any:
@@ -208,9 +316,6 @@ def _safe_to_keep(traits: _Traits, loans: Sequence[_Loan], result: Any) -> Any:
         if result is real:
             return stand_in
         if 0 <= (start := result.data_ptr() - memory.data_ptr()) < memory.numel():
-            if result.is_conj() or result.is_neg():
-                with plain_mode():
-                    return result.clone()
             view = stand_in._view(_layout_like(result, start, memory.numel()))
             return (
                 view.requires_grad_() if result.requires_grad and not traits.tracks_views else view
@@ -220,7 +325,8 @@ def _safe_to_keep(traits: _Traits, loans: Sequence[_Loan], result: Any) -> Any:
 
 def _layout_like(tensor: torch.Tensor, start: int, storage_bytes: int) -> torch.Tensor:
     flat = torch.empty(storage_bytes // tensor.itemsize, dtype=tensor.dtype, device="meta")
-    return flat.as_strided(tensor.shape, tensor.stride(), start // tensor.itemsize)
+    layout = flat.as_strided(tensor.shape, tensor.stride(), start // tensor.itemsize)
+    return _with_signs(layout, tensor)
 
 
 def _view_of(tensor: torch.Tensor) -> object:

@@ -1,26 +1,30 @@
 """Running the schedule: each operation gets its weights from the ring, while later ones copy.
 
-Three rules keep a kernel from reading wrong bytes:
+Four rules keep a kernel from reading wrong bytes:
 
 1. A copy starts behind all work that the caller has queued, which includes every kernel that
    reads what its part of the ring held before.
 2. The caller waits for a unit's copy before it uses the unit.
 3. The caller also waits for a copy that turned out to be needless. By the first rule, two copies
    into the same memory then never overlap, whichever way each takes.
+4. A unit whose host memory is lent may change at any time. It is copied for each use, never ahead,
+   and the caller's thread waits for that copy.
 """
 
 import sys
 import threading
+import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tensorlift._frameworks import Tensor
-from tensorlift._frameworks.torch import TorchGpu, bytes_of
+from tensorlift._frameworks.torch import TorchGpu
 from tensorlift._frameworks.torch.ring import is_capturing
+from tensorlift._offload.home import plain_mode
 from tensorlift._offload.schedule import Ring
 from tensorlift._offload.sources import Arrival, InPlace, Link, Source
-from tensorlift._offload.weights import Unit, Weight, empty_bytes, plain_mode
+from tensorlift._offload.weights import Unit, Weight, empty_bytes
 
 PARKED = "this model is parked, with no weights on the GPU. Call resize() on its Offload first."
 
@@ -72,20 +76,48 @@ class Streamer:
             self._check()
             # Someone may have written through a parameter that they took before `offload`.
             for weight in self._weights:
-                weight.reconcile(to_host=False)
+                weight.catch_up()
+
+    def share(self, weight: Weight, layout: Tensor) -> Tensor:
+        with self.lock:
+            if not weight.is_resident:
+                self._empty_ring()  # Copies that are queued must not see the caller's writes.
+            return weight.lend(layout)
+
+    def evict_when_returned(self, weight: Weight) -> None:
+        """For one that has to stay on the GPU until somebody lets go of a view of it."""
+        streamer, late = weakref.ref(self), weakref.ref(weight)
+
+        def evict() -> None:
+            if (it := streamer()) and (weight := late()):
+                it._evict_unless_busy(weight)
+
+        weight.home.when_returned(evict)
+
+    def _evict_unless_busy(self, weight: Weight) -> None:
+        """A finalizer may run in the middle of anything. What it leaves, the next `resize` does."""
+        if self.lock._is_owned() or not self.lock.acquire(blocking=False):  # type: ignore[attr-defined]
+            return
+        try:
+            if weight.is_resident and not is_capturing(self._gpu.calls):
+                self._empty_ring()
+                with plain_mode():
+                    weight.evict()
+        finally:
+            self.lock.release()
 
     @contextmanager
     def lend(self, weights: Sequence[Weight]) -> Iterator[list[Tensor]]:
         with self.lock:
             self._check()
             try:
-                slots = self._fetch([it for it in weights if it.on_gpu is None])
+                slots = self._fetch([it for it in weights if not it.is_resident])
             except BaseException:
                 self._empty_ring()
                 raise
             try:
                 yield [
-                    slots[it.unit].pieces[it] if it.on_gpu is None else bytes_of(it.on_gpu)
+                    it.home.memory if it.is_resident else slots[it.unit].pieces[it]
                     for it in weights
                 ]
             except BaseException:
@@ -107,14 +139,18 @@ class Streamer:
         needed = list(dict.fromkeys(weight.unit for weight in weights))
         dropped, added = self._ring.advance(needed)
         for unit in dropped:
-            self._slots.pop(unit).wait()
+            if slot := self._slots.pop(unit, None):
+                slot.wait()
         for unit in added:
-            self._slots[unit] = self._send(unit, self._memory[self._ring.offsets[unit] :])
-        # One operation may read more units than the ring holds. The rest last for it alone.
-        slots = {unit: self._slots.get(unit) or self._send_apart(unit) for unit in needed}
+            if not self._is_lent(unit):
+                self._slots[unit] = self._send(unit, self._memory[self._ring.offsets[unit] :])
+        slots = {unit: self._slots.get(unit) or self._send_for_one_use(unit) for unit in needed}
         for slot in slots.values():
             slot.wait()
         return slots
+
+    def _is_lent(self, number: int) -> bool:
+        return any(weight.is_lent_on_host for weight in self._units[number].weights)
 
     def _is_stale(self, weight: Weight) -> bool:
         slot = self._slots.get(weight.unit)
@@ -129,10 +165,17 @@ class Streamer:
             arrival=self.sources[unit].send(self.link, pieces),
         )
 
-    def _send_apart(self, number: int) -> _Slot:
-        with plain_mode():
-            slot = self._send(number, empty_bytes(self._gpu, self._sizes[number]))
+    def _send_for_one_use(self, number: int) -> _Slot:
+        """For a unit that is lent, or for which an operation's other units leave no room."""
+        if number in self._ring.offsets:
+            memory = self._memory[self._ring.offsets[number] :]
+        else:
+            with plain_mode():
+                memory = empty_bytes(self._gpu, self._sizes[number])
+        slot = self._send(number, memory)
         slot.wait()
+        if self._is_lent(number):
+            self._gpu.synchronize()
         return slot
 
     def _empty_ring(self) -> None:

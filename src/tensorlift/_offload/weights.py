@@ -2,16 +2,17 @@
 
 import operator
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from tensorlift._frameworks import torch as adapter
-from tensorlift._frameworks.torch import bytes_of
+from tensorlift._frameworks.torch import addresses_of, bytes_of
 from tensorlift._frameworks.torch.moving import is_bytes, is_plain
+from tensorlift._offload.fingerprint import fingerprint, is_unchanged
+from tensorlift._offload.home import Home, plain_mode, repoint, tensor_over
 from tensorlift._plan.batches import gpu_aligned
 from tensorlift._text import quoted
 
@@ -24,32 +25,32 @@ _LOST_WRITE = (
 )
 
 
-@contextmanager
-def plain_mode() -> Iterator[None]:
-    """Tensors that are made in it can be used in any mode, and count their writes."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
-
-
 class Weight:
-    """The memory of a parameter: always in host memory, and also on the GPU while resident."""
+    """The memory of a parameter. Its home is on the GPU while it is resident, and else on the host.
+
+    Every write goes to the home. The host copy of a resident weight is brought up to date when the
+    weight leaves the GPU, if its fingerprint has changed.
+    """
 
     def __init__(self, parameter: torch.Tensor, unit: int, offset: int) -> None:
-        # It is empty while the bytes exist only in packed form. It counts its own writes, since
-        # parameters that were cut from one tensor share their count.
-        self.host_if_any = _alias(parameter)
-        self.originals: list[torch.Tensor] = []  # The model's own parameters, views of `host`.
-        self._counted = [self.host_if_any]
-        self.add_original(parameter)
-        self._unpack: Callable[[int], None] | None = None
-        self._released_version = 0
         self.layout = torch.empty_strided(
             parameter.shape, parameter.stride(), dtype=parameter.dtype, device="meta"
         )
         self.nbytes = parameter.nbytes
         self.unit, self.offset = unit, offset
-        self.on_gpu: torch.Tensor | None = None
-        self._versions = (0, 0)  # Of both, when they last held the same values.
+        # Flat bytes, or none while they exist only in packed form.
+        self._host = bytes_of(tensor_over(parameter.untyped_storage(), parameter))
+        self._unpack: Callable[[int], None] | None = None
+        self.home = Home(self._host)
+        self.is_resident = False
+        self.was_lent = False  # Whether its host memory has been, since this was last cleared.
+        # Of the host copy, as it was at `_fingerprinted_version`.
+        self._fingerprint: torch.Tensor | None = None
+        self.originals: list[torch.Tensor] = []  # The model's own parameters, on the host.
+        self._counted: list[torch.Tensor] = []
+        self.add_original(parameter)
+        self._writes = 0  # Our own, into the host copy.
+        self._fingerprinted_version = self._released_version = 0
 
     def add_original(self, parameter: torch.Tensor) -> None:
         self.originals.append(parameter)
@@ -58,67 +59,118 @@ class Weight:
 
     @property
     def host(self) -> torch.Tensor:
+        """Flat bytes."""
         self.restore_host()
-        return self.host_if_any
+        return self._host
 
     @property
     def host_version(self) -> int:
-        """Grows with each write into the host copy."""
-        return sum(map(_VERSION, self._counted))
+        """Grows with each write into the host copy, but for those through a lent tensor."""
+        return self._writes + sum(map(_VERSION, self._counted))
+
+    @property
+    def is_lent_on_host(self) -> bool:
+        """Whether its bytes may change at any time, so that no copy of them can be trusted."""
+        return not self.is_resident and self.home.is_lent
+
+    @property
+    def is_held_on_host(self) -> bool:
+        """Whether it must stay in the host memory that it has now."""
+        return not self.is_resident and self.home.is_held
+
+    def lend(self, layout: torch.Tensor) -> torch.Tensor:
+        """A view of its home, for anyone to keep and to write to."""
+        if not self.is_resident:
+            self._lend_host()
+        return self.home.lend(layout)
 
     def move_host(self, memory: Any) -> None:
-        """Lets go of the host tensor, whose bytes now lie at `offset` of a buffer."""
-        host = self.host
-        flat = torch.frombuffer(memory, dtype=host.dtype, count=host.numel(), offset=self.offset)
-        self._point_at(flat.as_strided(host.shape, host.stride()))
+        """Lets go of the host copy, whose bytes now lie at `offset` of a buffer."""
+        self._move_host(
+            torch.frombuffer(memory, dtype=torch.uint8, count=self.nbytes, offset=self.offset)
+        )
+
+    def copy_host(self) -> None:
+        """Gives it host memory of its own."""
+        self._move_host(self.host.clone())
 
     def release_host(self, unpack: Callable[[int], None]) -> None:
-        """Lets go of the host tensor until it is needed. `unpack` writes its bytes to an address.
+        """Lets go of the host copy until it is needed. `unpack` writes its bytes to an address.
 
         Memory that torch cannot resize stays. It is usually a mapped file, which costs nothing.
         """
-        if self.host.untyped_storage().resizable():
+        if self.host.untyped_storage().resizable() and not self.is_lent_on_host:
             # In this order, since freeing is slow enough for a Ctrl-C to land in it.
             self._unpack, self._released_version = unpack, self.host_version
-            self._point_at(self.host_if_any.new_empty(0))
+            self._move_host(self._host.new_empty(0))
 
     def restore_host(self) -> None:
+        """Makes the host copy exist, with the model's own parameters pointing at it."""
+        if not self.is_resident and self.home.memory is not self._host:
+            self._point_at(self.home.memory)  # `share_memory_` has moved it.
         if not (unpack := self._unpack):
             return
         with plain_mode():
-            host = adapter.open_device("cpu").empty_with_layout(self.layout)
+            host = empty_bytes(adapter.open_device("cpu"), self.nbytes)
             unpack(host.data_ptr())
-            self._point_at(host)
+            self._move_host(host)
         self._unpack = None
         if self.host_version != self._released_version:
             warnings.warn(_LOST_WRITE, RuntimeWarning, stacklevel=2)
 
-    def _point_at(self, host: torch.Tensor) -> None:
-        for tensor in (self.host_if_any, *self.originals):
-            repoint(tensor, host)
-
     def make_resident(self, on_gpu: torch.Tensor) -> None:
-        self.on_gpu = on_gpu
-        self._versions = (self.host_version, on_gpu._version)
+        """Takes a copy of its bytes as its home."""
+        # Models that take turns come back unchanged, and need not pay for it again.
+        if self._fingerprint is None or self.host_version != self._fingerprinted_version:
+            self._take_fingerprint(on_gpu)
+        self.home.move(on_gpu)
+        self.is_resident = True
+
+    def evict(self) -> None:
+        """Makes the host its home. No kernel may still be writing to it."""
+        self._update_host()
+        if self.home.is_lent:
+            self._lend_host()
+        self.home.abandon(self._host)
+        self.is_resident = False
 
     def write_back(self, on_gpu: torch.Tensor) -> None:
-        """Takes new bytes. Within a dispatch, torch would not count the write by itself."""
-        bytes_of(self.host).copy_(on_gpu)
-        torch.autograd.graph.increment_version(self.host)
+        """Gives the host copy new bytes."""
+        self.host.copy_(on_gpu)
+        self._writes += 1
 
-    def reconcile(self, *, to_host: bool) -> None:
-        """Carries a write into a resident weight over to its other copy."""
-        if self.on_gpu is None:
+    def catch_up(self) -> None:
+        """Carries a write through a parameter of before `offload` over to a resident weight."""
+        if not self.is_resident or self.host_version == self._fingerprinted_version:
             return
-        host_changed = self.host_version != self._versions[0]
         # Where both have changed the GPU wins, since the host may have counted a neighbour's write.
-        if (to_host or host_changed) and self.on_gpu._version != self._versions[1]:
-            self.write_back(bytes_of(self.on_gpu))
-        elif host_changed and not to_host:
-            bytes_of(self.on_gpu).copy_(bytes_of(self.host))
-        else:
-            return
-        self.make_resident(self.on_gpu)
+        self._update_host()
+        self._take_fingerprint(self.home.memory.copy_(self.host))
+
+    def _take_fingerprint(self, on_gpu: torch.Tensor) -> None:
+        self._fingerprint, self._fingerprinted_version = fingerprint(on_gpu), self.host_version
+
+    def _lend_host(self) -> None:
+        self.restore_host()
+        self.was_lent, self._fingerprint = True, None
+
+    def _update_host(self) -> None:
+        if not is_unchanged(self.home.memory, self._fingerprint):
+            self.write_back(self.home.memory)
+
+    def _move_host(self, host: torch.Tensor) -> None:
+        if not self.is_resident:
+            self.home.move(host)
+        self._point_at(host)
+
+    def _point_at(self, host: torch.Tensor) -> None:
+        self._host, layout = host, self.layout
+        with plain_mode():
+            values = host.view(layout.dtype)
+            if len(host):
+                values = values.as_strided(layout.shape, layout.stride())
+        for original in self.originals:
+            repoint(original, host.untyped_storage(), values)
 
 
 @dataclass(eq=False)
@@ -198,18 +250,15 @@ def find_units(components: Mapping[str, torch.nn.Module]) -> list[Unit]:
     return units
 
 
+def separate(weights: Sequence[Weight]) -> None:
+    """Parts those that overlap, as a move to the GPU would. A write to one would undo another."""
+    end = 0
+    for weight in sorted(weights, key=lambda it: it.host.data_ptr()):
+        if (addresses := addresses_of(weight.host)).start < end:
+            weight.copy_host()
+        else:
+            end = addresses.stop
+
+
 def empty_bytes(device: adapter.TorchDevice, nbytes: int) -> torch.Tensor:
     return device.empty_like(torch.empty(nbytes, dtype=torch.uint8, device="meta"))
-
-
-def repoint(tensor: torch.Tensor, data: torch.Tensor) -> None:
-    """Gives a tensor other memory. It stays the same object, so ties and references hold."""
-    with torch.inference_mode(tensor.is_inference()):
-        torch.Tensor.data.__set__(tensor, _alias(data))  # type: ignore[attr-defined]
-
-
-def _alias(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory. Unlike a view, it is an inference tensor only if made in that mode."""
-    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
-    return alias.set_(tensor.untyped_storage(), *layout)
