@@ -3,6 +3,8 @@
 The fake GPU runs those only when something waits for them, so each missing wait shows here.
 """
 
+import time
+
 import pytest
 import torch
 from support.files import assert_same
@@ -113,8 +115,10 @@ def test_failed_move_waits_for_the_pump(fake_gpu):
 
     def fail_while_copying(address, size):
         if len(fake_gpu.blocks) == before + len(tensors):
+            deadline = time.monotonic() + 30
             while not fake_gpu.count("copied_bytes"):
-                pass
+                assert time.monotonic() < deadline
+                time.sleep(0.001)
             raise torch.OutOfMemoryError
 
     before, fake_gpu.on_allocate = len(fake_gpu.blocks), fail_while_copying
