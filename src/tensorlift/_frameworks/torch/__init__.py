@@ -34,7 +34,13 @@ def _opened(kind: Callable[[torch.device], "TorchDevice"], device: torch.device)
 
 
 def device_of(tensor: torch.Tensor) -> "TorchDevice":
-    return open_device(tensor.device)
+    return _of_tensors(tensor.device)
+
+
+@functools.cache
+def _of_tensors(device: torch.device) -> "TorchDevice":
+    """A tensor's device always has its index, so the answer never changes."""
+    return open_device(device)
 
 
 @functools.cache
