@@ -1,5 +1,6 @@
 """Putting off a signal's handler, or what it raises, wherever the main thread happens to be."""
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import signal
 import threading
@@ -54,8 +55,9 @@ def deferring_signals(*, ctrl_c: bool = True) -> Iterator[None]:
 def _wrapping_handlers(wrap: Callable[[Any], Callable[..., object]]) -> Iterator[None]:
     on_main_thread = threading.current_thread() is threading.main_thread()
     with contextlib.ExitStack() as restoring:
-        for number in signal.valid_signals() if on_main_thread else ():
-            if callable(handler := signal.getsignal(number)):
+        # `signal` would make an enum of each answer, which takes many times as long.
+        for number in _signal.valid_signals() if on_main_thread else ():
+            if callable(handler := _signal.getsignal(number)):
                 wrapped = wrap(handler)
                 restoring.callback(_exchange_handler, number, wrapped, handler)
                 _exchange_handler(number, handler, wrapped)
@@ -63,5 +65,5 @@ def _wrapping_handlers(wrap: Callable[[Any], Callable[..., object]]) -> Iterator
 
 
 def _exchange_handler(number: int, old: Any, new: Any) -> None:
-    if signal.getsignal(number) is old:  # A handler may have installed another.
+    if _signal.getsignal(number) is old:  # A handler may have installed another.
         process.set_python_handler(number, new)
