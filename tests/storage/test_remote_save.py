@@ -182,6 +182,11 @@ def test_without_the_right_to_delete(s3, tensors):
     with pytest.raises(PermissionError, match="still loads in place of the new shards"):
         tensorlift.save(tensors, s3.url, **SHARDED)
 
+    unet, stem = f"{s3.url}/unet", "diffusion_pytorch_model"  # Whose library prefers the index.
+    tensorlift.save(tensors, unet, stem=stem, **SHARDED)
+    with pytest.raises(PermissionError, match="still loads in place of the new file"):
+        tensorlift.save(tensors, unet, stem=stem)
+
 
 @pytest.mark.timeout(30)
 def test_ctrl_c_ends_a_stalled_upload(s3, tensors):

@@ -49,6 +49,11 @@ class Naming:
         return f"{self.stem}{SUFFIX}.index{self._tag}.json"
 
     @property
+    def index_wins(self) -> bool:
+        """Whether its library reads the index where the single file is there too."""
+        return self.stem == USUAL_STEMS[1]
+
+    @property
     def older_index(self) -> str:
         """As diffusers once named a variant's."""
         return f"{self.stem}{SUFFIX}{self._tag}.index.json"

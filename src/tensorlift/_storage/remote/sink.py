@@ -129,9 +129,13 @@ class BucketSink(Sink):
             with contextlib.suppress(TransferError):
                 replaced = self._live_shards(naming)
             self._publish_index(naming)
-        with contextlib.suppress(TransferError):  # The save stands all the same.
-            if len(self.names) == 1:
+        else:
+            try:
                 replaced = self._remove_old_index(naming)
+            except TransferError as error:
+                if naming.index_wins:
+                    self._raise_if_there(naming.index, "file", error)
+        with contextlib.suppress(TransferError):  # The save stands all the same.
             old = sorted(filter(naming.is_shard, set(replaced) - set(self.names)))
             self._remove(old[1:])
             self._remove(old[:1])  # Until it goes, no other save can take these names.
@@ -159,11 +163,13 @@ class BucketSink(Sink):
         try:
             self._remove([naming.single])
         except TransferError as error:
-            if self._is_there(naming.single):
-                cause = "It cannot be removed, so it still loads in place of the new shards"
-                number = errno.EACCES if isinstance(error, PermissionError) else errno.EIO
-                name = self._tree.name(self._key_of(naming.single))
-                raise _os_error(number, cause, name) from error
+            self._raise_if_there(naming.single, "shards", error)
+
+    def _raise_if_there(self, old: str, new: str, error: TransferError) -> None:
+        if self._is_there(old):
+            cause = f"It cannot be removed, so it still loads in place of the new {new}"
+            number = errno.EACCES if isinstance(error, PermissionError) else errno.EIO
+            raise _os_error(number, cause, self._tree.name(self._key_of(old))) from error
 
     def _is_there(self, name: str) -> bool:
         try:
