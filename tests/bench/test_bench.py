@@ -100,9 +100,12 @@ def test_every_turn_finds_small_pages_that_no_loader_has_read(model_file, monkey
 def test_the_packed_copy_of_a_written_checkpoint_is_smaller_and_right(tmp_path):
     checkpoints.write_checkpoint({"w": (1000, 1000)}, tmp_path)
     files = [str(tmp_path / "model.safetensors")]
-    packed = checkpoints.write_packed(files, str(tmp_path / "packed"))
+    packed = checkpoints.write_copy(files, str(tmp_path / "packed"), "packed")
     assert tensorlift.open(packed)["w"].stored_nbytes < 0.71 * 2_000_000
-    task, job = Task("absent", files, "cpu", 1, packed=packed), make_job("packed", False)
+    task, job = (
+        Task("absent", files, "cpu", 1, copies={"packed": packed}),
+        make_job("packed", False),
+    )
     expected = digest.expected_of_files(files, "cpu")["whole"].digests
     (row,) = Rounds(job, task, expected, 1, None, print).run(job.contenders[-1:], 0)
     assert row.summary()["bytes_correct"] is True

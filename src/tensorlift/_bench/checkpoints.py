@@ -4,6 +4,7 @@ import importlib
 import itertools
 import json
 import math
+import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +22,14 @@ _BLOCK_WORDS = 2 << 20
 # Of four bf16 values. Their exponents stay those of a normal distribution, as in trained weights.
 _SIGNS_AND_MANTISSAS = np.uint64(0x807F_807F_807F_807F)
 _FLUX = {"_class_name": "FluxTransformer2DModel", "num_layers": 8, "num_single_layers": 8}
+_QWEN = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "dtype": "bfloat16",
+    "num_hidden_layers": 8,
+    "head_dim": 128,
+    "num_experts": 128,
+}
 
 
 def dense(layers: int = 32, vocabulary: int = 128_256) -> Shapes:
@@ -54,6 +63,17 @@ def moe() -> Shapes:
     return shapes
 
 
+def qwen() -> Shapes:
+    """`moe` as a whole model."""
+    hidden, vocabulary = 2048, 151_936
+    shapes = {"model.embed_tokens.weight": (vocabulary, hidden), **moe()}
+    for layer in range(8):
+        prefix = f"model.layers.{layer}"
+        shapes[f"{prefix}.post_attention_layernorm.weight"] = (hidden,)
+        shapes |= {f"{prefix}.self_attn.{it}_norm.weight": (128,) for it in "qk"}
+    return shapes | {"model.norm.weight": (hidden,), "lm_head.weight": (vocabulary, hidden)}
+
+
 def adapter() -> Shapes:
     """A LoRA adapter of rank 32."""
     shapes: Shapes = {}
@@ -78,6 +98,7 @@ def tiny(count: int) -> Shapes:
 SHAPES: dict[str, Callable[[], Shapes]] = {
     "dense": dense,
     "moe": moe,
+    "qwen": qwen,
     "adapter": adapter,
     "flux": flux,
     "tiny-20k": lambda: tiny(20_000),
@@ -104,7 +125,7 @@ def write_checkpoint(shapes: Shapes, folder: Path) -> None:
     declared = {name: ("BF16", shape) for name, shape in shapes.items()}
     config = _config_of(shapes)
     stem = "diffusion_pytorch_model" if config is _FLUX else "model"
-    with tensorlift.Writer(folder, declared, stem=stem, checksums=True) as writer:
+    with tensorlift.Writer(folder, declared, stem=stem) as writer:
 
         def write(seed: int, name: str) -> None:
             writer.write(name, _random_values(shapes[name], pool, seed))
@@ -115,10 +136,13 @@ def write_checkpoint(shapes: Shapes, folder: Path) -> None:
         (folder / "config.json").write_text(json.dumps(config))
 
 
-def write_packed(files: list[str], folder: str) -> list[str]:
-    """Returns the files of the copy."""
+def write_copy(files: list[str], folder: str, kind: str) -> list[str]:
+    """Returns the files of the copy, which is "packed" or has "checksums"."""
     load_file = importlib.import_module("tensorlift.torch").load_file
-    tensorlift.save({k: v for file in files for k, v in load_file(file).items()}, folder, pack=True)
+    tensors = {name: it for file in files for name, it in load_file(file).items()}
+    tensorlift.save(tensors, folder, pack=kind == "packed", checksums=kind == "checksums")
+    if (config := Path(files[0]).with_name("config.json")).exists():
+        shutil.copy(config, folder)
     return sorted(map(str, Path(folder).glob("*.safetensors")))
 
 
@@ -126,6 +150,8 @@ def _config_of(shapes: Shapes) -> dict[str, Any] | None:
     """What `from_pretrained` needs beside the weights."""
     if "x_embedder.weight" in shapes:
         return _FLUX
+    if shapes == qwen():
+        return _QWEN
     if "lm_head.weight" not in shapes:
         return None
     return {

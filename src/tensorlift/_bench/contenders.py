@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -15,6 +15,7 @@ from tensorlift._frameworks.torch import torch_dtype, torch_shape
 from tensorlift._storage.resolve import open_shard
 
 Tensors = dict[str, Any]
+Copy = Literal["packed", "checksums"]  # The same checkpoint, saved in another way.
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Task:
     count: int = 1  # Of the tensors.
     cpus: int | None = None  # For the timed run. None leaves it all that there are.
     load_seconds: float = 0  # What the last plain load of this job took.
-    packed: list[str] = field(default_factory=list)  # The files of a packed copy.
+    copies: Mapping[Copy, list[str]] = field(default_factory=dict)  # The files of each.
     environment: Mapping[str, str] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)  # From a contender's `prepare`.
 
@@ -43,6 +44,8 @@ class Contender:
         prepare: Runs alone, before the clock starts.
         collect: After the clock stops, turns the result into torch tensors, or into their digests.
         checked: Whether the tensors must hold the file's bytes.
+        oracle: Whether its tensors take the file's place in that, since a library rearranges them.
+        copy: Which copy of the checkpoint it reads.
     """
 
     loader: str
@@ -51,6 +54,8 @@ class Contender:
     module: str = "tensorlift"
     environment: Mapping[str, str] = field(default_factory=dict)
     checked: bool = True
+    oracle: bool = False
+    copy: Copy | None = None
     start: Callable[[Task], None] | None = None
     prepare: Callable[[Task], None] | None = None
     collect: Callable[[Task, Any], Tensors] | None = None
@@ -81,9 +86,10 @@ def _link_seconds(task: Task) -> float:
     return task.nbytes / link_rate(task.device)
 
 
-def allocate_only(task: Task) -> Tensors:
+def allocate_only(task: Task, device: str | None = None) -> Tensors:
+    device = device or task.device
     return {
-        name: torch.empty(torch_shape(entry), dtype=torch_dtype(entry.dtype), device=task.device)
+        name: torch.empty(torch_shape(entry), dtype=torch_dtype(entry.dtype), device=device)
         for file in task.files
         for name, entry in open_shard(file).header.entries.items()
     }
@@ -93,13 +99,14 @@ def _read_disk(task: Task, threads: int, direct: bool) -> None:
     disk.read_files(task.files, threads, direct=direct)
 
 
-def _load(task: Task, verify: bool = False, direct: bool | None = None) -> Tensors:
-    io = tensorlift.IO(direct=direct)
-    return tensorlift.load(task.location, device=task.device, verify=verify, io=io)
+def _load(task: Task, copy: Copy | None = None, direct: bool | None = None) -> Tensors:
+    location = task.copies[copy] if copy else task.location
+    return tensorlift.load(location, device=task.device, io=tensorlift.IO(direct=direct))
 
 
-def _load_packed(task: Task, direct: bool | None = None) -> Tensors:
-    return tensorlift.load(task.packed, device=task.device, io=tensorlift.IO(direct=direct))
+def _of_copy(setting: str, copy: Copy, direct: bool | None = None) -> Contender:
+    run = partial(_load, copy=copy, direct=direct)
+    return Contender("tensorlift.load", setting, run, copy=copy)
 
 
 LINK = Contender("link", "pinned copy", _link_seconds, checked=False)
@@ -109,14 +116,11 @@ DISK = [
     Contender("disk", "buffered", partial(_read_disk, threads=16, direct=False), checked=False),
 ]
 LOAD = Contender("tensorlift.load", "", _load)
-VERIFY = Contender("tensorlift.load", "verify", partial(_load, verify=True))
+CHECKSUMS = _of_copy("checksums", "checksums")
 RING = Contender("tensorlift.load", "direct=False", partial(_load, direct=False))
 WITHOUT_NATIVE = {"TENSORLIFT_NATIVE": "0"}
 PORTABLE = Contender("tensorlift.load", "no native module", _load, environment=WITHOUT_NATIVE)
-PACKED = [
-    Contender("tensorlift.load", "packed", _load_packed),
-    Contender("tensorlift.load", "packed, direct=False", partial(_load_packed, direct=False)),
-]
+PACKED = [_of_copy("packed", "packed"), _of_copy("packed, direct=False", "packed", direct=False)]
 LOAD_AGAIN = Contender("tensorlift.load in the next process", "", _load)
 LOAD_FILE = Contender("tensorlift load_file", "", partial(by_load_file, tensorlift.torch))
 GET_TENSOR = Contender("tensorlift get_tensor", "", _by_get_tensor)

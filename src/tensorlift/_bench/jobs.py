@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal
 
 from tensorlift._bench import contenders as ours
-from tensorlift._bench import drop_in, libraries, models, offloading, peers, remote
+from tensorlift._bench import drop_in, libraries, models, offloading, peers, remote, vllm
 from tensorlift._bench.contenders import Contender
 from tensorlift._bench.saving import SAVERS
 
@@ -55,6 +55,19 @@ def make_job(name: str, gpu: bool) -> Job:
         case "packed-cold":
             field = [ours.LOAD, ours.PACKED[0]]
             return Job(name, f"plain and packed, not cached, to {place}", device, "cold", field)
+        case "checksums":
+            field = [*link, ours.LOAD, ours.CHECKSUMS]
+            return cached(f"without and with checksums, to {place}", contenders=field)
+        case "vllm":
+            field = [*link, *vllm.WHOLE, vllm.PACKED, *(vllm.peers(cold=False) if gpu else ())]
+            return cached(f"vLLM's load_weights, to {place}", contenders=field, makes="nothing")
+        case "vllm-rank":
+            title = f"vLLM's load_weights for one rank of eight, to {place}"
+            return cached(title, contenders=vllm.ONE_RANK, cut="rows", makes="nothing")
+        case "vllm-cold":
+            field = [*ours.DISK, *vllm.WHOLE[:2], *(vllm.peers(cold=True) if gpu else ())]
+            title = f"vLLM's load_weights, not cached, to {place}"
+            return Job(name, title, device, "cold", field, makes="nothing")
         case "save":
             return cached(f"saving from {place}", contenders=SAVERS, makes="nothing")
         case "rows" | "columns":
@@ -75,7 +88,8 @@ def make_job(name: str, gpu: bool) -> Job:
             field = [ours.LOAD, models.OUR_STREAM, *(models.PEER_STREAMS if gpu else ())]
             return cached(f"streaming to {place}", contenders=field, makes="nothing")
         case "pretrained":
-            return cached(f"from_pretrained, to {place}", contenders=libraries.WITH_DEVICE_MAP)
+            field = [*link, *libraries.WITH_DEVICE_MAP]
+            return cached(f"from_pretrained, to {place}", contenders=field)
         case "pretrained-to":
             return cached(f"from_pretrained, then to {place}", contenders=libraries.THEN_TO)
         case "save-pretrained":
@@ -99,11 +113,11 @@ def make_job(name: str, gpu: bool) -> Job:
 def _plain_load(name: str, gpu: bool) -> Job:
     if name == "host" or not gpu:
         device, target, probes = "cpu", "into host memory", []
-        calls, others = [ours.LOAD, ours.VERIFY], peers.TO_HOST
+        calls, others = [ours.LOAD], peers.TO_HOST
     else:
         device, target, probes = "cuda:0", "to the GPU", [ours.LINK]
         calls, others = (
-            [ours.ALLOCATION, ours.LOAD, ours.RING, ours.VERIFY, ours.LOAD_FILE, ours.GET_TENSOR],
+            [ours.ALLOCATION, ours.LOAD, ours.RING, ours.LOAD_FILE, ours.GET_TENSOR],
             peers.TO_GPU,
         )
 

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,19 +16,24 @@ from tensorlift._bench.saving import load_saved
 
 
 def import_library(enabled: bool, task: Task) -> None:
+    os.environ["USE_HUB_KERNELS"] = "0"  # Or transformers would also time a download.
     config = json.loads(Path(task.location, "config.json").read_text())
     if "_class_name" in config:
         library, name, options = "diffusers", config["_class_name"], {"torch_dtype": torch.bfloat16}
     else:
         library, name, options = "transformers", config["architectures"][0], {}
     model_class = getattr(importlib.import_module(library), name)
-    task.state["load"] = partial(model_class.from_pretrained, task.location, **options)
     if enabled and library not in tensorlift.enable().hosts:
         raise RuntimeError(f"tensorlift is not attached to {library}")
+    task.state["load"] = partial(model_class.from_pretrained, task.location, **options)
 
 
 def _with_device_map(task: Task) -> Any:
     return task.state["load"](device_map=task.device.removesuffix(":0"))
+
+
+def _to_meta(task: Task) -> None:
+    task.state["load"](device_map={"": "meta"})
 
 
 def _then_to(task: Task) -> Any:
@@ -50,11 +56,14 @@ def _save(task: Task) -> None:
 
 def _pair(setting: str, run: Callable[[Task], Any], **steps: Any) -> list[Contender]:
     return [
-        Contender(loader, setting, run, start=partial(import_library, enabled), **steps)
-        for loader, enabled in (("tensorlift.enable", True), ("the host alone", False))
+        Contender(loader, setting, run, oracle=not on, start=partial(import_library, on), **steps)
+        for loader, on in (("the host alone", False), ("tensorlift.enable", True))
     ]
 
 
-WITH_DEVICE_MAP = _pair("device_map", _with_device_map, collect=_state)
+_NO_BYTES = Contender(
+    "the host's Python", "no bytes", _to_meta, checked=False, start=partial(import_library, False)
+)
+WITH_DEVICE_MAP = [*_pair("device_map", _with_device_map, collect=_state), _NO_BYTES]
 THEN_TO = _pair("then to", _then_to, collect=_state)
 SAVING = _pair("save_pretrained", _save, prepare=_build, collect=load_saved)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorlift._bench import disk
-from tensorlift._bench.contenders import LOAD, LOAD_AGAIN, PACKED, Contender, Task
+from tensorlift._bench.contenders import LOAD, LOAD_AGAIN, Contender, Task
 from tensorlift._bench.jobs import Job
 from tensorlift._bench.peers import PREFETCH
 from tensorlift._bench.process import TrialError, TrialProcess
@@ -115,7 +115,7 @@ class Rounds:
         return TrialProcess(self.job.name, row.contender, self.task, number == 0, import_from)
 
     def _prepare_cache(self, contender: Contender) -> None:
-        files = self.task.packed if contender in PACKED else self.task.files
+        files = self.task.copies[contender.copy] if contender.copy else self.task.files
         if self.job.cache in ("s3", "remote"):
             return
         if self.job.cache == "small-pages":
@@ -132,6 +132,8 @@ class Rounds:
                 raise TrialError("the files stay cached: they are on tmpfs, or mapped elsewhere")
 
     def _record(self, row: Row, figures: dict[str, Any]) -> None:
+        if row.contender.oracle and row.warm_up is None:
+            self.digests = figures["digests"]
         if row.contender.checked and (found := figures.get("digests", {})) != self.digests:
             wrong = sorted({name for name, _ in found.items() ^ self.digests.items()})
             row.wrong_bytes = True

@@ -16,12 +16,11 @@ import torch
 
 import tensorlift
 from tensorlift._bench import checkpoints, remote, training
-from tensorlift._bench.contenders import LOAD, LOAD_AGAIN, VERIFY, Contender, Task
+from tensorlift._bench.contenders import LOAD, LOAD_AGAIN, Contender, Task
 from tensorlift._bench.digest import expected_of_files
 from tensorlift._bench.jobs import Job, make_job
 from tensorlift._bench.peers import installed_versions
 from tensorlift._bench.rounds import Rounds
-from tensorlift._format.checksums import CHECKSUM_KEY
 from tensorlift._os import page_cache
 from tensorlift._os.machine import (
     CAN_RESTRICT_CPUS,
@@ -96,18 +95,16 @@ def run_benchmark(
             location = servers.enter_context(_written(shape, scratch, gpu, announce))
         with tensorlift.open(location) as checkpoint:
             files = list(checkpoint.files)
-            has_checksums = all(CHECKSUM_KEY in (it or {}) for it in checkpoint.files.values())
             nbytes = sum(info.nbytes for info in checkpoint.values())
             if any(info.stored_nbytes != info.nbytes for info in checkpoint.values()):
                 raise ValueError(
                     "the benchmark takes a plain checkpoint; --job packed packs a copy"
                 )
-        packed = []
-        if any(job.name.startswith("packed") for job, _ in fields):
-            announce("writing a packed copy")
-            packed = checkpoints.write_packed(
-                files, servers.enter_context(_scratch_folder(scratch))
-            )
+        copies = {}
+        for copy in {it.copy for _, field in fields for it in field if it.copy}:
+            announce(f"writing a copy: {copy}")
+            into = servers.enter_context(_scratch_folder(scratch))
+            copies[copy] = checkpoints.write_copy(files, into, copy)
         announce("reading the bytes that every loader must produce")
         expected = expected_of_files(
             files, "cuda" if gpu else "cpu", {job.cut for job, _ in fields}
@@ -118,7 +115,6 @@ def run_benchmark(
             port = servers.enter_context(remote.served(minio, folder, files))
         counts: Sequence[int | None] = cpus or [None]
         for (job, field), count in itertools.product(fields, counts):
-            field = [contender for contender in field if has_checksums or contender is not VERIFY]
             digests, kept = expected[job.cut]
             with ExitStack() as held:
                 writes = "save" in job.name or job.cache == "s3"
@@ -132,7 +128,7 @@ def run_benchmark(
                         output,
                         len(digests),
                         count,
-                        packed=packed,
+                        copies=copies,
                     ),
                     None,
                 )
@@ -166,7 +162,7 @@ def _can_run(job: Job) -> bool:
 
 def _field(job: Job, patterns: Sequence[str], versions: dict[str, str | None]) -> list[Contender]:
     def wanted(contender: Contender) -> bool:
-        if not patterns or contender.loader in _PROBES:
+        if not patterns or contender.loader in _PROBES or contender.oracle:
             return True
         name = (LOAD if contender is LOAD_AGAIN else contender).name.lower()
         return any(fnmatch.fnmatchcase(name, f"{pattern.lower()}*") for pattern in patterns)

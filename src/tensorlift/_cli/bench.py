@@ -15,6 +15,7 @@ from tensorlift._cli.output import FINDING, say_json, stop
 class Shape(StrEnum):
     DENSE = "dense"
     MOE = "moe"
+    QWEN = "qwen"
     ADAPTER = "adapter"
     FLUX = "flux"
     TINY_20K = "tiny-20k"
@@ -28,6 +29,7 @@ class JobName(StrEnum):
     SMALL_PAGES = "small-pages"
     PACKED = "packed"
     PACKED_COLD = "packed-cold"
+    CHECKSUMS = "checksums"
     SAVE = "save"
     CHECKPOINT = "checkpoint"
     ROWS = "rows"
@@ -44,6 +46,9 @@ class JobName(StrEnum):
     PRETRAINED = "pretrained"
     PRETRAINED_TO = "pretrained-to"
     SAVE_PRETRAINED = "save-pretrained"
+    VLLM = "vllm"
+    VLLM_RANK = "vllm-rank"
+    VLLM_COLD = "vllm-cold"
     REMOTE = "remote"
     S3 = "s3"
     S3_LATENCY = "s3-latency"
@@ -59,7 +64,7 @@ def bench(
     variant: Variant = None,
     shape: Annotated[
         Shape | None,
-        typer.Option(help="Write this checkpoint: dense 16 GB, moe 10, flux 7.8, adapter 0.26."),
+        typer.Option(help="Write this one: dense 16 GB, qwen 11, moe 10, flux 7.8, adapter 0.26."),
     ] = None,
     job: Annotated[
         list[JobName] | None,
