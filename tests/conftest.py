@@ -45,6 +45,10 @@ os.environ.update(
     ),
 )
 
+# transformers would fetch kernels from the Hub, and so would importing bitsandbytes.
+os.environ["USE_HUB_KERNELS"] = "0"
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"
+
 # The processes that tests start import `support` too.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])

@@ -44,7 +44,7 @@ def test_newest_transformers_and_peft(run_scenarios):
         [
             *EVERY_VERSION,
             "lora_adapter",
-            "tensor_parallel_slices",
+            "tensor_parallel",
             "to_behaves_as_before",
             "without_mapping",
             "from_a_state_dict",
@@ -66,42 +66,6 @@ def test_hub_models(run_scenarios, oldest):
 
 def test_diffusers_and_accelerate(run_scenarios):
     scenarios = ["model_with_a_device_map", "pipeline_moved_and_saved", "accelerate_state_dict"]
-    scenarios += ["tensor_parallel", "packed_weights"]
+    scenarios += ["tensor_parallel", "packed_weights", "damaged_weights"]
+    scenarios += ["tensors_for_the_cpu_stay_mapped"]
     run_scenarios("diffusers", scenarios)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="uses vLLM's CPU platform")
-def test_vllm_ranks_move_only_their_own_parts(run_python, tmp_path, fake_driver):
-    script = """
-        import multiprocessing, os, pathlib
-        from integrations.with_vllm import LlamaForCausalLM, llama
-        from vllm import ModelRegistry
-
-        # Or vLLM would start one more process for each rank, only to look at this class.
-        ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
-
-        def run_rank(rank):
-            os.environ["RANK"] = str(rank)
-            (folder := pathlib.Path(sys.argv[1], str(rank))).mkdir()
-            llama(folder)
-
-        # Forks, since importing vLLM takes most of the time.
-        fork = multiprocessing.get_context("fork").Process
-        ranks = [fork(target=run_rank, args=[rank], daemon=True) for rank in range(2)]
-        for rank in ranks:
-            rank.start()
-        for rank in ranks:
-            rank.join(200)
-        print([rank.exitcode for rank in ranks])
-    """
-    environment = {
-        "MEETING": str(tmp_path / "meeting"),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_CACHE_ROOT": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": "1",
-    }
-    options = {"first_on_path": beside_ours("vllm"), "environment": environment, "timeout": 280}
-    result = run_python(script, tmp_path, cuda=True, forked=True, **options)
-    assert result.stdout.endswith("[0, 0]\n"), result.stderr

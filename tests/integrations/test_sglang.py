@@ -5,31 +5,20 @@ import torch
 from integrations.test_libraries import beside_ours
 
 SCRIPT = """
-    import multiprocessing, pathlib
-    folder = pathlib.Path(sys.argv[1])
-    sys.path.append(str(folder))
-    from integrations.with_sglang import llama
-
-    # Forks, since importing SGLang takes most of the time.
-    fork = multiprocessing.get_context("fork").Process
-    ranks = [
-        fork(target=llama, args=[folder / str(rank), rank, folder / "meeting", gpu], daemon=True)
-        for rank in range(2)
-    ]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join(100)
-    print([rank.exitcode for rank in ranks])
+    import pathlib
+    sys.path.append(sys.argv[1])
+    from integrations.with_sglang import main
+    main(pathlib.Path(sys.argv[1]), gpu)
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="uses SGLang's CPU device")
-def test_sglang_ranks_move_only_their_own_parts_once_switched_on(run_python, tmp_path, fake_driver):
+def test_sglang_gets_the_parameters_of_its_default_loader(run_python, tmp_path, fake_driver):
     # Given a package of models, SGLang does not import its own hundreds.
-    (models := tmp_path / "only_llama").mkdir()
-    (models / "llama.py").write_text("from sglang.srt.models.llama import EntryClass")
+    (models := tmp_path / "few_models").mkdir()
+    for name in ("llama", "qwen3_moe", "deepseek_v2"):
+        (models / f"{name}.py").write_text(f"from sglang.srt.models.{name} import EntryClass")
     environment = {
         "SGLANG_EXTERNAL_MODEL_PACKAGE": models.name,
         "TENSORLIFT_SGLANG": "",
@@ -41,4 +30,4 @@ def test_sglang_ranks_move_only_their_own_parts_once_switched_on(run_python, tmp
     }
     options = {"first_on_path": beside_ours("sglang"), "environment": environment, "timeout": 280}
     result = run_python(SCRIPT, tmp_path, cuda=True, forked=True, **options)
-    assert result.stdout.endswith("[0, 0]\n"), result.stderr
+    assert result.stdout.endswith("[0, 0, 0]\n"), result.stderr

@@ -1,3 +1,5 @@
+from functools import partial
+from itertools import product
 from unittest import mock
 
 import accelerate
@@ -5,6 +7,7 @@ import diffusers
 import pytest
 import safetensors.torch
 import torch
+from support.damage import flip_bit
 from support.fake_gpu import ALIASES
 from support.files import assert_same
 from support.libraries import (
@@ -12,11 +15,13 @@ from support.libraries import (
     Meter,
     both_ways,
     gpu_for_device_maps,
+    is_mapped,
     one_rank_of_two,
     weight_bytes,
 )
 
 import tensorlift
+from tensorlift._pump.compiled import NATIVE_PROBLEM
 
 
 def small_unet():
@@ -32,15 +37,42 @@ def denoise(unet):
     return unet(torch.ones(1, 3, 8, 8, device=GPU, dtype=unet.dtype), 3).sample
 
 
+def with_map(folder, taken_before_enable, **options):
+    def load(*args, **kwargs):
+        return diffusers.UNet2DModel.from_pretrained(*args, **kwargs)
+
+    with gpu_for_device_maps() as gpu:
+        load = diffusers.UNet2DModel.from_pretrained if taken_before_enable else load
+        return both_ways(partial(load, folder, device_map={"": gpu}, **options), denoise)
+
+
 def model_with_a_device_map(folder):
-    small_unet().save_pretrained(folder, max_shard_size="2MB")
-    for dtype in (torch.float32, torch.bfloat16):
-        options = {"device_map": {"": GPU}, "torch_dtype": dtype}
-        model, meter = both_ways(
-            lambda options=options: diffusers.UNet2DModel.from_pretrained(folder, **options),
-            denoise,
-        )
-        assert meter.bytes == weight_bytes(model)
+    dtypes = (torch.float32, torch.bfloat16)
+    for shard_size, early, dtype in product(("2MB", "1GB"), (False, True), dtypes):
+        small_unet().save_pretrained(folder / shard_size, max_shard_size=shard_size)
+        model, meter = with_map(folder / shard_size, early, torch_dtype=dtype)
+        assert meter.bytes == weight_bytes(small_unet())
+        assert {type(it) for it in model.parameters()} == {torch.nn.Parameter}
+
+
+def tensors_for_the_cpu_stay_mapped(folder):
+    small_unet().save_pretrained(folder)
+    parts = dict.fromkeys(dict(small_unet().named_children()), "cpu")
+    for devices in ({"": "cpu"}, parts | {"mid_block": GPU}):
+        no_hooks = mock.patch.object(diffusers.models.modeling_utils, "dispatch_model")
+        with tensorlift.enable(), no_hooks, Meter() as meter:
+            model = diffusers.UNet2DModel.from_pretrained(folder, device_map=devices)
+        assert meter.bytes == weight_bytes(model.mid_block) * ("mid_block" in devices)
+        assert_same(model.state_dict(), small_unet().state_dict())
+        assert is_mapped(model.conv_in.weight)
+
+
+def damaged_weights(folder):
+    (model := small_unet()).save_pretrained(folder)
+    tensorlift.save(model, folder, stem="diffusion_pytorch_model", checksums=True)
+    flip_bit(folder / "diffusion_pytorch_model.safetensors", "conv_in.weight")
+    with tensorlift.enable(), pytest.raises(safetensors.SafetensorError, match=r"conv_in\.weight"):
+        diffusers.UNet2DModel.from_pretrained(folder, device_map={"": GPU})
 
 
 def pipeline_moved_and_saved(folder):
@@ -101,3 +133,7 @@ def packed_weights(folder):
         diffusers.UNet2DModel.from_pretrained(folder)
     with tensorlift.enable():
         assert_same(diffusers.UNet2DModel.from_pretrained(folder).state_dict(), model.state_dict())
+        with gpu_for_device_maps() as gpu, Meter() as meter:
+            found = diffusers.UNet2DModel.from_pretrained(folder, device_map={"": gpu})
+    assert_same(found.state_dict(), model.state_dict())
+    assert NATIVE_PROBLEM or meter.bytes < 0.9 * weight_bytes(model)

@@ -1,59 +1,74 @@
-"""One rank of a tensor-parallel load, through SGLang's own plugin discovery, loader and layers."""
+"""Loads through SGLang's plugin discovery, loader, models and layers, by one rank and by two."""
 
+import functools
 import os
 import sys
+import threading
 from importlib.machinery import ModuleSpec
-from unittest.mock import MagicMock
+from unittest import mock
 
-import numpy as np
 import pytest
 import sglang
 import torch
+from support.damage import flip_bit
 from support.files import assert_same
-from support.libraries import GPU, Meter, weight_bytes
-from transformers import LlamaConfig, LlamaForCausalLM
+from support.libraries import Meter, logged, run_ranks, weight_bytes
+from support.served_models import rewritten, write_model
 
 import tensorlift
+from tensorlift._record.copier import Copier
 
 # SGLang imports torchvision for pictures. The one on PyPI does not work beside a CPU torch.
 for name in ("", ".io", ".transforms", ".transforms.functional"):
-    sys.modules[f"torchvision{name}"] = MagicMock(__spec__=ModuleSpec(f"torchvision{name}", None))
+    stub = mock.MagicMock(__spec__=ModuleSpec(f"torchvision{name}", None))
+    sys.modules[f"torchvision{name}"] = stub
+# Its models with experts import the scheduler, and through that what only answers requests.
+sys.modules["sglang.srt.constrained.base_grammar_backend"] = mock.MagicMock()
 
 from sglang.srt import distributed, plugins, runtime_context  # noqa: E402
 from sglang.srt.configs.device_config import DeviceConfig  # noqa: E402
 from sglang.srt.configs.load_config import LoadConfig  # noqa: E402
 from sglang.srt.configs.model_config import ModelConfig  # noqa: E402
-from sglang.srt.model_loader import get_model, get_model_loader  # noqa: E402
-from sglang.srt.model_loader.weight_utils import RUNAI_STREAMER_TENSOR_ATTR  # noqa: E402
+from sglang.srt.model_loader import get_model_loader  # noqa: E402
 from sglang.srt.models import registry  # noqa: E402, F401 (once, before the fork)
 from sglang.srt.server_args import ServerArgs  # noqa: E402
 
 # With no GPU, SGLang takes a kernel from vLLM, which only running the model needs.
-sys.modules["vllm._custom_ops"] = MagicMock()
+sys.modules["vllm._custom_ops"] = mock.MagicMock()
 # After a load it looks for LoRA layers, whose module would import the whole server.
-sys.modules["sglang.srt.lora.layers"] = MagicMock(BaseLayerWithLoRA=type("LoRA", (), {}))
+sys.modules["sglang.srt.lora.layers"] = mock.MagicMock(BaseLayerWithLoRA=type("LoRA", (), {}))
 
 CPU = DeviceConfig("cpu")
+CASES = ["llama bf16", "qwen bf16", "deepseek bf16"]
 
 
-class QuantizeMethod:
-    def process_weights_after_loading(self, layer):
-        """The real ones need a GPU."""
+def arguments_for(folder, ranks):
+    options = {"device": "cpu", "tp_size": ranks, "skip_tokenizer_init": True}
+    return ServerArgs(model_path=str(folder), **options)
 
 
-def start_rank(folder, rank, meeting):
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 2048, "hidden_size": 256, "intermediate_size": 4096}
-    shape = LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=4)
-    LlamaForCausalLM(shape).save_pretrained(folder, max_shard_size="9MB")
+def load(folder, ranks, gpu, model=None):
+    """Into a new model, or as an update does. Returns it, and the bytes sent to the GPU."""
+    config = ModelConfig.from_server_args(arguments_for(folder, ranks))
+    loader = get_model_loader(LoadConfig(), config)
+    if model is None:
+        model = loader.construct_model(model_config=config, device_config=CPU)
+        for parameter in model.parameters():
+            parameter.data = gpu.put(torch.zeros_like(parameter.data))
+    with Meter() as meter:
+        loader.load_weights_only(model, loader._get_all_weights(config, model), CPU.device)
+    return model, meter.bytes
 
-    arguments = ServerArgs(
-        model_path=str(folder), device="cpu", tp_size=2, dtype="float32", skip_tokenizer_init=True
-    )
-    runtime_context.publish(arguments, role="scheduler", ranks=runtime_context.SpawnRanks(rank))
-    distributed.init_distributed_environment(2, rank, f"file://{meeting}", rank, "gloo")
-    distributed.initialize_model_parallel(backend="gloo")
-    return ModelConfig.from_server_args(arguments)
+
+def tensors_of(model):
+    """With those that DeepSeek derives from its parameters."""
+    derived = {
+        f"{prefix}.{name}": value
+        for prefix, module in model.named_modules()
+        for name in ("w_kc", "w_vc")
+        if (value := getattr(module, name, None)) is not None
+    }
+    return {name: it.data for name, it in model.named_parameters()} | derived
 
 
 def discover_plugins():
@@ -61,53 +76,52 @@ def discover_plugins():
     plugins.load_plugins()
 
 
-def in_one_buffer(arrays):
-    """Yields tensors as the Run:ai streamer does: torch does not see their memory being reused."""
-    buffer = np.empty(max(array.size for array in arrays.values()), np.float32)
-    for name, array in arrays.items():
-        (view := buffer[: array.size].reshape(array.shape))[...] = array
-        setattr(tensor := torch.from_numpy(view), RUNAI_STREAMER_TENSOR_ATTR, True)
-        yield name, tensor
-
-
-def llama(folder, rank, meeting, gpu):
-    config = start_rank(folder, rank, meeting)
-    model = get_model(model_config=config, load_config=LoadConfig(), device_config=CPU)
-    loader = get_model_loader(LoadConfig(), config)
-    expected = {name: parameter.data for name, parameter in model.named_parameters()}
-    stored = {name: tensor.numpy() for name, tensor in tensorlift.load(folder).items()}
-
-    def bytes_through_the_ring(load):
-        for parameter in model.parameters():
-            parameter.data = tensorlift.move(torch.zeros_like(parameter.data), GPU)
-        with Meter() as meter:
-            load()
-        assert_same(dict(model.named_parameters()), expected)
-        return meter.bytes
-
-    def from_files():
-        loader.load_weights(model=model, model_config=config, device_config=CPU)
-
-    def from_a_streamer():
-        loader.load_weights_and_postprocess(model, in_one_buffer(stored), CPU.device)
+def run_rank(folder, gpu, ranks, rank):
+    spawned = runtime_context.SpawnRanks(rank)
+    runtime_context.publish(
+        arguments_for(folder / CASES[0], ranks), role="scheduler", ranks=spawned
+    )
+    meeting = f"file://{folder}/meeting-of-{ranks}"
+    distributed.init_distributed_environment(ranks, rank, meeting, rank, "gloo")
+    distributed.initialize_model_parallel(backend="gloo")
 
     discover_plugins()
-    assert bytes_through_the_ring(from_files) == 0
+    by_default = {case: load(folder / case, ranks, gpu) for case in [*CASES, "negated"]}
+    assert not any(nbytes for _, nbytes in by_default.values())
 
     os.environ["TENSORLIFT_SGLANG"] = "1"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sglang, "__version__", "2.0.0")
-        with pytest.warns(RuntimeWarning, match="leaves SGLang alone: it is version 2.0.0"):
-            discover_plugins()
-    assert bytes_through_the_ring(from_files) == 0
+    with (
+        mock.patch.object(sglang, "__version__", "2.0.0"),
+        pytest.warns(RuntimeWarning, match="leaves SGLang alone: it is version 2.0.0"),
+    ):
+        discover_plugins()
+    assert load(folder / CASES[0], ranks, gpu)[1] == 0
 
     discover_plugins()
-    assert bytes_through_the_ring(from_files) == weight_bytes(model)
-    assert weight_bytes(model) < 0.51 * sum(it.nbytes for it in stored.values())
+    threads, count = set(), Copier.count
+    Copier.count = lambda *given: (threads.add(threading.get_ident()), count(*given))
+    for case in CASES:
+        with logged("sglang.tensorlift") as lines:
+            model, nbytes = load(folder / case, ranks, gpu)
+        assert_same(tensors_of(model), tensors_of(by_default[case][0]))
+        assert 0.99 < nbytes / weight_bytes(model) < 1.5
+        assert ". 0 of " in lines[0]
+    assert len(threads) > 1  # DeepSeek's loader has threads of its own.
 
-    gpu.slow_down(2000)
-    assert bytes_through_the_ring(from_a_streamer) == weight_bytes(model)
+    model, _ = load(folder / "packed", ranks, gpu)
+    assert_same(tensors_of(model), tensors_of(by_default["llama bf16"][0]))
+    assert load(folder / "negated", ranks, gpu, model)[1] == weight_bytes(model)
+    assert_same(tensors_of(model), tensors_of(by_default["negated"][0]))
+    with pytest.raises(tensorlift.ChecksumError, match=r"model\.norm\.weight"):
+        load(folder / "damaged", ranks, gpu)
 
-    # For a quantised model each copy is awaited, which leaves the small ones to torch.
-    model.model.norm.quant_method = QuantizeMethod()
-    assert 0.9 * weight_bytes(model) < bytes_through_the_ring(from_files) < weight_bytes(model)
+
+def main(folder, gpu):
+    torch.set_num_threads(1)  # A fork of a process with OpenMP threads would hang.
+    for case in CASES:
+        write_model(folder / case, case)
+    rewritten(folder / "llama bf16", folder / "packed", pack=True)
+    rewritten(folder / "llama bf16", folder / "negated", torch.neg)
+    rewritten(folder / "deepseek bf16", folder / "damaged", checksums=True)
+    flip_bit(folder / "damaged" / "model.safetensors", "model.norm.weight")
+    run_ranks(functools.partial(run_rank, folder, gpu))

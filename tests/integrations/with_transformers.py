@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from support.fake_gpu import ALIASES
 from support.files import assert_same
 from support.libraries import (
     GPU,
@@ -133,21 +134,22 @@ def damaged_shard(folder):
         assert isinstance(pickle.loads(pickle.dumps(caught.value)), safetensors.SafetensorError)
 
 
-def tensor_parallel_slices(folder):
-    """What a rank's sharding does with a slice, through the seam that it takes."""
+def tensor_parallel(folder):
+    saved = save_experts(folder)
 
-    class Columns:
-        def shard_tensor(self, source, tensor_idx=None, device=None, dtype=None):
-            return source[:, 64:128].to(device=device, dtype=dtype)
+    def local_parts():
+        config = transformers.distributed.DistributedConfig(tp_size=2)
+        model = load(folder, distributed_config=config)()
+        return {name: getattr(it, "_local_tensor", it) for name, it in model.state_dict().items()}
 
-    weight = torch.randn(512, 256)
-    safetensors.torch.save_file({"w": weight}, folder / "w")
-    with tensorlift.enable(), Meter() as meter:
-        part = transformers.modeling_utils.safe_open(folder / "w", "pt").get_slice("w")
-        spawn = transformers.core_model_loading.spawn_materialize
-        found = spawn(None, part, GPU, torch.half, sharding_op=Columns())()
-    assert meter.bytes == weight.nbytes // 4
-    assert_same({"w": found}, {"w": weight[:, 64:128].half()})
+    with one_rank_of_two(), gpu_for_device_maps():
+        expected = local_parts()
+        ALIASES.add("cpu:0")
+        with tensorlift.enable(), Meter() as meter:
+            found = local_parts()
+        ALIASES.remove("cpu:0")
+    assert_same(found, expected)
+    assert meter.bytes == sum(it.nbytes for it in found.values()) < weight_bytes(saved)
 
 
 def to_behaves_as_before(folder):
@@ -247,5 +249,4 @@ def packed_weights(folder):
         assert_same(load(folder)().state_dict(), expected)
         with Meter() as meter:
             assert_same(load(folder, device_map={"": GPU})().state_dict(), expected)
-    if not transformers.__version__.startswith("4."):  # That opens files on the CPU here.
-        assert 0.8 < meter.bytes / weight_bytes(model) < 0.9
+    assert 0.8 < meter.bytes / weight_bytes(model) < 0.9

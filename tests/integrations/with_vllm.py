@@ -1,11 +1,18 @@
-"""One rank of a tensor-parallel load, through vLLM's own loader, model and layers."""
+"""Loads through vLLM's own loader, models and layers, by one rank and by two."""
 
-import os
+import contextlib
+import copy
+import functools
+import importlib
+import re
+from unittest import mock
 
+import pytest
 import torch
-import transformers
+from support.damage import flip_bit
 from support.files import assert_same
-from support.libraries import GPU, Meter, weight_bytes
+from support.libraries import Meter, logged, run_ranks
+from support.served_models import MODELS, rewritten, write_model
 from vllm import platforms
 from vllm.platforms.cpu import CpuPlatform
 
@@ -18,47 +25,166 @@ class PlatformForLoadingOnly(CpuPlatform):
 
 platforms._current_platform = PlatformForLoadingOnly()
 
-from vllm import distributed  # noqa: E402
+from vllm import ModelRegistry, distributed  # noqa: E402
 from vllm.config import set_current_vllm_config  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
-from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader  # noqa: E402
-from vllm.model_executor.models.llama import LlamaForCausalLM  # noqa: E402
+from vllm.model_executor.model_loader import get_model_loader  # noqa: E402
+from vllm.model_executor.model_loader.utils import initialize_model  # noqa: E402
 from vllm.plugins import load_general_plugins  # noqa: E402
 
 import tensorlift  # noqa: E402
+from tensorlift._integrations import servers  # noqa: E402
+from tensorlift._pump.compiled import NATIVE_PROBLEM  # noqa: E402
+
+CASES = [f"{model} bf16" for model in MODELS] + ["gpt-oss mxfp4", "qwen fp8-static"]
+CASES += [f"{model} {form}" for model in ("llama", "qwen", "deepseek") for form in ("fp8", "int4")]
 
 
-def llama(folder):
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 2048, "hidden_size": 256, "intermediate_size": 4096}
-    shape = transformers.LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=4)
-    transformers.LlamaForCausalLM(shape).save_pretrained(folder, max_shard_size="9MB")
+def without_kernels():
+    """A quantised layer chooses its kernel when it is built, and needs none to be loaded."""
 
-    load_general_plugins()
-    config = EngineArgs(
+    def module(name):
+        return importlib.import_module(f"vllm.model_executor.{name}")
+
+    def no_backend(*_, **__):
+        return mock.Mock(), mock.Mock()
+
+    module("kernels.linear.scaled_mm.cpu").CPUFp8BlockScaledMMKernel.is_supported = lambda *_: (
+        True,
+        None,
+    )
+    compressed = "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
+    for name, kind in (
+        ("fp8", "fp8"),
+        ("mxfp4", "mxfp4"),
+        (f"{compressed}_wna16", "wna16"),
+        (f"{compressed}_w8a8_fp8", "fp8"),
+    ):
+        setattr(module(f"layers.quantization.{name}"), f"select_{kind}_moe_backend", no_backend)
+
+
+def configured(folder, ranks, **options):
+    return EngineArgs(
         model=str(folder),
         load_format="tensorlift",
-        tensor_parallel_size=2,
+        tensor_parallel_size=ranks,
         skip_tokenizer_init=True,
         enforce_eager=True,
-        dtype="float32",
+        max_model_len=64,
+        **options,
     ).create_engine_config()
-    with set_current_vllm_config(config):
-        rank, meeting = int(os.environ["RANK"]), f"file://{os.environ['MEETING']}"
-        distributed.init_distributed_environment(2, rank, meeting, rank, "gloo")
-        distributed.initialize_model_parallel(2, backend="gloo")
-        model = LlamaForCausalLM(vllm_config=config)
-        DefaultModelLoader(type(config.load_config)()).load_weights(model, config.model_config)
-        expected = {name: parameter.data for name, parameter in model.named_parameters()}
-        for parameter in model.parameters():
-            parameter.data = tensorlift.move(torch.zeros_like(parameter.data), GPU)
 
-        loader = get_model_loader(config.load_config)
-        assert type(loader).__name__ == "TensorliftLoader"
-        with Meter() as meter:
+
+def blank_model(config, put=torch.clone):
+    torch.set_default_dtype(config.model_config.dtype)
+    config.compilation_config.static_forward_context.clear()  # The layers of the last model.
+    model = initialize_model(config)
+    for parameter in model.parameters():
+        parameter.data = put(torch.ones_like(parameter.data))
+    return model
+
+
+def parameters(model):
+    return {name: parameter.data for name, parameter in model.named_parameters()}
+
+
+def by_default(config):
+    (load_config := copy.copy(config.load_config)).load_format = "auto"
+    get_model_loader(load_config).load_weights(model := blank_model(config), config.model_config)
+    return parameters(model)
+
+
+@contextlib.contextmanager
+def loading(folder, ranks, **options):
+    with set_current_vllm_config(config := configured(folder, ranks, **options)):
+        yield config, get_model_loader(config.load_config)
+
+
+def every_case(folder, ranks, gpu):
+    for case in CASES:
+        with loading(folder / case, ranks) as (config, loader):
+            expected = by_default(config)
+            for put in (torch.clone, gpu.put):
+                with Meter() as meter, logged("vllm.tensorlift") as lines:
+                    loader.load_weights(model := blank_model(config, put), config.model_config)
+                assert_same(parameters(model), expected)
+
+        (line,) = lines
+        unrecorded = int(re.search(r"([0-9]+) of [0-9]+ tensors", line)[1])
+        # gpt-oss writes to a bias of each layer on its second rank. Some scales need values.
+        assert unrecorded <= 2 or not case.endswith("bf16"), (case, line)
+        share = meter.bytes / sum(it.nbytes for it in expected.values())
+        assert 0.99 < share < 1.15, (case, share)
+
+
+def packed_and_damaged(folder, ranks, gpu):
+    with loading(folder / "qwen bf16", ranks) as (config, _):
+        expected = by_default(config)
+    with loading(folder / "packed", ranks) as (config, loader), Meter() as meter:
+        loader.load_weights(model := blank_model(config, gpu.put), config.model_config)
+    assert_same(parameters(model), expected)
+    assert (
+        NATIVE_PROBLEM
+        or ranks > 1
+        or meter.bytes < 0.8 * sum(it.nbytes for it in expected.values())
+    )
+
+    with loading(folder / "damaged", ranks) as (config, loader):
+        model = blank_model(config, gpu.put)
+        with pytest.raises(tensorlift.ChecksumError, match=r"model\.norm\.weight"):
             loader.load_weights(model, config.model_config)
 
-    assert_same(dict(model.named_parameters()), expected)
-    assert meter.bytes == weight_bytes(model)
-    assert meter.bytes < 0.51 * sum(it.nbytes for it in tensorlift.open(folder).values())
-    assert config.load_config.load_format == "tensorlift"
+
+def experts_of_one_rank(folder, ranks, gpu):
+    for skipping in (False, True):
+        options = {"enable_expert_parallel": True, "enable_ep_weight_filter": skipping}
+        with loading(folder / "qwen bf16", ranks, **options) as (config, loader), Meter() as meter:
+            loader.load_weights(model := blank_model(config, gpu.put), config.model_config)
+            assert_same(parameters(model), expected := by_default(config))
+        assert meter.bytes == sum(it.nbytes for it in expected.values())
+
+
+def reloading(folder, ranks, gpu):
+    with loading(folder / "negated", ranks) as (config, _):
+        expected = by_default(config)
+    with loading(folder / "llama bf16", ranks) as (config, loader):
+        with mock.patch("torch.accelerator.empty_cache"):
+            model = loader.load_model(config, config.model_config)
+        for parameter in model.parameters():
+            parameter.data = gpu.put(parameter.data)
+        addresses = {name: it.data_ptr() for name, it in parameters(model).items()}
+        config.model_config.model = str(folder / "negated")
+        with logged("vllm.tensorlift") as lines:
+            loader.reload_model(config, config.model_config, model)
+        assert_same(parameters(model), expected)
+        assert addresses == {name: it.data_ptr() for name, it in parameters(model).items()}
+        assert "0 of 30 tensors" in lines[0]
+        assert len({copy.name for copy in servers.records[model]}) == 30
+
+        # Others take the tensors from the loader, and use them whenever they like.
+        stored = dict(loader.get_all_weights(config.model_config, model))
+        assert_same({k: v + 0 for k, v in stored.items()}, tensorlift.load(folder / "negated"))
+
+
+def run_rank(folder, gpu, ranks, rank):
+    with set_current_vllm_config(configured(folder / "qwen bf16", ranks)):
+        meeting = f"file://{folder}/meeting-of-{ranks}"
+        distributed.init_distributed_environment(ranks, rank, meeting, rank, "gloo")
+        distributed.initialize_model_parallel(ranks, backend="gloo")
+    for scenario in (every_case, packed_and_damaged, experts_of_one_rank, reloading):
+        scenario(folder, ranks, gpu)
+
+
+def main(folder, gpu):
+    torch.set_num_threads(1)  # A fork of a process with OpenMP threads would hang.
+    load_general_plugins()
+    without_kernels()
+    for name, _ in MODELS.values():  # Or vLLM would start a process, only to look at each class.
+        ModelRegistry.register_model(name, ModelRegistry._try_load_model_cls(name))
+    for case in CASES:
+        write_model(folder / case, case)
+    rewritten(folder / "qwen bf16", folder / "packed", pack=True, max_shard_bytes=4 << 20)
+    rewritten(folder / "llama bf16", folder / "negated", torch.neg)
+    rewritten(folder / "llama bf16", folder / "damaged", checksums=True)
+    flip_bit(folder / "damaged" / "model.safetensors", "model.norm.weight")
+    run_ranks(functools.partial(run_rank, folder, gpu))

@@ -1,4 +1,4 @@
-"""The mode in which diffusers and vLLM load: torch's own copies, taken over by the ring."""
+"""The mode in which libraries load from memory: torch's own copies, taken over by the ring."""
 
 import pytest
 import torch
@@ -9,7 +9,13 @@ from support.indices import shapes, valid_indices, wide_shapes
 from support.libraries import GPU, Meter
 
 import tensorlift
+from tensorlift._move import intercept
 from tensorlift._move.intercept import ring_copies
+
+
+@pytest.fixture(autouse=True)
+def small_copies_too(monkeypatch):
+    monkeypatch.setattr(intercept, "_LEAST_BYTES", 1)
 
 
 @pytest.fixture
@@ -29,18 +35,18 @@ def test_any_view_arrives_as_torch_would_copy_it(zeros, data, shape, dtype, turn
     source = source.permute(data.draw(st.permutations(range(source.dim()))))
     target = zeros(*source.shape[:: -1 if turned else 1], dtype=dtype)
     target = target.permute([*range(source.dim())][:: -1 if turned else 1])
-    with Meter() as meter, ring_copies(deferred=True):
+    with Meter() as meter, ring_copies():
         target.copy_(source)
         moved = source.to(GPU, dtype)
     assert meter.bytes == 2 * source.nbytes
     assert_same({"a": target, "b": moved}, dict.fromkeys("ab", source.to(dtype)))
 
 
-def test_pending_copies_finish_before_anything_could_tell(zeros, request):
+def test_each_copy_is_complete_when_it_returns(zeros, request):
     if GPU != "cuda:0":
         request.getfixturevalue("fake_gpu").slow_down(3000)
     target, source = zeros(2, 1 << 20), torch.ones(1 << 20)
-    with ring_copies(deferred=True):
+    with ring_copies():
         target[0].copy_(source)
         source.add_(1)
         target[1].copy_(source)
@@ -51,15 +57,15 @@ def test_pending_copies_finish_before_anything_could_tell(zeros, request):
         assert (target[0] * 1).sum() == 2 * ((1 << 20) - 9)
 
 
-def test_failed_copy_raises_by_the_end_of_the_block(fake_gpu):
+def test_failed_copy_raises(fake_gpu):
     fake_gpu.fail("cuMemcpyHtoDAsync_v2")
-    with pytest.raises(tensorlift.TransferError), ring_copies(deferred=True):
+    with pytest.raises(tensorlift.TransferError), ring_copies():
         torch.ones(1 << 20).to(GPU)
 
 
 def test_broadcasts_and_recorded_copies_stay_torchs(zeros):
     target, leaf = zeros(3, 2), torch.ones(2, requires_grad=True)
-    with Meter() as meter, ring_copies(deferred=True):
+    with Meter() as meter, ring_copies():
         target.copy_(torch.ones(2))
         target.copy_(torch.ones(2).expand(3, 2))
         leaf.to(GPU).sum().backward()
@@ -68,5 +74,5 @@ def test_broadcasts_and_recorded_copies_stay_torchs(zeros):
 
 def test_failure_in_the_middle_keeps_its_cause(fake_gpu):
     fake_gpu.fail("cuMemcpyHtoDAsync_v2", after=3)
-    with pytest.raises(tensorlift.TransferError, match="cuMemcpy"), ring_copies(deferred=True):
+    with pytest.raises(tensorlift.TransferError, match="cuMemcpy"), ring_copies():
         [torch.ones(9).to(GPU) for _ in range(600)]

@@ -142,8 +142,8 @@ class FakeGpu:
             def empty_like(self, tensor):
                 return gpu.empty(tensor.shape, tensor.dtype, self.ordinal)
 
-            def empty_with_layout(self, tensor):
-                return self.empty_like(tensor).as_strided(tensor.shape, tensor.stride()).detach()
+            def empty_with_strides(self, shape, strides, dtype):
+                return gpu.empty(shape, dtype, self.ordinal).as_strided(shape, strides).detach()
 
             def free_bytes(self):
                 return gpu.capacity - gpu.count("live_bytes")

@@ -1,6 +1,9 @@
 """What the scenarios in tests/integrations share. Each runs in a process of its own."""
 
 import contextlib
+import logging
+import multiprocessing
+from pathlib import Path
 
 import torch
 
@@ -56,6 +59,34 @@ class Meter:
 
 def weight_bytes(model, on=lambda name: True):
     return sum(p.nbytes for name, p in model.named_parameters() if on(name) and not p.is_meta)
+
+
+@contextlib.contextmanager
+def logged(name):
+    """Yields a list of what a logger says."""
+    lines, log = [], logging.getLogger(name)
+    log.setLevel(logging.INFO)
+    log.addFilter(listen := lambda record: lines.append(record.getMessage()) or True)
+    yield lines
+    log.removeFilter(listen)
+
+
+def run_ranks(run_rank):
+    """As one rank and as two, and prints how each ended. Forks, since importing takes longest."""
+    fork = multiprocessing.get_context("fork").Process
+    ranks = [fork(target=run_rank, args=it, daemon=True) for it in ((1, 0), (2, 0), (2, 1))]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(200)
+    print([rank.exitcode for rank in ranks])
+
+
+def is_mapped(tensor):
+    """Whether its memory is that of a checkpoint's file."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    spans = (line.split()[0].split("-") for line in lines if line.endswith(".safetensors"))
+    return any(int(start, 16) <= tensor.data_ptr() < int(end, 16) for start, end in spans)
 
 
 def both_ways(load, run):

@@ -1,51 +1,101 @@
-"""diffusers. It maps each file on the CPU, whatever the device, and then moves tensor by tensor."""
+"""diffusers. It loads each file on the CPU, whatever the device, and then sets tensor by tensor."""
 
 import functools
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from tensorlift._integrations.handles import catchable
+from tensorlift._integrations import pretrained
+from tensorlift._integrations.handles import catchable, slices_recorded_by
 from tensorlift._integrations.moves import attach_moves
-from tensorlift._integrations.patches import Patches, UnrecognisedError, check_version, seam
+from tensorlift._integrations.patches import Patches, check_version, seam, setting
 from tensorlift._move.intercept import ring_copies
+from tensorlift._record.recording import Recording
+from tensorlift._record.tensor import StoredTensor, real_tensor
+
+_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
 def attach(modeling: ModuleType, patches: Patches) -> None:
     check_version("diffusers", (0, 35), (1,))
     model_class: Any = seam(modeling, "ModelMixin")
     loading = sys.modules.get("diffusers.models.model_loading_utils")
-    original = seam(loading, "load_model_dict_into_meta", "model", "state_dict")
-    signature = inspect.signature(original)
-    if "hf_quantizer" not in signature.parameters:
-        raise UnrecognisedError("its load_model_dict_into_meta takes no hf_quantizer")
+    seam(model_class, "_load_pretrained_model", "model", "state_dict", "resolved_model_file")
+    read_file = seam(loading, "load_state_dict", "checkpoint_file")
+    fill = seam(loading, "load_model_dict_into_meta", "model", "state_dict")
+    set_tensor = seam(loading, "set_module_tensor_to_device", "module", "tensor_name", "device")
 
     @catchable
-    @functools.wraps(original)
-    def load_model_dict_into_meta(*args: Any, **kwargs: Any) -> Any:
-        if not patches.active:
-            return original(*args, **kwargs)
-        # A quantiser may give a tensor to an extension at once, which would not wait for its copy.
-        quantizer = signature.bind(*args, **kwargs).arguments.get("hf_quantizer")
-        with ring_copies(deferred=quantizer is None):
-            return original(*args, **kwargs)
+    @functools.wraps(read_file)
+    def load_state_dict(checkpoint_file: Any, *args: Any, **kwargs: Any) -> Any:
+        if not ((recording := _recording.get()) and pretrained.are_safetensors([checkpoint_file])):
+            return read_file(checkpoint_file, *args, **kwargs)
+        recording.open(files := [str(checkpoint_file)])
+        return dict(recording.tensors(files))
 
-    patches.rebind(original, load_model_dict_into_meta)
-    if sharded := getattr(loading, "_load_shard_file_tp", None):  # Older versions have none.
-        patches.rebind(sharded, _through_the_ring(sharded, patches))
+    @catchable
+    @functools.wraps(fill)
+    def load_model_dict_into_meta(*args: Any, **kwargs: Any) -> Any:
+        from_memory = patches.active and not _recording.get()
+        return (ring_copies()(fill) if from_memory else fill)(*args, **kwargs)
+
+    pretrained.wrap_class_method(model_class, "from_pretrained", _from_pretrained, patches)
+    pretrained.wrap_class_method(model_class, "_load_pretrained_model", _load_files, patches)
+    patches.rebind(read_file, load_state_dict)
+    patches.rebind(fill, load_model_dict_into_meta)
+    later = pretrained.setting_later(set_tensor, _recording, "device")
+    patches.set(loading, "set_module_tensor_to_device", later)
     attach_moves(model_class, patches)
 
 
-def _through_the_ring(original: Callable[..., Any], patches: Patches) -> Callable[..., Any]:
-    """A tensor-parallel load cuts each rank's part from the mapping, and moves that itself."""
+def _from_pretrained(original: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+    """A lone file is read before the device map is worked out. A packed one must stay unread."""
+    options = call.kwargs
+    in_archive = options.get("dduf_entries")
+    if in_archive or not (options.get("device_map") is not None or options.get("parallel_config")):
+        with setting(_recording, None):
+            return original(*call.args, **options)
+    with _recorded(options, options.get("parallel_config")):
+        return original(*call.args, **options)
 
-    @catchable
-    @functools.wraps(original)
-    def load(*args: Any, **kwargs: Any) -> Any:
-        with ring_copies(deferred=True) if patches.active else nullcontext():
-            return original(*args, **kwargs)
 
-    return load
+def _recorded(options: dict[str, Any], parallel: object) -> AbstractContextManager[Recording]:
+    mapping = not options.get("disable_mmap")
+    return pretrained.recorded(_recording, sharded=bool(parallel), mapping=mapping)
+
+
+def _load_files(original: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+    given, outer = call.arguments, _recording.get()
+    if not _can_be_recorded(given):
+        state = given["state_dict"] or {}
+        state.update({k: real_tensor(v) for k, v in state.items() if isinstance(v, StoredTensor)})
+        with setting(_recording, None):
+            return original(*call.args, **call.kwargs)
+
+    files = list(map(str, given["resolved_model_file"]))
+    if given.get("is_parallel_loading_enabled"):  # Its threads would only take turns at the link.
+        given["is_parallel_loading_enabled"] = False
+    # There is no outer one where the program took `from_pretrained` before `enable`.
+    with nullcontext(outer) if outer else _recorded(given, given.get("tp_config")) as recording:
+        recording.open(files)
+        if given["state_dict"] and not outer:
+            given["state_dict"] = dict(recording.tensors(files))
+            given["model"]._fix_state_dict_keys_on_load(given["state_dict"])
+        with setting(slices_recorded_by, recording):
+            result = original(*call.args, **call.kwargs)
+        recording.complete()
+        given["state_dict"] = None  # Or its tensors would count as kept.
+        return result
+
+
+def _can_be_recorded(given: dict[str, Any]) -> bool:
+    """A quantiser may give any tensor to an extension, so it gets real ones."""
+    to_gpu = given.get("tp_shard_specs") is not None or pretrained.has_gpu(given.get("device_map"))
+    ours = pretrained.are_safetensors(given["resolved_model_file"]) and not given.get(
+        "dduf_entries"
+    )
+    return to_gpu and ours and not given.get("hf_quantizer")

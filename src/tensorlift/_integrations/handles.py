@@ -2,21 +2,27 @@
 
 import functools
 import importlib
-import threading
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from tensorlift._compat.safe_open import safe_open
 from tensorlift._compat.slices import PySafeSlice
-from tensorlift._format.dtypes import CASTABLE, CODES
-from tensorlift._frameworks import Device, Tensor, device_for, name_of_dtype
-from tensorlift._pump import IO, DirectRoute
+from tensorlift._frameworks import Tensor, device_for
+from tensorlift._pump import IO
+from tensorlift._storage.tree import Shard
 from tensorlift.errors import SafetensorError
+
+if TYPE_CHECKING:  # It imports torch.
+    from tensorlift._record.recording import Recording
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_one_cast = threading.Lock()  # So that a library's threads do not each take scratch memory.
+_DEFAULTS = IO()
+
+# While it is set, `safe_open` is ours on every device, and its slices give stored tensors.
+slices_recorded_by: "ContextVar[Recording | None]" = ContextVar("slices_recorded_by", default=None)
 
 
 def catchable(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -54,46 +60,29 @@ def _rebuild(make: Callable[..., Exception], arguments: Any) -> Exception:
     return _make_theirs(make(*arguments))
 
 
-def pumped_gpu(device: object) -> Device | None:
-    """None for every other device, and for one that the library should refuse in its own words."""
+def pumped_gpu(device: object) -> Any:
+    """Its `Device`. None for any other, and for one that the library should refuse in its words."""
     try:
         opened = device_for("", "torch", device)
     except (SafetensorError, TypeError, ValueError):
         return None
-    return opened if opened.pump_reaches(IO()) else None
+    return opened if opened.pump_reaches(_DEFAULTS) else None
 
 
 class IntegratedSlice(PySafeSlice):
-    _target: tuple[object, object] | None = None
-    _direct: DirectRoute | None = None
-
     @property
-    def nbytes(self) -> int:
-        return self._handle.entries[self._name].nbytes
+    def shard(self) -> Shard:
+        return self._handle.reader.shard
 
-    def bound_for(
-        self, device: object, dtype: object, direct: DirectRoute | None
-    ) -> "IntegratedSlice":
-        """The same slice, for a caller who will send its result there anyway."""
-        bound = IntegratedSlice(self._handle, self._name)
-        bound._target, bound._direct = (device, dtype), direct
-        return bound
+    def stored(self, recording: "Recording", device: Any) -> Tensor:
+        return recording.tensor(self._handle.reader.name, self._name, device)
 
     @catchable
     def __getitem__(self, index: Any) -> Tensor:
-        gpu = self._target and pumped_gpu(self._target[0])
-        if not (self._target and gpu):
-            return super().__getitem__(index)
-        reader, name, stored = self._handle.reader, self._name, self.get_dtype()
-        try:
-            region = None if index is ... else reader.region_of(name, gpu, index)
-        except (IndexError, TypeError, ValueError):
-            return super().__getitem__(index)
-        cast = CODES.get(name_of_dtype(self._target[1])) if self._target[1] else None
-        if cast == stored or not {cast, stored} <= CASTABLE:
-            return reader.read(name, gpu, region, prefetch=False, direct=self._direct)
-        with _one_cast:
-            return reader.read(name, gpu, region, cast, prefetch=False, direct=self._direct)
+        recording = slices_recorded_by.get()
+        if recording and recording.has(self._handle.reader.name):
+            return self.stored(recording, self._handle.device)[index]
+        return super().__getitem__(index)
 
 
 class IntegratedOpen(safe_open):

@@ -30,7 +30,7 @@ def _fast(original: Callable[..., Any], patches: Patches) -> Callable[..., Any]:
             return original(self, *args, **kwargs)
         # Tensors that are also cast are passed on by the second, and taken singly by the first.
         dtype = _dtype_among(*args, *kwargs.values())
-        singly = ring_copies(deferred=False) if dtype else nullcontext()
+        singly = ring_copies() if dtype else nullcontext()
         with singly, bulk_moves([self], IO(), _AHEAD_BYTES, dtype):
             return original(self, *args, **kwargs)
 

@@ -4,8 +4,12 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+_Value = TypeVar("_Value")
 
 _ABSENT = object()
 
@@ -62,6 +66,16 @@ def seam(owner: Any, name: str, *parameters: str) -> Callable[..., Any]:
         raise UnrecognisedError(f"its {name} takes other parameters")
     found: Callable[..., Any] = function
     return found
+
+
+@contextmanager
+def setting(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
+    """How an outer patch tells an inner one, across the library's own calls."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def _swap(old: object, new: object, package: str | None = None) -> None:

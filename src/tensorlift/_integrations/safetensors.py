@@ -7,7 +7,12 @@ from typing import Any
 
 from tensorlift._compat import raw
 from tensorlift._compat.files import is_packed_content, is_packed_file
-from tensorlift._integrations.handles import IntegratedOpen, catchable, pumped_gpu
+from tensorlift._integrations.handles import (
+    IntegratedOpen,
+    catchable,
+    pumped_gpu,
+    slices_recorded_by,
+)
 from tensorlift._integrations.patches import Patches, check_version, seam
 
 
@@ -25,7 +30,9 @@ def attach(module: ModuleType, patches: Patches) -> None:
     class Either(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             ours = patches.active and (
-                _is_for_a_gpu(*args, **kwargs) or _is_packed(*args, **kwargs)
+                slices_recorded_by.get()
+                or _is_for_a_gpu(*args, **kwargs)
+                or _is_packed(*args, **kwargs)
             )
             return (IntegratedOpen if ours else reference)(*args, **kwargs)
 

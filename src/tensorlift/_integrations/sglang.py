@@ -1,19 +1,25 @@
-"""The SGLang plugin, which `TENSORLIFT_SGLANG=1` switches on.
+"""The SGLang plugin, on with `TENSORLIFT_SGLANG=1`: its default loader, on stored tensors.
 
-As in vLLM, each layer copies its own rank's part of a mapped CPU tensor into a parameter, and those
-copies take the ring. SGLang's load formats are a closed set, so this is a hook and not a format.
+SGLang's load formats are a closed set, so this is a hook and not a format.
 """
 
 import importlib
+import logging
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
-from tensorlift._integrations.patches import UnrecognisedError, check_version, seam
-from tensorlift._move.intercept import ring_copies
+from tensorlift._integrations import servers
+from tensorlift._integrations.patches import UnrecognisedError, check_version, seam, setting
+from tensorlift._record.recording import Recording
 
 _LOADER = "sglang.srt.model_loader.loader"
+_ITERATORS = ("safetensors_weights_iterator", "buffered_multi_thread_safetensors_weights_iterator")
+
+_log = logging.getLogger("sglang.tensorlift")
+_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
 def register() -> None:
@@ -24,33 +30,36 @@ def register() -> None:
         hooks = importlib.import_module("sglang.srt.plugins.hook_registry")
         check_version("sglang", (1,), (2,))
         add_hook = seam(seam(hooks, "HookRegistry"), "register", "target", "hook", "hook_type")
-        default = seam(importlib.import_module(_LOADER), "DefaultModelLoader")
-        seam(default, "load_weights_only", "model", "weights")
-        utilities = importlib.import_module("sglang.srt.model_loader.utils")
-        can_wait = seam(utilities, "should_async_load", "weight")
+        module = importlib.import_module(_LOADER)
+        seam(seam(module, "DefaultModelLoader"), "load_weights_only", "model", "weights")
+        for name in _ITERATORS:
+            seam(module, name, "hf_weights_files")
     except (UnrecognisedError, ImportError) as error:
         warnings.warn(f"tensorlift leaves SGLang alone: {error}.", RuntimeWarning, stacklevel=2)
         return
-
-    def load(original: Any, model: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
-        # A quantiser may give a tensor to an extension at once, which would not wait.
-        with ring_copies(deferred=not _is_quantised(model)) as wait:
-            return original(model, _paced(weights, can_wait, wait), *args, **kwargs)
-
-    add_hook(f"{_LOADER}.DefaultModelLoader.load_weights_only", load, hooks.HookType.AROUND)
+    add_hook(f"{_LOADER}.DefaultModelLoader.load_weights_only", _load, hooks.HookType.AROUND)
+    for name in _ITERATORS:
+        add_hook(f"{_LOADER}.{name}", _iterate, hooks.HookType.AROUND)
 
 
-def _is_quantised(model: Any) -> bool:
-    """Asks the layers, because not every model keeps its `quant_config`."""
-    methods = (getattr(module, "quant_method", None) for module in model.modules())
-    return any(it is not None and not type(it).__name__.startswith("Unquantized") for it in methods)
+def _load(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The first load, and each update from the disk."""
+    with (
+        servers.new_recording() as recording,
+        setting(_recording, recording),
+        servers.filling(model, recording, _log, may_be_starting=True),
+    ):
+        return original(model, *args, **kwargs)
 
 
-def _paced(
-    weights: Iterable[tuple[str, Any]], can_wait: Callable[[Any], bool], wait: Callable[[], None]
-) -> Iterator[tuple[str, Any]]:
-    """The Run:ai streamer overwrites a tensor's memory once it is asked for the next one."""
-    for name, tensor in weights:
-        yield name, tensor
-        if not can_wait(tensor):
-            wait()
+def _iterate(original: Any, files: list[str], *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """It starts only once a model asks for its first tensor, which is inside `_load`."""
+    if not (recording := _recording.get()):
+        yield from original(files, *args, **kwargs)
+        return
+    recording.open(files)
+    for file in files:
+        yield from recording.tensors([file])
+        if kwargs.get("drop_cache_after_load"):
+            utilities = importlib.import_module("sglang.srt.model_loader.weight_utils")
+            utilities._drop_file_cache_after_load(file)

@@ -7,20 +7,36 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from tensorlift._frameworks import is_instance, open_device
-from tensorlift._integrations.handles import IntegratedOpen, IntegratedSlice, catchable, pumped_gpu
+import torch
+from torch.utils._pytree import tree_map_only
+
+from tensorlift._integrations import pretrained
+from tensorlift._integrations.handles import (
+    IntegratedOpen,
+    IntegratedSlice,
+    catchable,
+    pumped_gpu,
+    slices_recorded_by,
+)
 from tensorlift._integrations.moves import attach_moves
-from tensorlift._integrations.patches import Patches, check_version, seam
-from tensorlift._load.direct import direct_route
+from tensorlift._integrations.patches import Patches, check_version, seam, setting
 from tensorlift._move.intercept import ring_copies
-from tensorlift._pump import IO, DirectRoute
+from tensorlift._record.recording import Recording
+from tensorlift._record.tensor import StoredTensor
+from tensorlift._storage.tree import Shard
 
 _LOAD = "convert_and_load_state_dict_in_model"
 
-_direct: ContextVar[DirectRoute | None] = ContextVar("direct", default=None)
+_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
+_load: ContextVar["_Load | None"] = ContextVar("load", default=None)
 _unmapped = ContextVar("unmapped", default=False)
+
+
+class _Load(NamedTuple):
+    shards: list[Shard]  # They are recorded only once a tensor goes to a GPU.
+    gpu_of: Callable[[object], Any]
 
 
 class _Open(IntegratedOpen):
@@ -34,42 +50,81 @@ def attach(modeling: ModuleType, patches: Patches) -> None:
     seam(modeling, "safe_save_file")
     model_class: Any = seam(modeling, "PreTrainedModel")
     if sys.modules["transformers"].__version__.startswith("4."):
-        _attach_to_serial_loading(modeling, patches)
+        _attach_to_version_4(modeling, patches)
     else:
-        _attach_to_threaded_loading(modeling, patches)
+        _attach_to_version_5(modeling, patches)
         _attach_to_unmapped_loading(modeling, patches)
     attach_moves(model_class, patches)
 
 
-def _attach_to_threaded_loading(modeling: ModuleType, patches: Patches) -> None:
-    """Version 5 opens every file on the CPU. This is where a slice first meets its device."""
-    core = sys.modules.get("transformers.core_model_loading")
-    original = seam(core, "spawn_materialize", "thread_pool", "tensor", "device", "dtype")
+def _attach_to_version_5(modeling: ModuleType, patches: Patches) -> None:
+    """It sends each slice to a device, converts some of them into one, and sets the parameter."""
+    core: Any = sys.modules.get("transformers.core_model_loading")
+    spawn = seam(core, "spawn_materialize", "thread_pool", "tensor", "device", "dtype")
+    collect = seam(seam(core, "WeightTransform"), "materialize_tensors", "self")
+    set_parameter = seam(core, "set_param_for_module", "model")
+    load = seam(modeling, _LOAD, "model", "state_dict")
 
-    @functools.wraps(original)
-    def spawn_materialize(
-        thread_pool: Any,
-        tensor: Any,
-        device: Any = None,
-        dtype: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        if isinstance(tensor, IntegratedSlice):
-            tensor = tensor.bound_for(device, dtype, _direct.get())
-        elif is_instance(tensor, "torch", "Tensor") and pumped_gpu(device):
-            # From a state dict or a pickle. Without a pool, the original returns its job.
-            job = original(None, tensor, device, dtype, *args, **kwargs)
-            if not callable(job):
-                return job
-            job = catchable(ring_copies(deferred=False)(job))
-            return thread_pool.submit(job) if thread_pool else job
-        return original(thread_pool, tensor, device, dtype, *args, **kwargs)
-
-    patches.set(core, "spawn_materialize", spawn_materialize)
     patches.set(modeling, "safe_open", _Open)
-    if load := getattr(modeling, _LOAD, None):
-        patches.set(modeling, _LOAD, _sharing_direct_route(load))
+    patches.set(modeling, _LOAD, _recorded(load))
+    patches.set(core, "spawn_materialize", _spawning_stored_tensors(spawn))
+    patches.set(core.WeightTransform, "materialize_tensors", _real_for_others(collect, core))
+    patches.set(core, "set_param_for_module", pretrained.setting_later(set_parameter, _recording))
+
+
+def _recorded(load: Callable[..., Any]) -> Callable[..., Any]:
+    @catchable
+    @functools.wraps(load)
+    def loading(model: Any, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        slices = (it for it in state_dict.values() if isinstance(it, IntegratedSlice))
+        shards = list(dict.fromkeys(it.shard for it in slices))
+        sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
+        with (
+            pretrained.recorded(_recording, sharded=sharded),
+            setting(_load, _Load(shards, functools.cache(pumped_gpu))),
+        ):
+            return load(model, state_dict, *args, **kwargs)
+
+    return loading
+
+
+def _spawning_stored_tensors(spawn: Callable[..., Any]) -> Callable[..., Any]:
+    """This is where a slice first meets its device. Those for the CPU stay views of their file."""
+
+    @functools.wraps(spawn)
+    def spawn_materialize(
+        thread_pool: Any, tensor: Any, device: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        load = _load.get()
+        if not (gpu := load.gpu_of(device) if load else pumped_gpu(device)):
+            return spawn(thread_pool, tensor, device, *args, **kwargs)
+        # Without a pool, the original returns its job for whoever needs the result to call.
+        if load and isinstance(tensor, IntegratedSlice) and (recording := _recording.get()):
+            if not recording.has_files:
+                recording.add(load.shards)
+                recording.copier.prepare(gpu)
+            return spawn(None, tensor.stored(recording, gpu), device, *args, **kwargs)
+        if not isinstance(tensor, torch.Tensor):
+            return spawn(thread_pool, tensor, device, *args, **kwargs)
+        job = catchable(ring_copies()(spawn(None, tensor, device, *args, **kwargs)))
+        return thread_pool.submit(job) if thread_pool else job
+
+    return spawn_materialize
+
+
+def _real_for_others(collect: Callable[..., Any], core: ModuleType) -> Callable[..., Any]:
+    """A quantiser's operations may call extensions, and look at parameters that were set before."""
+
+    @functools.wraps(collect)
+    def materialize_tensors(self: Any) -> Any:
+        tensors, recording = collect(self), _recording.get()
+        operations = [*getattr(self, "operations", ()), self.quantization_operation]
+        if recording and any(it and type(it).__module__ != core.__name__ for it in operations):
+            tensors = tree_map_only(StoredTensor, recording.start_reading, tensors)
+            recording.complete()
+        return tensors
+
+    return materialize_tensors
 
 
 def _attach_to_unmapped_loading(modeling: ModuleType, patches: Patches) -> None:
@@ -92,37 +147,47 @@ def _attach_to_unmapped_loading(modeling: ModuleType, patches: Patches) -> None:
         if not (patches.active and ours and (config.disable_mmap or any(map(is_mounted, files)))):
             return original(*args, **kwargs)
         call.arguments["load_config"] = dataclasses.replace(config, disable_mmap=False)
-        token = _unmapped.set(True)
-        try:
+        with setting(_unmapped, True):
             return original(*call.args, **call.kwargs)
-        finally:
-            _unmapped.reset(token)
 
     patches.set(modeling.PreTrainedModel, "_load_pretrained_model", staticmethod(load))
     patches.set(modeling, "_is_on_hf_mount", lambda path: not _unmapped.get() and is_mounted(path))
 
 
-def _sharing_direct_route(load: Callable[..., Any]) -> Callable[..., Any]:
-    """The choice is made before transformers starts its threads, which only copy for this load."""
-
-    @functools.wraps(load)
-    def loading(*args: Any, **kwargs: Any) -> Any:
-        values = (*args, *kwargs.values())
-        slices = (it for given in values if type(given) is dict for it in given.values())
-        nbytes = sum(it.nbytes for it in slices if isinstance(it, IntegratedSlice))
-        # No slice knows its GPU yet, and any of torch's devices can tell whether NCCL is in use.
-        with direct_route(IO(), [open_device("torch", "cpu")], nbytes) as direct:
-            token = _direct.set(direct)
-            try:
-                return load(*args, **kwargs)
-            finally:
-                _direct.reset(token)
-
-    return loading
-
-
-def _attach_to_serial_loading(modeling: ModuleType, patches: Patches) -> None:
-    """With several devices, 4.57 opens files on the CPU and moves each tensor itself."""
+def _attach_to_version_4(modeling: ModuleType, patches: Patches) -> None:
+    """It goes through each file's slices, and casts, moves and sets one after the other."""
     name = "_load_state_dict_into_meta_model"
-    original = seam(modeling, name, "model", "state_dict")
-    patches.set(modeling, name, catchable(ring_copies(deferred=False)(original)))
+    load_file = seam(modeling, name, "model", "state_dict")
+    set_parameter = seam(modeling, "_load_parameter_into_model", "model", "param_name", "tensor")
+    seam(modeling.PreTrainedModel, "_load_pretrained_model", "model", "state_dict")
+
+    def load_files(original: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+        given = call.arguments
+        plain = not (given.get("hf_quantizer") or given.get("device_mesh"))
+        files: Any = given.get("checkpoint_files")
+        if not (
+            plain
+            and pretrained.has_gpu(given.get("device_map"))
+            and pretrained.are_safetensors(files)
+        ):
+            return original(*call.args, **call.kwargs)
+        with pretrained.recorded(_recording, mapping=True) as recording:
+            recording.open(map(str, files))
+            return original(*call.args, **call.kwargs)
+
+    @catchable
+    @functools.wraps(load_file)
+    def load_one(*args: Any, **kwargs: Any) -> Any:
+        if not (recording := _recording.get()):
+            return ring_copies()(load_file)(*args, **kwargs)
+        with setting(slices_recorded_by, recording):
+            result = load_file(*args, **kwargs)
+        recording.complete()
+        return result
+
+    pretrained.wrap_class_method(
+        modeling.PreTrainedModel, "_load_pretrained_model", load_files, patches
+    )
+    patches.set(modeling, name, load_one)
+    later = pretrained.setting_later(set_parameter, _recording)
+    patches.set(modeling, "_load_parameter_into_model", later)

@@ -1,19 +1,31 @@
-"""vLLM's `--load-format tensorlift`.
+"""vLLM's `--load-format tensorlift`: its default loader, on stored tensors.
 
-vLLM yields mapped CPU tensors, and each layer copies its own rank's part of one into a parameter.
-Those copies take the ring. So no rank moves more than its part, no GPU memory is taken for whole
-tensors, and the choice of files, names and experts stays vLLM's.
+The choice of files, names, experts and each rank's part stays vLLM's.
 """
 
 import copy
+import functools
 import importlib
+import inspect
+import logging
+import sys
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import ModuleType
 from typing import Any
 
-from tensorlift._integrations.patches import UnrecognisedError, check_version, seam
-from tensorlift._move.intercept import ring_copies
+from tensorlift._integrations import servers
+from tensorlift._integrations.patches import UnrecognisedError, check_version, seam, setting
+from tensorlift._plan.shards import natural_order
+from tensorlift._record.recording import Recording
 
 FORMAT = "tensorlift"
+
+_ITERATORS = ("safetensors_weights_iterator", "multi_thread_safetensors_weights_iterator")
+_log = logging.getLogger("vllm.tensorlift")  # vLLM shows only the loggers under its own.
+_asking: ContextVar[Any] = ContextVar("asking", default=None)  # Our loader, as it gets an iterator.
 
 
 def register() -> None:
@@ -25,11 +37,16 @@ def register() -> None:
         default = seam(loaders, "DefaultModelLoader")
         seam(default, "__init__", "self", "load_config")
         seam(default, "load_weights", "self", "model", "model_config")
+        seam(default, "_get_weights_iterator", "self", "source")
+        module = sys.modules[default.__module__]
+        iterators = [seam(module, name, "hf_weights_files") for name in _ITERATORS]
     except (UnrecognisedError, ImportError) as error:
         message = f"tensorlift leaves vLLM alone, and adds no load format: {error}."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    else:
-        register_loader(FORMAT)(_loader_class(default))
+        return
+    for name, original in zip(_ITERATORS, iterators, strict=True):
+        setattr(module, name, _recorded(original, module))
+    register_loader(FORMAT)(_loader_class(default))
 
 
 def _loader_class(default: Any) -> type:
@@ -39,10 +56,69 @@ def _loader_class(default: Any) -> type:
             known = copy.copy(load_config)
             known.load_format = "auto"
             super().__init__(known)
+            self.recording: Recording | None = None
+
+        def load_model(self, *args: Any, **kwargs: Any) -> Any:
+            """A layer that is quantised as it loads may keep its tensors until after the load."""
+            with _recording_of(self):
+                return super().load_model(*args, **kwargs)
 
         def load_weights(self, model: Any, model_config: Any) -> None:
-            # A quantiser may give a tensor to an extension at once, which would not wait.
-            with ring_copies(deferred=model_config.quantization is None):
+            with _recording_of(self) as it, servers.filling(model, it, _log, may_be_starting=True):
                 super().load_weights(model, model_config)
 
+        def reload_model(self, config: Any, model_config: Any, model: Any, **options: Any) -> None:
+            # vLLM takes a new default loader too. This one skips experts, which may have moved.
+            new = type(self)(config.load_config)
+            with _recording_of(new) as it, servers.filling(model, it, _log, may_be_starting=False):
+                default.reload_model(new, config, model_config, model, **options)
+
+        def _get_weights_iterator(self, source: Any) -> Any:
+            with setting(_asking, self):
+                return super()._get_weights_iterator(source)
+
     return TensorliftLoader
+
+
+@contextmanager
+def _recording_of(loader: Any) -> Iterator[Recording]:
+    """The outermost call owns it."""
+    if loader.recording:
+        yield loader.recording
+        return
+    with servers.new_recording() as loader.recording:
+        try:
+            yield loader.recording
+        finally:
+            loader.recording = None
+
+
+def _recorded(original: Callable[..., Any], module: ModuleType) -> Callable[..., Any]:
+    """One of vLLM's ways to go through safetensors files, which for our loader is ours."""
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def iterate(files: list[str], *args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(files, *args, **kwargs).arguments
+        # torchao makes its subclasses from real tensors.
+        if not (loader := _asking.get()) or given.get("safetensors_load_strategy") == "torchao":
+            return original(files, *args, **kwargs)
+        wanted = None
+        if (experts := given.get("local_expert_ids")) is not None:
+            skips = importlib.import_module(f"{module.__package__}.weight_utils").should_skip_weight
+            wanted = lambda name: not skips(name, experts)  # noqa: E731
+        return _stored_tensors(loader.recording, sorted(files, key=natural_order), wanted)
+
+    return iterate
+
+
+def _stored_tensors(
+    outer: Recording | None, files: list[str], wanted: Callable[[str], bool] | None
+) -> Iterator[tuple[str, Any]]:
+    """Whoever calls `get_all_weights` may use its tensors at any time, so those stay unread."""
+    recording = outer or servers.new_recording()
+    recording.open(files, wanted)
+    yield from recording.tensors(files)
+    if not outer:
+        recording.finish()
+        _log.info(recording.summary())

@@ -24,10 +24,16 @@ _IDLE_PACKAGES = frozenset({"tqdm", "ipykernel", "IPython", "tensorlift"})
 
 
 @contextmanager
-def direct_route(io: IO, gpus: Collection[Device], nbytes: int) -> Iterator[DirectRoute | None]:
-    """The route for a call that loads so many bytes, or None. Nothing stays pinned after it."""
+def direct_route(
+    io: IO, gpus: Collection[Device], nbytes: int, *, idle: bool = False
+) -> Iterator[DirectRoute | None]:
+    """The route for a call that loads so many bytes, or None. Nothing stays pinned after it.
+
+    `idle` is for a caller who knows that nothing but its own load uses the GPUs.
+    """
+    may_pin = _may_pin(io, gpus, nbytes, idle)
     # Pinned pages cannot be reclaimed, so most of the free memory is left to others.
-    cap = min(_MOST_PINNED_BYTES, available_memory() // 4) if _may_pin(io, gpus, nbytes) else 0
+    cap = min(_MOST_PINNED_BYTES, available_memory() // 4) if may_pin else 0
     if cap < _LEAST_CAP_BYTES:
         yield None
         return
@@ -39,13 +45,13 @@ def direct_enabled(io: IO) -> bool:
     return io.direct is not False and os.environ.get("TENSORLIFT_DIRECT") != "0"
 
 
-def _may_pin(io: IO, gpus: Collection[Device], nbytes: int) -> bool:
+def _may_pin(io: IO, gpus: Collection[Device], nbytes: int, idle: bool) -> bool:
     if NATIVE_PROBLEM or not direct_enabled(io):
         return False
     if io.direct:
         return True
     busy = any(gpu.may_be_busy() for gpu in gpus) or _other_thread_may_use_gpu()
-    return nbytes >= LEAST_DIRECT_BYTES and not busy
+    return nbytes >= LEAST_DIRECT_BYTES and (idle or not busy)
 
 
 def _other_thread_may_use_gpu() -> bool:

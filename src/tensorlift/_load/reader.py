@@ -25,18 +25,18 @@ _MOST_BYTES_WITHOUT_JOB = 256 << 10
 class TensorReader:
     """Touches neither a framework nor the data before the first read. Threads may share it."""
 
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: Shard, io: IO | None = None) -> None:
         self.header = shard.header
         self.name = shard.source.name
-        self._shard = shard
-        self._planner = Planner(IO())
+        self.shard = shard
+        self._planner = Planner(io or IO())
         self._settings: dict[Device, ReadSettings] = {}
         self._prefetcher: Prefetcher | None = Prefetcher(shard, self._planner)
         self._mapping: Any = None
         self._mapping_lock = threading.Lock()
 
     def shape_of(self, name: str, device: Device) -> tuple[int, ...]:
-        return shape_on(device, self._shard, name)
+        return shape_on(device, self.shard, name)
 
     def region_of(self, name: str, device: Device, index: Any) -> Region:
         size = item_bytes(self.header.entries[name].dtype)
@@ -54,7 +54,7 @@ class TensorReader:
 
     def plan(self, regions: Mapping[str, Region | None], device: Device, io: IO) -> LoadPlan:
         planner = Planner(io)
-        reads = [planner.read(self._shard, name, device, part) for name, part in regions.items()]
+        reads = [planner.read(self.shard, name, device, part) for name, part in regions.items()]
         warn_of_narrowing(reads, [device])
         return planner.plan(reads)
 
@@ -69,32 +69,24 @@ class TensorReader:
         plan = self.plan(dict.fromkeys(self.header.entries), device, IO())
         verifier_of(plan).check(plan.checksums)
 
-    def read(
-        self,
-        name: str,
-        device: Device,
-        region: Region | None = None,
-        cast: str | None = None,
-        *,
-        prefetch: bool = True,
-        direct: DirectRoute | None = None,
-    ) -> Tensor:
-        """`prefetch` reads ahead for a caller who takes tensors in order.
-
-        `direct` is the route of a larger call, which unpins the pages of all its reads at its end.
-        """
-        read = self._planner.read(self._shard, name, device, region, cast=cast)
+    def read(self, name: str, device: Device, region: Region | None = None) -> Tensor:
+        """Reads ahead for a caller who takes tensors in order."""
+        read = self._planner.read(self.shard, name, device, region)
         warn_of_narrowing([read], [device])
         settings = self._settings_for(device)
-        prefetcher = self._prefetcher if prefetch and self._planner.reaches_gpu(device) else None
+        prefetcher = self._prefetcher if self._planner.reaches_gpu(device) else None
         if prefetcher and (tensor := prefetcher.take(read)) is not None:
             return tensor
         try:
-            return self._read_now(read, settings, prefetcher, direct)
+            return self._read_now(read, settings, prefetcher, None)
         except TransferError:
             if not stop_all():  # What was prefetched may be what fills the GPU.
                 raise
-        return self._read_now(read, settings, None, direct)
+        return self._read_now(read, settings, None, None)
+
+    def run(self, read: Read, direct: DirectRoute | None) -> None:
+        """Completes one read into an existing tensor. `direct` is the route of a larger call."""
+        self._read_now(read, self._settings_for(read.device), None, direct)
 
     def stop_prefetching(self) -> None:
         prefetcher, self._prefetcher = self._prefetcher, None
@@ -105,12 +97,12 @@ class TensorReader:
         """Some rows of a torch tensor, stacked."""
         first = self.region_of(name, device, rows[0])
         whole = first._replace(shape=(len(rows), *first.shape), nbytes=len(rows) * first.nbytes)
-        tensor, address, _ = allocate(self._planner.read(self._shard, name, device, whole))
+        tensor, address, _ = allocate(self._planner.read(self.shard, name, device, whole))
         reads = []
         for place, row in enumerate(rows):
             into = Into(tensor[place], address + place * first.nbytes)
             region = first._replace(start=row * first.nbytes)
-            reads.append(self._planner.read(self._shard, name, device, region, into=into))
+            reads.append(self._planner.read(self.shard, name, device, region, into=into))
         LoadRun(self._planner.plan(reads, settings=self._settings_for(device))).take_all()
         return tensor
 
@@ -133,7 +125,7 @@ class TensorReader:
 
     def _settings_for(self, device: Device) -> ReadSettings:
         if device not in self._settings:
-            sizes = {self._shard: self._shard.source.size}
+            sizes = {self.shard: self.shard.source.size}
             self._settings[device] = self._planner.settings(sizes, [device])
         return self._settings[device]
 
@@ -146,10 +138,9 @@ class TensorReader:
     ) -> Tensor:
         """A lone straight copy needs no plan. The link idles between two of these calls."""
         if not read.as_stored:
-            return LoadRun(self._planner.plan([read], settings=settings), direct=direct).take_all()[
-                0
-            ]
-        source, gpu = self._shard.source, read.device.gpu_stream()
+            plan = self._planner.plan([read], settings=settings)
+            return LoadRun(plan, direct=direct).take_all()[0]
+        source, gpu = self.shard.source, read.device.gpu_stream()
         access = settings.access[self.header]
         expected = self.checksum_of(read.name) if self.header.checksums else None
         if expected is not None and not read.whole:  # Of a part, only the header is checked.
@@ -181,7 +172,7 @@ class TensorReader:
 
     def _read_without_job(self, read: Read, expected: int | None) -> Tensor:
         """A job would take longer to open than this takes to read."""
-        source, (offset, pattern) = self._shard.source, read.locate()
+        source, (offset, pattern) = self.shard.source, read.locate()
         assert isinstance(source, LocalSource)
         tensor, address, _ = allocate(read)
         content = view_at(address, read.nbytes)
@@ -192,7 +183,7 @@ class TensorReader:
         return hand_out(read, tensor)
 
     def _mapped(self) -> Any:
-        source = self._shard.source
+        source = self.shard.source
         assert isinstance(source, LocalSource)
         # A view of a file that has shrunk would kill the process when it is touched.
         source.check_unchanged()

@@ -43,6 +43,18 @@ class Landing(Protocol):
         """Once the table has run, returns the tensors that now have all of their bytes."""
 
 
+def straight_table(step: Step) -> CopyTable:
+    """Allocates the step's tensors, which are the owners of its rows."""
+    table = step.new_table()
+    for read in step.reads:
+        tensor, address, capacity = allocate(read)
+        offset, pattern = read.locate()
+        table.add(
+            offset, read.nbytes, address, capacity, pattern, owner=tensor, tensor_name=read.name
+        )
+    return table
+
+
 class StraightCopies:
     """The file's bytes land in the tensors themselves."""
 
@@ -50,13 +62,7 @@ class StraightCopies:
         self._outputs = outputs
 
     def begin(self, step: Step) -> CopyTable:
-        table = step.new_table()
-        for read in step.reads:
-            tensor, address, capacity = allocate(read)
-            offset, pattern = read.locate()
-            table.add(
-                offset, read.nbytes, address, capacity, pattern, owner=tensor, tensor_name=read.name
-            )
+        table = straight_table(step)
         self._outputs.unreliable.update(read for read in step.reads if read.into)
         return table
 

@@ -65,6 +65,23 @@ class Slabs:
         self._free[slab.device].append(slab)
 
 
+def scratch_table(step: Step, slab: Slab) -> CopyTable:
+    table = step.new_table()
+    for read, piece in zip(step.reads, step.pieces, strict=True):
+        offset, pattern = read.locate(piece.position)
+        table.add(
+            offset,
+            piece.nbytes,
+            slab.address,
+            slab.nbytes,
+            pattern,
+            owner=slab.content,
+            start=piece.start,
+            tensor_name=read.name,
+        )
+    return table
+
+
 class ScratchCopies:
     def __init__(self, outputs: Outputs, slabs: Slabs) -> None:
         self._outputs, self._slabs = outputs, slabs
@@ -73,22 +90,10 @@ class ScratchCopies:
     def begin(self, step: Step) -> CopyTable | None:
         if not (slab := self._slabs.take(step)):
             return None
-        table = step.new_table()
         for read, piece in zip(step.reads, step.pieces, strict=True):
             if not piece.position:
                 self._tensors[read] = allocate(read)[0]
-            offset, pattern = read.locate(piece.position)
-            table.add(
-                offset,
-                piece.nbytes,
-                slab.address,
-                slab.nbytes,
-                pattern,
-                owner=slab.content,
-                start=piece.start,
-                tensor_name=read.name,
-            )
-        return table
+        return scratch_table(step, slab)
 
     def end(self, step: Step, table: CopyTable) -> list[tuple[Read, Tensor]]:
         slab, filled = self._slabs.oldest(), []

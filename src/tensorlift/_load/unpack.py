@@ -3,7 +3,7 @@
 That happens on the GPU where the tensors are on one, while the pump copies the following steps.
 """
 
-from typing import cast
+from typing import Any, cast
 
 from tensorlift._codec import Codec, Unpacking
 from tensorlift._frameworks import Device, Tensor
@@ -11,42 +11,81 @@ from tensorlift._load.finish import Outputs, allocate
 from tensorlift._load.plan import LoadPlan, Read, Step
 from tensorlift._load.scratch import Slab, Slabs, new_slab
 from tensorlift._plan.unpacking import SPAN_BYTES, Span
-from tensorlift._pump import CopyTable, DriverStream, prefer_huge_pages
+from tensorlift._pump import IO, CopyTable, DriverStream, prefer_huge_pages
+from tensorlift._storage.tree import Shard
 from tensorlift.errors import ChecksumError, FormatError, _both
+
+
+def packed_table(step: Step, slab: Slab) -> CopyTable:
+    """Two rows for each span."""
+    table, start = step.new_table(), 0
+    for read, span in zip(step.reads, step.spans, strict=True):
+        offset = read.shard.header.data_start + read.entry.data_offsets[0] + span.frames.offset
+        # The first frame may also end the span before. In a row of its own it has a sum of its
+        # own, and so counts once in the tensor's checksum.
+        first = span.frames.sizes[0]
+        for nbytes in (first, span.frames.nbytes - first):
+            table.add(
+                offset,
+                nbytes,
+                slab.address,
+                slab.nbytes,
+                owner=slab.content,
+                start=start,
+                tensor_name=read.name,
+            )
+            offset, start = offset + nbytes, start + nbytes
+    return table
+
+
+class Unpacker:
+    """Unpacks frames that have landed on a device, there."""
+
+    def __init__(self, io: IO) -> None:
+        self._codec = Codec(io)
+        self._buffers: dict[Device, Slab] = {}
+
+    def values_of(self, read: Read, span: Span, source: int, device: Device) -> Any:
+        """The bytes of a span's window, which are valid until the next call.
+
+        The kernel and the framework's copies share a stream, so one buffer serves them all.
+        """
+        frames, buffer = span.frames, self._buffers.get(device)
+        needed = (frames.last - frames.first) * frames.width
+        if not buffer or buffer.nbytes < needed:
+            size = SPAN_BYTES if buffer else needed
+            buffer = self._buffers[device] = new_slab(device, size, read)
+        work = Unpacking(read.name, frames, source, buffer.address, buffer.nbytes)
+        self.unpack(read.shard, [work], device)
+        return device.strided(buffer.content, (*span.shape, frames.width), (*span.strides, 1))
+
+    def unpack(self, shard: Shard, work: list[Unpacking], device: Device) -> None:
+        source, header = shard
+        source.check_unchanged()  # Or a file that is being overwritten would pass for damaged.
+        try:
+            self._codec.unpack(source.name, work, cast(DriverStream | None, device.gpu_stream()))
+        except FormatError as error:
+            if not header.checksums:
+                raise
+            # It comes before the sums are compared, and its caller expects them to find damage.
+            raise _both(ChecksumError, FormatError)(*error.args) from None
 
 
 class PackedCopies:
     def __init__(self, plan: LoadPlan, outputs: Outputs, slabs: Slabs) -> None:
         self._outputs, self._slabs = outputs, slabs
-        self._codec = Codec(plan.settings.io)
+        self._unpacker = Unpacker(plan.settings.io)
         self._tensors: dict[Read, tuple[Tensor, int, int]] = {}  # Those that wait for spans.
-        self._buffers: dict[Device, Slab] = {}
 
     def begin(self, step: Step) -> CopyTable | None:
         if not (slab := self._slabs.take(step)):
             return None
-        table, start = step.new_table(), 0
         for read, span in zip(step.reads, step.spans, strict=True):
             if span is read.spans[0]:
                 _, address, capacity = self._tensors[read] = allocate(read)
                 if read.straight and not step.on_gpu and not read.into:
                     prefer_huge_pages(address, capacity)
-            offset = read.shard.header.data_start + read.entry.data_offsets[0] + span.frames.offset
-            # The first frame may also end the span before. In a row of its own it has a sum of its
-            # own, and so counts once in the tensor's checksum.
-            first = span.frames.sizes[0]
-            for nbytes in (first, span.frames.nbytes - first):
-                table.add(
-                    offset,
-                    nbytes,
-                    slab.address,
-                    slab.nbytes,
-                    owner=slab.content,
-                    start=start,
-                    tensor_name=read.name,
-                )
-                offset, start = offset + nbytes, start + nbytes
-        return table
+        return packed_table(step, slab)
 
     def end(self, step: Step, table: CopyTable) -> list[tuple[Read, Tensor]]:
         slab, in_place, filled = self._slabs.oldest(), [], []
@@ -59,35 +98,11 @@ class PackedCopies:
                 if read.into:
                     self._outputs.unreliable.add(read)
             else:
-                self._through_buffer(step, read, span, source, slab.device)
+                values = self._unpacker.values_of(read, span, source, slab.device)
+                self._outputs.write(read, tensor, span.window, values)
             if span is read.spans[-1]:
                 filled.append((read, tensor))
                 del self._tensors[read]
-        self._unpack(step, in_place, slab.device)
+        self._unpacker.unpack(step.reads[0].shard, in_place, slab.device)
         self._slabs.free_oldest()
         return filled
-
-    def _through_buffer(
-        self, step: Step, read: Read, span: Span, source: int, device: Device
-    ) -> None:
-        """The kernel and the framework's copies share a stream, so one buffer serves them all."""
-        frames, buffer = span.frames, self._buffers.get(device)
-        needed = (frames.last - frames.first) * frames.width
-        if not buffer or buffer.nbytes < needed:
-            size = SPAN_BYTES if buffer else needed
-            buffer = self._buffers[device] = new_slab(device, size, read)
-        work = Unpacking(read.name, frames, source, buffer.address, buffer.nbytes)
-        self._unpack(step, [work], device)
-        values = device.strided(buffer.content, (*span.shape, frames.width), (*span.strides, 1))
-        self._outputs.write(read, self._tensors[read][0], span.window, values)
-
-    def _unpack(self, step: Step, work: list[Unpacking], device: Device) -> None:
-        source, header = step.reads[0].shard
-        source.check_unchanged()  # Or a file that is being overwritten would pass for damaged.
-        try:
-            self._codec.unpack(source.name, work, cast(DriverStream | None, device.gpu_stream()))
-        except FormatError as error:
-            if not header.checksums:
-                raise
-            # It comes before the sums are compared, and its caller expects them to find damage.
-            raise _both(ChecksumError, FormatError)(*error.args) from None

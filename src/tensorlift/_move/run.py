@@ -32,12 +32,12 @@ class MoveRun:
             )
         self._access = Access.WRITE if to_host else Access.READ
         self._finished = self.pending_bytes = 0
-        self.pending: deque[list[range]] = deque()  # Each table's addresses on the GPU.
+        self._pending: deque[int] = deque()  # Each table's bytes.
         self._job = open_pump_job(settings, by_framework=by_framework)
 
     @property
     def submitted(self) -> int:
-        return self._finished + len(self.pending)
+        return self._finished + len(self._pending)
 
     def submit(self, moves: Sequence[Move], gpu: Device) -> None:
         base, end = min(it.host.start for it in moves), max(it.host.stop for it in moves)
@@ -48,21 +48,21 @@ class MoveRun:
             table.add(host.start - base, size, on_gpu.start, size, pattern, owner=owners)
         with self._closing_on_error():
             self._job.submit(table)
-        self.pending.append([move.on_gpu for move in moves])
+        self._pending.append(table.nbytes)
         self.pending_bytes += table.nbytes
 
     def wait(self, most_bytes: int = 0, most_tables: int = 0) -> None:
         """Until no more than this is pending."""
         before = self._finished
-        while self.pending_bytes > most_bytes or len(self.pending) > most_tables:
-            self.pending_bytes -= sum(map(len, self.pending.popleft()))
+        while self.pending_bytes > most_bytes or len(self._pending) > most_tables:
+            self.pending_bytes -= self._pending.popleft()
             self._finished += 1
         if self._finished > before:
             with self._closing_on_error():
                 self._job.wait(self._finished)
 
     def close(self) -> None:
-        self.pending.clear()
+        self._pending.clear()
         self.pending_bytes = 0
         self._job.close()
 

@@ -4,7 +4,8 @@ Allocating one batch then overlaps with copying the one before.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+
+import msgspec
 
 from tensorlift._plan.boxes import windows_with_sizes
 
@@ -39,7 +40,7 @@ class Batcher:
                 start, filled = stop, 0
 
 
-class Sizes(NamedTuple):
+class Sizes(msgspec.Struct, gc=False):
     """Of a tensor that passes through a slab of scratch memory."""
 
     shape: tuple[int, ...]
@@ -48,7 +49,7 @@ class Sizes(NamedTuple):
     new_bytes: int  # What is allocated for it, with its first piece.
 
 
-class Piece(NamedTuple):
+class Piece(msgspec.Struct, gc=False):
     """A window of such a tensor."""
 
     tensor: int  # Its number.

@@ -14,7 +14,7 @@ def split_into_shards(sizes: Mapping[str, int], max_shard_bytes: int) -> list[li
         return [list(sizes)]
     shards: list[list[str]] = [[]]
     filled = 0
-    for name in sorted(sizes, key=_natural):
+    for name in sorted(sizes, key=natural_order):
         if shards[-1] and filled + sizes[name] > max_shard_bytes:
             shards.append([])
             filled = 0
@@ -23,5 +23,5 @@ def split_into_shards(sizes: Mapping[str, int], max_shard_bytes: int) -> list[li
     return shards
 
 
-def _natural(name: str) -> tuple[str, str]:
+def natural_order(name: str) -> tuple[str, str]:
     return re.sub("[0-9]+", lambda number: number[0].zfill(12), name), name

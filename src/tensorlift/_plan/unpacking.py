@@ -1,7 +1,6 @@
 """Cutting what is read of a packed tensor into spans of frames, each of which fits scratch."""
 
 import itertools
-import math
 import operator
 from collections.abc import Iterator, Sequence
 
@@ -41,7 +40,7 @@ def buffered_spans(entry: PackedEntry, region: Region | None) -> list[Span]:
     """For values that are unpacked into a buffer, from which the framework takes its part."""
     width = WIDTHS[entry.dtype]
     region = region or region_of(entry.shape, width, ...)
-    strides = _strides_of(region, entry.shape, width)
+    strides = _strides_of(region, width)
     spans = []
     for window, shape, start in _windows(region.shape, strides, width):
         first = (region.start + start) // width
@@ -50,12 +49,17 @@ def buffered_spans(entry: PackedEntry, region: Region | None) -> list[Span]:
     return spans
 
 
-def _strides_of(region: Region, shape: Sequence[int], width: int) -> tuple[int, ...]:
-    """An index may add or drop dimensions, but only such as have one element."""
-    pitches = (width * math.prod(shape[after:]) for after in range(1, len(shape) + 1))
-    pairs = zip(region.box, pitches, strict=True)
-    longer = (taken.step * pitch for taken, pitch in pairs if len(taken) > 1)
-    return tuple(next(longer) if size > 1 else width for size in region.shape)
+def _strides_of(region: Region, width: int) -> tuple[int, ...]:
+    """Of its dimensions, in bytes. Its run and each of its levels are made of whole ones."""
+    counts, pitches = [*region.levels[::2], region.run // width], [*region.levels[1::2], width]
+    strides, inside = [], 1
+    for size in reversed(region.shape):
+        if size > 1 and inside == counts[-1]:
+            del counts[-1], pitches[-1]
+            inside = 1
+        strides.append(pitches[-1] * inside)
+        inside *= size
+    return tuple(reversed(strides))
 
 
 def _extent(shape: Sequence[int], strides: Sequence[int], width: int) -> int:

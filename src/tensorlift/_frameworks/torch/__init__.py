@@ -1,7 +1,7 @@
 """torch's devices, on which a load allocates and casts its tensors."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -91,7 +91,7 @@ class TorchDevice(Device):
     casts_in_place = True
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.torch_device = device
         self.name = str(device)
         self.kind = "host" if device.type == "cpu" else "meta" if device.type == "meta" else "other"
 
@@ -101,17 +101,21 @@ class TorchDevice(Device):
 
     def allocate(self, entry: Entry) -> tuple[Tensor, int, int]:
         dtype = torch_dtype(entry.dtype)
-        tensor = torch.empty(torch_shape(entry), dtype=dtype, device=self._device)
+        tensor = torch.empty(torch_shape(entry), dtype=dtype, device=self.torch_device)
         return tensor, (0 if self.kind == "other" else tensor.data_ptr()), tensor.nbytes
 
     def empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
         """Contiguous, and on this device."""
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=self.torch_device)
 
     def empty_with_layout(self, tensor: torch.Tensor) -> torch.Tensor:
         """With the same strides, and on this device."""
-        options: Any = {"dtype": tensor.dtype, "device": self._device}
-        return torch.empty_strided(tensor.shape, tensor.stride(), **options)
+        return self.empty_with_strides(tensor.shape, tensor.stride(), tensor.dtype)
+
+    def empty_with_strides(
+        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+    ) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.torch_device)
 
     def allocation_mode(self) -> object:
         return self.gpu_stream(), torch.is_inference_mode_enabled()

@@ -1,6 +1,5 @@
 """A torch function mode that recognises copies from the host to a GPU, and hands them on."""
 
-import types
 from typing import Any, Protocol
 
 import torch
@@ -13,14 +12,6 @@ from tensorlift._plan.boxes import windows
 from tensorlift._plan.regions import grid_of
 
 _WINDOW_BYTES = 64 << 20
-# Calls that touch no values.
-_HARMLESS = frozenset(
-    """__hash__ __len__ _set_grad_enabled chunk detach dim element_size is_complex is_contiguous
-    is_floating_point narrow ndimension nelement numel permute requires_grad_ select size split
-    squeeze storage_offset stride t transpose unbind unsqueeze view""".split()  # noqa: SIM905
-)
-# Calls that only read, and often return a view or their own argument.
-_READING = frozenset(("to", "cuda", "contiguous", "reshape"))
 
 
 class Carrier(Protocol):
@@ -28,39 +19,26 @@ class Carrier(Protocol):
     def copy(
         self, host: range, pattern: tuple[int, ...], on_gpu: range, owners: Any, gpu: Device
     ) -> None: ...
-    def wait(self) -> None: ...
 
 
 class RingCopies(TorchFunctionMode):
-    """Every call that is not known to be harmless first waits for the copies that are pending."""
-
     def __init__(self, carrier: Carrier) -> None:
         super().__init__()
         self._carrier = carrier
-        self._after_temporary = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if _is_harmless(func, args, kwargs):
-            return func(*args, **kwargs)
-        verb = getattr(func, "__name__", "")
         if func is torch.Tensor.copy_ and len(args) > 1 and self._copy(args[0], args[1]):
             return args[0]
-        if verb in _READING and func is getattr(torch.Tensor, verb) and is_plain(args[0]):
-            tensor = args[0]
-            if (moved := self._move(verb, tensor, args[1:], kwargs)) is not None:
-                return moved
-            if adapter.device_of(tensor).kind == "host" and not _has_tensor(args[1:], kwargs):
-                result = func(*args, **kwargs)
-                self._after_temporary |= result.data_ptr() != tensor.data_ptr()
-                return result
-        self._carrier.wait()
+        moves = (func is torch.Tensor.to or func is torch.Tensor.cuda) and is_plain(args[0])
+        if moves and (moved := self._move(func.__name__, args[0], args[1:], kwargs)) is not None:
+            return moved
         return func(*args, **kwargs)
 
     def _move(self, verb: str, tensor: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
-        request = request_of(verb, args, kwargs) if verb in ("to", "cuda") else None
+        request = request_of(verb, args, kwargs)
         if request is None or _is_recorded(tensor):
             return None
         home, gpu = adapter.device_of(tensor), adapter.open_device(request.device)
@@ -100,13 +78,9 @@ class RingCopies(TorchFunctionMode):
         else:
             for window in windows(source.shape, _WINDOW_BYTES // source.itemsize):
                 self._send(scratch := gpu.empty_like(source[window]), source[window], gpu)
-                self._carrier.wait()
                 view[window].copy_(scratch)
                 del scratch
             gpu.synchronize()
-        if self._after_temporary:
-            self._carrier.wait()  # Or pending copies would keep many temporaries alive.
-            self._after_temporary = False
         return True
 
     def _send(self, contiguous: torch.Tensor, source: torch.Tensor, gpu: Device) -> None:
@@ -127,23 +101,3 @@ def _grid(tensor: torch.Tensor) -> tuple[int, int, tuple[int, ...]] | None:
 
 def _is_recorded(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
-
-
-def _has_tensor(args: Any, kwargs: dict[str, Any]) -> bool:
-    return any(
-        isinstance(value, torch.Tensor)
-        or (isinstance(value, list | tuple) and _has_tensor(value, {}))
-        for value in (*args, *kwargs.values())
-    )
-
-
-def _is_harmless(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    verb = getattr(func, "__name__", "")
-    if verb == "__get__":
-        return isinstance(getattr(func, "__self__", None), types.GetSetDescriptorType)
-    if verb == "__getitem__":
-        items = args[1] if isinstance(args[1], tuple) else (args[1],)
-        return all(it is None or it is ... or type(it) in (int, slice) for it in items)
-    if verb in _HARMLESS:
-        return (len(args) == 1 and not kwargs) or not _has_tensor(args[1:], kwargs)
-    return func is torch.device

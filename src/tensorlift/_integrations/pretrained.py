@@ -1,0 +1,72 @@
+"""What transformers and diffusers share: `from_pretrained` makes each parameter of a tensor.
+
+The call that sets a parameter is put off until its reads are complete, so nobody sees it before.
+"""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from tensorlift._integrations.handles import catchable, pumped_gpu
+from tensorlift._integrations.patches import Patches, setting
+from tensorlift._record.recording import Recording
+
+
+@contextmanager
+def recorded(variable: ContextVar[Recording | None], **options: bool) -> Iterator[Recording]:
+    with Recording(**options) as recording, setting(variable, recording):
+        yield recording
+
+
+def has_gpu(device_map: dict[str, Any] | None) -> bool:
+    return any(map(pumped_gpu, set((device_map or {}).values())))
+
+
+def are_safetensors(files: Iterable[Any] | None) -> bool:
+    """diffusers also passes a state dict where a file may stand."""
+    paths = (str(it) if isinstance(it, str | os.PathLike) else "" for it in files or [None])
+    return all(path.endswith(".safetensors") for path in paths)
+
+
+def setting_later(
+    original: Callable[..., Any], variable: ContextVar[Recording | None], device: str | None = None
+) -> Callable[..., Any]:
+    """For a function that sets a parameter. `device` names its argument that says where to."""
+    names = list(inspect.signature(original).parameters)
+
+    @functools.wraps(original)
+    def set_parameter(*args: Any, **kwargs: Any) -> Any:
+        if not (recording := variable.get()):
+            return original(*args, **kwargs)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        name = next((k for k, v in given.items() if isinstance(v, torch.Tensor)), None)
+        if name is None:
+            recording.complete()
+            return original(*args, **kwargs)
+        gpu = pumped_gpu(given[device]) if device else None
+        recording.set_later(lambda real: original(**given | {name: real}), given.pop(name), gpu)
+
+    return set_parameter
+
+
+def wrap_class_method(
+    owner: type, name: str, wrapper: Callable[..., Any], patches: Patches
+) -> None:
+    """`wrapper` is called with the original function and its bound arguments."""
+    original = vars(owner)[name].__func__
+    signature = inspect.signature(original)
+
+    @catchable
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if not patches.active:
+            return original(*args, **kwargs)
+        return wrapper(original, signature.bind(*args, **kwargs))
+
+    patches.set(owner, name, classmethod(method))

@@ -1,0 +1,168 @@
+"""`Copier`: the copies that a loader makes from stored tensors, each by the quickest right way."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+
+from tensorlift._format.dtypes import CODES
+from tensorlift._frameworks import Device, name_of_dtype
+from tensorlift._frameworks import torch as adapter
+from tensorlift._load.direct import direct_route
+from tensorlift._load.plan import Into, Planner, Read, ReadSettings
+from tensorlift._load.reader import TensorReader
+from tensorlift._load.run import LoadRun, verifier_of
+from tensorlift._plan.regions import Region
+from tensorlift._pump import IO, DirectRoute
+from tensorlift._pump.native import pinning_ring
+from tensorlift._record.ahead import ReadAhead
+from tensorlift._record.feed import Feed
+from tensorlift._record.forecast import Forecast, Request
+from tensorlift._record.values import Stored
+from tensorlift._storage.tree import Shard
+from tensorlift.errors import SafetensorError
+
+# A few requests may come late from a loader's threads. More mean that it has gone elsewhere.
+_MISSES_TO_START_AGAIN = 4
+# A read that needs more scratch memory than this takes the place of what was read ahead.
+_SMALL_SCRATCH_BYTES = 8 << 20
+
+
+class Copier:
+    """Threads may share it."""
+
+    def __init__(self, io: IO, order: Sequence[Stored], whole: bool) -> None:
+        """`order` and `whole` are those of `Forecast`."""
+        self.planner = Planner(io)
+        self.readers: dict[Shard, TensorReader] = {}
+        self.gpu_is_idle = False  # Whether nothing but this load uses it.
+        self.failure: SafetensorError | None = None  # A library may swallow it.
+        self.bytes_to: Counter[Device] = Counter()  # As the tensors count them, not the files.
+        self.direct_bytes = 0
+        self._forecast = Forecast(order, whole)
+        self._lock = threading.RLock()
+        self._ahead: ReadAhead | None = None
+        self._misses = 0
+        self._settings: dict[Device, ReadSettings] = {}
+        self._held = ExitStack()
+        self._direct: DirectRoute | None = None
+        self._parts: defaultdict[Stored, set[Region | None]] = defaultdict(set)
+
+    def add(self, shards: Sequence[Shard]) -> None:
+        """No read may be pending."""
+        with self._lock:
+            self.release()
+            self.readers |= {shard: TensorReader(shard, self.planner.io) for shard in shards}
+
+    def prepare(self, gpu: Device) -> ReadSettings:
+        """Chooses the route to a GPU, and starts to pin the ring."""
+        if settings := self._settings.get(gpu):
+            return settings
+        sizes = {shard: shard.source.size for shard in self.readers}
+        settings = self.planner.settings(sizes, [gpu])
+        if settings.job == "pump" and not self._settings:
+            self._held.enter_context(pinning_ring(settings.pump, gpu.ordinal))
+            route = direct_route(settings.io, [gpu], sum(sizes.values()), idle=self.gpu_is_idle)
+            self._direct = self._held.enter_context(route)
+        self._settings[gpu] = settings
+        return settings
+
+    def open_feed(self, gpu: Device) -> Feed:
+        settings = self.prepare(gpu)
+        return Feed(self.planner, settings, self._direct)
+
+    def copy(self, stored: Stored, region: Region | None, target: torch.Tensor) -> None:
+        """When this returns, the target has its values, or will have them in its stream's order."""
+        device = adapter.device_of(target)
+        try:
+            if self.planner.reaches_gpu(device):
+                with self._lock:
+                    self._copy_to_gpu((stored, region), target, device)
+            else:
+                self.readers[stored.shard].run(self.read(stored, region, target, device), None)
+        except SafetensorError as error:
+            self.failure = self.failure or error
+            raise
+        self.count(stored, region, device)
+
+    def read(
+        self, stored: Stored, region: Region | None, target: torch.Tensor, device: Device
+    ) -> Read:
+        plain = target.is_contiguous() and device.kind != "other"
+        into = Into(target, target.data_ptr() if plain else None)
+        cast = None if target.dtype == stored.dtype else CODES[name_of_dtype(target.dtype)]
+        return self.planner.read(stored.shard, stored.name, device, region, cast=cast, into=into)
+
+    def count(self, stored: Stored, region: Region | None, device: Device) -> None:
+        self.bytes_to[device] += region.nbytes if region else stored.nbytes
+        if stored.shard.header.checksums:
+            self._parts[stored].add(region)
+
+    def run(self, reads: Sequence[Read]) -> None:
+        """Completes reads to GPUs, as one ordinary load."""
+        with self._lock:
+            self._make_room(reads)
+            LoadRun(self.planner.plan(reads), direct=self._direct).take_all()
+
+    def check_parts(self) -> None:
+        """A tensor whose parts were all read has a checksum to meet, although no read was whole."""
+        host, reads = adapter.open_device(None), []
+        for stored, regions in self._parts.items():
+            sizes = [region.nbytes if region else stored.nbytes for region in regions]
+            if max(sizes) < stored.nbytes <= sum(sizes):
+                reads.append(self.planner.read(stored.shard, stored.name, host))
+        self._parts.clear()
+        if reads:
+            plan = self.planner.plan(reads)
+            verifier_of(plan).check(plan.checksums)
+
+    def release(self) -> None:
+        """Gives back all memory and pinned pages. A later copy takes them anew."""
+        with self._lock:
+            self._stop_reading_ahead()
+            self.direct_bytes += self._direct.copied_bytes() if self._direct else 0
+            self._direct = None
+            self._settings.clear()
+            self._held.close()
+
+    def _copy_to_gpu(self, request: Request, target: torch.Tensor, gpu: Device) -> None:
+        try:
+            if not (self._served(request, target, gpu) or self._served_anew(request, target, gpu)):
+                self.prepare(gpu)
+                self._make_room([read := self.read(*request, target, gpu)])
+                self.readers[read.shard].run(read, self._direct)
+        except BaseException:
+            self._stop_reading_ahead()
+            raise
+        self._forecast.served.add(request)
+
+    def _served(self, request: Request, target: torch.Tensor, gpu: Device) -> bool:
+        if not (self._ahead and self._ahead.serve(request, target, gpu)):
+            return False
+        self._misses = 0
+        return True
+
+    def _served_anew(self, request: Request, target: torch.Tensor, gpu: Device) -> bool:
+        """Reading ahead starts at a request that the forecast would have got right."""
+        if not self._forecast.expects(request):
+            self._forecast.learn(request)
+            return False
+        self._misses += 1
+        if request in self._forecast.served or (
+            self._ahead and not self._ahead.is_empty and self._misses < _MISSES_TO_START_AGAIN
+        ):
+            return False
+        self._stop_reading_ahead(before=request[0])
+        self._ahead = ReadAhead(self.open_feed(gpu), self._forecast, request[0], gpu)
+        return self._served(request, target, gpu)
+
+    def _make_room(self, reads: Sequence[Read]) -> None:
+        if sum(it.nbytes for it in reads if it.spans or not it.straight) > _SMALL_SCRATCH_BYTES:
+            self._stop_reading_ahead()
+
+    def _stop_reading_ahead(self, before: Stored | None = None) -> None:
+        ahead, self._ahead = self._ahead, None
+        if ahead:
+            ahead.close(before)

@@ -1,0 +1,28 @@
+"""The load format, in the real vLLM. The scenarios are in with_vllm.py."""
+
+import pytest
+import torch
+from integrations.test_libraries import beside_ours
+
+SCRIPT = """
+    import pathlib
+    from integrations.with_vllm import main
+    main(pathlib.Path(sys.argv[1]), gpu)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="uses vLLM's CPU platform")
+def test_vllm_gets_the_parameters_of_its_default_loader(run_python, tmp_path, fake_driver):
+    environment = {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_CACHE_ROOT": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": "1",
+        "TQDM_DISABLE": "1",
+    }
+    options = {"first_on_path": beside_ours("vllm"), "environment": environment, "timeout": 280}
+    result = run_python(SCRIPT, tmp_path, cuda=True, forked=True, **options)
+    assert result.stdout.endswith("[0, 0, 0]\n"), result.stderr
+    assert "GB by the direct route" in result.stdout  # vLLM shows the line with its own.
