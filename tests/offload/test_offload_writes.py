@@ -249,11 +249,19 @@ def test_weight_leaves_the_gpu_with_its_last_view(gpu_bytes, cuda):
 def test_reading_the_state_costs_later_passes_nothing(fake_gpu, pack):
     model, x = Stack(), inputs()
 
+    def copied():
+        """With the copies that run ahead, which would otherwise count whenever they land."""
+        streamer = offload._manager._streamer
+        for slot in streamer._slots.values():
+            slot.wait()
+        streamer.link.stream.synchronize()
+        return fake_gpu.count("copied_bytes")
+
     def copied_by_a_pass():
         model(x), model(x)
-        before = fake_gpu.count("copied_bytes")
+        before = copied()
         model(x)
-        return fake_gpu.count("copied_bytes") - before
+        return copied() - before
 
     with tensorlift.offload(model, "cuda", gpu_bytes=7 * LAYER_BYTES, pack=pack) as offload:
         usual = copied_by_a_pass()
