@@ -147,6 +147,11 @@ IN_PLACE = {
         ".",
         "1MB",
     ),
+    "a shard would hide the new index": (
+        lambda it: write_odd_shards(it, ["model.safetensors", "extra.safetensors"]),
+        ".",
+        16,
+    ),
 }
 
 

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import itertools
+import json
 import os
 import random
 import shutil
@@ -114,6 +115,48 @@ def test_kill_before_each_step(tmp_path, before, after):
     assert commit > 10
     assert set(versions[:commit]) == {OLD if before else None}
     assert set(versions[commit:]) == {NEW}
+
+
+def what_kills_would_leave(folder, version, shards):
+    """Copies of the folder from before each change of a name, and from after the last."""
+    copies = []
+
+    def copy():
+        copies.append(folder.with_name(f"{folder.name}-{len(copies)}"))
+        shutil.copytree(folder, copies[-1])
+
+    def watch(frame, event, function):
+        if event == "c_call" and function in (os.replace, os.link, os.unlink):
+            copy()
+
+    sys.setprofile(watch)
+    try:
+        save(folder, version, shards, durable=False)
+    finally:
+        sys.setprofile(None)
+    copy()
+    return copies
+
+
+@pytest.mark.filterwarnings("ignore:.*also holds 'extra")
+@pytest.mark.parametrize("after", [1, 3])
+def test_kill_where_an_old_shard_has_the_name_of_a_single_file(tmp_path, after):
+    prepare(folder := tmp_path / "model", 0)
+    files = {name: "extra.safetensors" if name > "d" else "model.safetensors" for name in NAMES}
+    for file in set(files.values()):
+        part = {name: np.full(100, OLD, np.uint8) for name in NAMES if files[name] == file}
+        safetensors.numpy.save_file(part, folder / file)
+    (index := folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+    left = what_kills_would_leave(folder, NEW, after)
+    versions = [version_of(tensorlift.load(it)) for it in left]
+    assert versions == sorted(versions)
+    assert set(versions) == {OLD, NEW}
+    assert set(os.listdir(folder)) - files_of_checkpoint(folder) <= BYSTANDERS | {index.name}
+    assert check_whole(folder, had_old=True) == NEW
+    # The old file is still there, and the next save is killed too.
+    again = what_kills_would_leave(left[versions.index(NEW)], NEXT, 2)
+    assert {version_of(tensorlift.load(it)) for it in again} == {NEW, NEXT}
 
 
 @pytest.mark.parametrize("seed", range(3))

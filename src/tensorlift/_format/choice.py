@@ -11,6 +11,8 @@ from tensorlift._format.names import (
     SUFFIX,
     UNFINISHED_SUFFIXES,
     USUAL_STEMS,
+    overrules_single,
+    single_of_index,
 )
 from tensorlift._text import listed, printable, quoted
 from tensorlift.errors import FormatError
@@ -93,9 +95,12 @@ class Listing:
         found = list(filter(None, map(as_candidate, sorted(visible, reverse=True))))
         indexes = [it for it in found if it.is_index]
         if len(indexes) < len(found):
-            shards = {
-                file.removeprefix("./") for it in indexes for file in files_of_index(it.entry)
-            }
+            shards: set[str | None] = set()
+            for index in indexes:
+                files = files_of_index(index.entry)
+                shards.update(file.removeprefix("./") for file in files)
+                if overrules_single(files):
+                    shards.add(single_of_index(index.entry))
             found = [it for it in found if it.entry not in shards]
         # A single file wins over an index of the same stem, as in transformers.
         by_label: dict[str, Candidate] = {}

@@ -12,6 +12,8 @@ PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".pth.tar", ".ckpt")
 # What browsers and download tools add to the name of a file until it is complete.
 UNFINISHED_SUFFIXES = (".part", ".partial", ".crdownload", ".download", ".incomplete", ".tmp")
 HIDDEN_PREFIX = ".tensorlift-"  # Of the files of a save that has not ended.
+# An index that names a hidden file with this ending wins over the single file of its stem.
+OVERRULING = f".overruling{SUFFIX}"
 # Of transformers, diffusers and peft.
 USUAL_STEMS = ("model", "diffusion_pytorch_model", "adapter_model")
 # A save to a bucket may put a token of its own before the numbers.
@@ -77,6 +79,11 @@ def is_usual_single(name: str) -> bool:
     """Whether a library would load this file as a checkpoint by itself."""
     stem, *variant = name.removesuffix(SUFFIX).split(".")
     return stem in USUAL_STEMS and len(variant) <= 1 and not re.search(SHARD_NUMBERS, name)
+
+
+def overrules_single(files: Collection[str]) -> bool:
+    """Whether a save wrote the index of these files, and has yet to remove the single file."""
+    return any(it.startswith(HIDDEN_PREFIX) and it.endswith(OVERRULING) for it in files)
 
 
 def single_of_index(name: str) -> str | None:

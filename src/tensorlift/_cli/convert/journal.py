@@ -26,6 +26,7 @@ from tensorlift._cli.convert.jobs import Job
 from tensorlift._cli.convert.rewrite import Conversion, Rewrite
 from tensorlift._format.choice import as_candidate
 from tensorlift._format.index import stays_inside
+from tensorlift._format.names import overrules_single
 from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.repository import JOURNAL, json_in
 from tensorlift._storage.resolve import is_url, resolve_entry
@@ -46,7 +47,7 @@ class _Planned(msgspec.Struct):
 
     @property
     def replaces_a_shard(self) -> bool:
-        """A save then removes the index first, and for a moment the shard looks like the whole."""
+        """Other programs would then take the shard for the whole, and the index may go first."""
         return self.entry in self.shards_read
 
 
@@ -80,14 +81,14 @@ class Journal:
         """Old files that the first run did not get to remove would look like other checkpoints."""
         for planned in map(self._earlier.__getitem__, self._landed):
             names = [it for it in planned.obsolete if _is_weights_inside(it)]
-            remove_obsolete(self._tree, self._key_of(planned, ""), planned.entry, names)
+            remove_obsolete(self._tree, self._key_of(planned, ""), self._result(planned), names)
 
     def resumed(self, job: Job) -> Job:
         """What is left to do of a job. Writing a result once more also ends its unfinished save."""
         if not (planned := self._earlier.get(job.name)):
             return job
         if job.name in self._landed and planned.in_place:
-            result = Place(self._tree, self._key_of(planned, planned.entry))
+            result = Place(self._tree, self._key_of(planned, self._result(planned)))
             return job._replace(source=result, how=replace(job.how.without_edits(), force=True))
         if self._has_lost_its_index(planned):
             files = [self._tree.name(self._key_of(planned, it)) for it in planned.shards_read]
@@ -169,13 +170,22 @@ class Journal:
         """The digest tells the result from what someone else may have put there since."""
         if not _is_weights_inside(posixpath.join(planned.folder, planned.entry)):
             return False
-        if self._version(planned, planned.entry) in (None, planned.versions.get(planned.entry)):
+        entry = self._result(planned)
+        if self._version(planned, entry) in (None, planned.versions.get(entry)):
             return False
-        key = self._key_of(planned, planned.entry)
+        key = self._key_of(planned, entry)
         with suppress(OSError, FormatError), closing(resolve_entry(self._tree, key, key)) as shards:
             entries = {name: it.header.entries[name] for name, it in shards.holding.items()}
             return _digest_of_checkpoint(entries, shards.files[0].header.metadata) == planned.digest
         return False
+
+    def _result(self, planned: _Planned) -> str:
+        """Its entry, or the index through which a save that was cut off has published it."""
+        folder = self._key_of(planned, "")
+        others = (it for it in planned.versions if it != planned.entry and _is_weights_inside(it))
+        indexes = (it for it in others if it.endswith(".json"))
+        found = (it for it in indexes if overrules_single(self._tree.shards_in(folder, it)))
+        return next(found, planned.entry)
 
     def _version(self, planned: _Planned, name: str) -> str | None:
         key = self._key_of(planned, name)

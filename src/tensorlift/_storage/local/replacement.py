@@ -9,6 +9,9 @@ Shards        1. If the live index names none of the new shards' names, rename t
               2. Publish the index of the usual names (commit, if step 1 was not).
               3. Remove an old single file. That wins over an index, so this is then the commit.
 
+An old index may name the single file among its shards. Without that index, the file would pass for
+the whole checkpoint. So an index of the hidden names that overrules it comes first (commit).
+
 A sweep (see `sweep.py`) then removes what is obsolete. On Windows, another program can keep a file
 from being replaced or removed, so all of them are tried before the first step.
 """
@@ -16,7 +19,7 @@ from being replaced or removed, so all of them are tried before the first step.
 import contextlib
 from collections.abc import Sequence
 
-from tensorlift._format.names import is_usual_single
+from tensorlift._format.names import OVERRULING, is_usual_single, overrules_single
 from tensorlift._os.paths import folded
 from tensorlift._storage.local.staging import LocalSave, Staging
 from tensorlift._storage.local.sweep import note_files, sweep
@@ -52,7 +55,9 @@ class Replacement(Staging):
             files = [(name, name) for name in old if not is_usual_single(name)]
             files += zip(save.layouts, self.names, strict=True)
             note_files(self.folder, self.lock, [it for it in files if it[0] != save.single])
-        if save.index:
+        if save.naming and self._single_is_a_part():
+            self._commit_through_hidden_names(save.naming.index)
+        elif save.index:
             self._commit_shards(save.index)
         else:
             self._commit_file(save.naming.index if save.naming else None)
@@ -66,15 +71,16 @@ class Replacement(Staging):
     def _replaces_a_shard(self) -> bool:
         return not set(map(folded, self._old_shards)).isdisjoint(map(folded, self.save.layouts))
 
+    def _single_is_a_part(self) -> bool:
+        old = set(map(folded, self._old_shards))
+        return (len(old) > 1 and folded(self.save.single) in old) or overrules_single(old)
+
     def _commit_file(self, index: str | None) -> None:
-        rename = self.folder.rename
         if index and self._replaces_a_shard():
             # It must not come to describe the new file.
             self.folder.remove(index)
             self.folder.sync()
-            if len(self._old_shards) > 1:  # The old checkpoint is gone, so nothing may refuse now.
-                rename = self.folder.displace
-        rename(self.names[0], self.save.single)
+        self.folder.rename(self.names[0], self.save.single)
         self.folder.sync()
         if index:
             self.folder.remove(index)
@@ -85,6 +91,12 @@ class Replacement(Staging):
             for hidden, name in zip(self.names, self.save.layouts, strict=True):
                 self.folder.displace(hidden, name)
             return self._finish(index)
+        self._commit_through_hidden_names(index)
+
+    def _commit_through_hidden_names(self, index: str) -> None:
+        if self._single_is_a_part():
+            self.folder.rename(self.names[0], marked := self.token + OVERRULING)
+            self.names[0] = marked
         try:
             self._publish_index(index, self.names)
             self._give_usual_names(index)
@@ -96,6 +108,9 @@ class Replacement(Staging):
             raise
 
     def _give_usual_names(self, index: str) -> None:
+        if overrules_single(self.names):
+            self.folder.remove(self.save.single)
+            self.folder.sync()
         for hidden, name in zip(self.names, self.save.layouts, strict=True):
             self.folder.remove(copy := f"{hidden}.copy")
             self.folder.duplicate(hidden, copy)
@@ -103,8 +118,12 @@ class Replacement(Staging):
         self._finish(index)
 
     def _finish(self, index: str) -> None:
-        self._publish_index(index, list(self.save.layouts))
-        self.folder.remove(self.save.single)
+        if self.save.index:
+            self._publish_index(index, list(self.save.layouts))
+            self.folder.remove(self.save.single)
+        else:
+            self.folder.sync()
+            self.folder.remove(index)
         self.folder.sync()
 
     def _publish_index(self, index: str, names: Sequence[str]) -> None:
