@@ -43,6 +43,15 @@ def test_going_back_abandons_the_later_steps(tmp_path):
     assert fill(history, 120, 130).steps == [110, 120, 130]
 
 
+def test_run_whose_only_file_is_gone_does_not_start_anew(tmp_path):
+    fill(History(tmp_path, keep=1), 1, 2)
+    (tmp_path / "step-00000002/model.safetensors").unlink()
+    with pytest.raises(FormatError, match="Step 2 is damaged: its folder is empty"):
+        History(tmp_path, keep=1).latest  # noqa: B018
+    (tmp_path / "step-00000002").rmdir()
+    assert History(tmp_path, keep=1).latest is None
+
+
 @settings(max_examples=15)
 @given(
     st.lists(

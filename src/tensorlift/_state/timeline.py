@@ -164,6 +164,12 @@ class Timeline:
     def _check_nothing_is_lost(self, steps: list[Step]) -> None:
         """Only a run that never completed a save may start from the beginning."""
         lost = [it for it in steps if it.condition is Condition.DAMAGED or (it.order or 0) > 1]
+        # A local step's folder appears with its files, so an empty one has lost them.
+        lost += [
+            step._replace(problem=FormatError("its folder is empty."))
+            for step in steps
+            if not (step.files or self._series.may_be_unfinished(step.files))
+        ]
         if not lost:
             return
         kind = _both(FormatError, ChecksumError if _fails_a_checksum(lost) else FormatError)
