@@ -2,6 +2,8 @@
 
 import collections
 import copy
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -136,6 +138,21 @@ def test_state_follows_its_parameters_name(given, model_as, tmp_path):
     load_state(tmp_path, into=state(second))
     assert_same_tree(by_name(train(second)), by_name(train(first)))
     assert second["optimizer"].param_groups[0].get("param_names") == names
+
+
+@pytest.mark.parametrize("names", ["abc", "bca"])
+def test_state_follows_its_name_where_the_model_was_loaded_in_an_earlier_call(names, tmp_path):
+    save_state(first := train(new_run("abc")), tmp_path)
+    model, other = new_run(names)["model"], new_run("cab")["model"]
+    for it in (model, other):
+        load_state(tmp_path, select=["model"], into={"model": it})
+    second = {"model": model, "optimizer": torch.optim.AdamW([*model.parameters()][::-1])}
+    load_state(tmp_path, select=["optimizer"], into=second)
+    assert_same_tree(by_name(train(second)), by_name(train(first)))
+    gone = weakref.ref(other)
+    del it, other
+    gc.collect()
+    assert gone() is None
 
 
 def test_parameter_outside_of_the_model_goes_by_position(tmp_path):

@@ -19,6 +19,7 @@ from tensorlift._load.into.blanks import Blanks
 from tensorlift._load.into.wrappers import Unwrapped
 from tensorlift._state import quantized, tensors
 from tensorlift._state.format import Path, dotted
+from tensorlift._state.resumed import remember_places
 from tensorlift._state.stored import Stored
 from tensorlift._state.values import Values
 from tensorlift._text import listed, printable
@@ -116,6 +117,13 @@ class ModuleLoad:
         then = [name for name in self._names.values() if name in own]
         now = [name for name in own if name not in self._missing]
         return [(new, own[new]) for old, new in zip(then, now, strict=True) if old != new]
+
+    def remember(self) -> None:
+        """Once it is loaded."""
+        places = self.by_place()
+        if self.replaced:
+            places = {place: self.replaced.get(id(it), it) for place, it in places.items()}
+        remember_places(self._module, places)
 
     def real(self, tensor: Tensor) -> Tensor:
         return self._blanks.real(tensor) if self._blanks else tensor

@@ -13,6 +13,7 @@ import torch
 
 from tensorlift._frameworks import Tensor, UnsupportedError
 from tensorlift._state.format import Node, Path, dotted
+from tensorlift._state.resumed import remembered_places
 from tensorlift._state.tensors import dtype_name, identity_of
 from tensorlift._text import quoted
 
@@ -68,15 +69,18 @@ class Parameters:
             for number, group in enumerate(groups)
             for at, it in enumerate(group)
         }
+        by_place = self._by_place
+        if any(len(row) > 1 and by_place.keys().isdisjoint(row[1:]) for row in record):
+            by_place = remembered_places(it for group in groups for it in group) | by_place
         rows, orders, unnamed = iter(record), [], []
         for number, group in enumerate(groups):
             named: dict[int, int] = {}  # From the position now to the saved one.
             for at in range(len(group)):
-                places = [it for it in next(rows, ())[1:] if it in self._by_place]
+                places = [it for it in next(rows, ())[1:] if it in by_place]
                 if not places:
                     continue
                 # What was the same tensor at the save may now be a copy, such as the best weights.
-                each = (self._position(self._by_place[it], groups, positions) for it in places)
+                each = (self._position(by_place[it], groups, positions) for it in places)
                 found = next(filter(None, each), None)
                 if not found or found[0] != number or named.setdefault(found[1], at) != at:
                     raise UnsupportedError(

@@ -67,6 +67,8 @@ def restore(
         except Exception as error:
             error.add_note(f"It was loading {spelled(path)}. The rest of into= is partly loaded.")
             raise
+    for module in pairing.modules:
+        module.remember()
     return state
 
 
