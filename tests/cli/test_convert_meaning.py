@@ -75,6 +75,19 @@ def test_edit_that_a_state_cannot_follow_is_refused(tmp_path, cli):
     assert_same(tensorlift.load_state(state)["model"], saved["model"].state_dict())
 
 
+@pytest.mark.parametrize("pack", [False, True])
+def test_weights_from_a_state_have_each_tied_name(tmp_path, cli, pack):
+    import transformers
+
+    config = transformers.T5Config(vocab_size=512, d_model=64, d_ff=8, d_kv=2, num_layers=1)
+    model = transformers.T5ForConditionalGeneration(config)
+    tensorlift.save_state({"model": model}, state := tmp_path / "state", pack=pack)
+    flags = ["--rename", "model.=", "--unset", "tensorlift.state", "--unpack"]
+    cli("convert", state, out := tmp_path / "out", *flags)
+    assert_same(load_file(out / "model.safetensors"), model.state_dict())
+    assert "shared.weight" not in tensorlift.open(out).metadata
+
+
 def test_tied_name_outlives_the_one_that_was_stored(tmp_path, cli):
     tensors = dict.fromkeys(["embed", "head", "third"], SMALL["a"]) | {"b": SMALL["b"]}
     tensorlift.save(tensors, source := tmp_path / "a.safetensors", metadata={"note": "x"})

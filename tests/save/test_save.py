@@ -147,6 +147,16 @@ def test_ties_are_stored_once_as_save_model_stores_them(tmp_path):
     }
 
 
+def test_state_dict_of_a_tied_language_model_keeps_its_embedding(tmp_path):
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1)
+    model = transformers.GPT2LMHeadModel(config)
+    tensorlift.save(model.state_dict(), tmp_path)
+    base = transformers.GPT2Model.from_pretrained(tmp_path, config=config)
+    assert_same(base.state_dict(), model.transformer.state_dict())
+
+
 def test_other_views_of_one_buffer_are_each_stored():
     buffer = torch.arange(16.0).reshape(4, 4)
     views = {"all": buffer, "t": buffer.T, "top": buffer[:2], "bits": buffer.view(torch.int32)}

@@ -94,7 +94,8 @@ def find_ties(
     """From each name that need not be stored to the name that is, which is rarely a twin."""
     kept: dict[Hashable, str] = {}
     ties = {}
-    for name in sorted(tensors, key=lambda name: (name in twins, name)):
+    # A mapping names no twins. A class without the head looks only for the embedding's name.
+    for name in sorted(tensors, key=lambda name: (name in twins, "lm_head." in name, name)):
         if not tensors[name].spec.nbytes:
             continue
         first = kept.setdefault(tensors[name].identity, name)

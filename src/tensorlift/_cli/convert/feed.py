@@ -16,7 +16,7 @@ from tensorlift.errors import ChecksumError
 
 def check_packed(source: Input, names: list[str], checksums: Mapping[str, int]) -> dict[str, int]:
     """A `Feed` never sees packed bytes, so they are checked first. Returns the sums left for it."""
-    packed = [name for name in names if name in source.packed and name in checksums]
+    packed = [it for it in dict.fromkeys(names) if it in source.packed and it in checksums]
     for name, found in source.sum_as_stored(packed).items():
         if found != checksums[name]:
             raise _damaged(source, name)

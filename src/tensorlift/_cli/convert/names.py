@@ -26,6 +26,12 @@ class Names:
                 self.ties[new] = holders[origin]
         return {holders[name]: name for name in stored if name in holders}
 
+    def untie(self) -> None:
+        """Each tied name gets a copy of the data."""
+        self.origins = self.origins | {name: self.origins[it] for name, it in self.ties.items()}
+        self.changed |= bool(self.ties)
+        self.ties = {}
+
     def layer_now(self, layer: str) -> str | None:
         """The name under which a layer's tensors now stand, or None where they have no one."""
         found = self._layers[layer]

@@ -101,6 +101,8 @@ class Rewrite:
         self._ties_replaced = sorted(self._edit.replaced.intersection(ties))
         ties = {name: it for name, it in ties.items() if name not in self._ties_replaced}
         self.names = Names(self.source.name, self.source.specs, ties, how.renaming)
+        if STATE_KEY in self._edit.replaced:
+            self.names.untie()  # A state stores any one of them, and a library may seek another.
         check_names(self.names.new.values(), self.source.name)
         self.target = Target(location, self.source, how.stem, how.new_variant, how.keep_stem)
         self._check_target()
