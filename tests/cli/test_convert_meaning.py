@@ -182,6 +182,15 @@ def test_what_the_library_keeps_in_float32_stays(tmp_path, cli, make, dtype, kee
     assert {it.dtype for it in tensorlift.load(out).values()} == {getattr(torch, dtype)}
 
 
+def test_routers_correction_stays_in_a_model_that_is_all_float32(tmp_path, cli):
+    tensorlift.save(model := deepseek(), source := tmp_path / "model")
+    kept = {it for it in model.state_dict() if it.endswith("e_score_correction_bias")}
+    cli("convert", source, out := tmp_path / "out", "--dtype", "bf16")
+    for tensors in (tensorlift.load(source, dtype="bfloat16"), tensorlift.load(out)):
+        assert {name for name, it in tensors.items() if it.dtype == torch.float32} == kept != set()
+    assert {it.dtype for it in tensorlift.load(source, dtype="float64").values()} == {torch.float64}
+
+
 def test_float32_among_narrower_floats_stays_without_the_library(tmp_path, cli, monkeypatch):
     for name in [it for it in sys.modules if it.startswith("transformers.")] + ["transformers"]:
         monkeypatch.setitem(sys.modules, name, None)

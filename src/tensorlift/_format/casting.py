@@ -37,6 +37,18 @@ def never_cast(tensors: Mapping[str, Described]) -> set[str]:
     return _beside_quantised(tensors) | _beside_narrower_weight(tensors)
 
 
+def never_narrowed(tensors: Mapping[str, Described]) -> set[str]:
+    """A second bias of a matrix, in float32. A router ranks its experts by its last digits."""
+    found = set()
+    for name, it in tensors.items():
+        if it.dtype == "F32" and name.endswith("_bias"):
+            layer, dot, _ = name.rpartition(".")
+            weight = tensors.get(f"{layer}.weight") if dot else None
+            if weight is not None and len(weight.shape) == 2 and it.shape == weight.shape[:1]:
+                found.add(name)
+    return found
+
+
 def _beside_narrower_weight(tensors: Mapping[str, Described]) -> set[str]:
     found = set()
     for name, it in tensors.items():

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tensorlift._format.casting import never_cast
+from tensorlift._format.casting import never_cast, never_narrowed
 from tensorlift._format.dtypes import CASTABLE, CODES, item_bytes
 from tensorlift._format.entries import Entry
 from tensorlift._frameworks import (
@@ -26,7 +26,7 @@ from tensorlift.errors import MismatchError, _both
 Select: TypeAlias = Iterable[str] | Mapping[str, Any] | None
 
 # Kept while a checkpoint is open, since a program may load its tensors one call at a time.
-_uncast: weakref.WeakKeyDictionary[Shards, set[str]] = weakref.WeakKeyDictionary()
+_uncast: weakref.WeakKeyDictionary[Shards, dict[str, set[str]]] = weakref.WeakKeyDictionary()
 
 
 class Request:
@@ -52,7 +52,7 @@ class Request:
         """One read into a new tensor for each name."""
         code = _cast_code(dtype)
         self.devices.check_covers(self.indices)
-        kept = _never_cast_in(self.shards) if code else ()
+        kept = _kept_from(code, self.shards) if code else ()
         reads = []
         for name in names:
             shard, device, index = self.shards.holding[name], self.devices[name], self.indices[name]
@@ -163,11 +163,11 @@ def _estimated_bytes(entry: Entry, index: Any) -> int:
     return entry.nbytes if index is ... else 0
 
 
-def _never_cast_in(shards: Shards) -> set[str]:
-    if shards not in _uncast:
+def _kept_from(code: str, shards: Shards) -> set[str]:
+    if code not in (kept := _uncast.setdefault(shards, {})):
         entries = {name: shard.header.entries[name] for name, shard in shards.holding.items()}
-        _uncast[shards] = never_cast(entries)
-    return _uncast[shards]
+        kept[code] = never_cast(entries) | (never_narrowed(entries) if code != "F64" else set())
+    return kept[code]
 
 
 def _cast_code(dtype: object) -> str | None:

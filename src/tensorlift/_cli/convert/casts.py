@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 
 from tensorlift._cli.convert.libraries import kept_in_float32, library_of
-from tensorlift._format.casting import never_cast
+from tensorlift._format.casting import never_cast, never_narrowed
 from tensorlift._format.dtypes import CASTABLE, DTYPES
 from tensorlift._format.layout import Spec
 from tensorlift._text import listed
@@ -12,6 +12,7 @@ from tensorlift._text import listed
 _BY_RANGE = ["F16", "BF16", "F32", "F64"]
 # Where float32 holds no more of the values than this, someone has cast the rest and spared it.
 _SPARED_SHARE = 1 / 4
+_WAY_OUT = ". --cast-all casts them too"
 
 
 class Cast:
@@ -24,15 +25,19 @@ class Cast:
         self._keep(never_cast(specs), "the scales and the like beside narrower weights")
 
     def spare_float32_of(self, config: Mapping[str, object]) -> None:
-        """The model's library knows. Without it, the dtypes in the source are the only sign."""
         wide = [name for name in self.names if self._specs[name].dtype == "F32"]
-        if not wide or DTYPES[self._dtype].bits > 16 or not (library := library_of(config)):
+        if not wide or DTYPES[self._dtype].bits > 16:
             return
-        way_out = ". --cast-all casts them too"
+        if library := library_of(config):
+            self._ask(library, config, wide)
+        self._keep(never_narrowed(self._specs), "the second biases of routers", _WAY_OUT)
+
+    def _ask(self, library: str, config: Mapping[str, object], wide: list[str]) -> None:
+        """The model's library knows. Without it, the dtypes in the source are the only sign."""
         if (kept := kept_in_float32(config, self._dtype, wide)) is not None:
-            self._keep(kept, f"the tensors that {library} holds in float32", way_out)
+            self._keep(kept, f"the tensors that {library} holds in float32", _WAY_OUT)
         elif _has_little_float32(self._specs):
-            self._keep(set(wide), "the few float32 tensors among narrower ones", way_out)
+            self._keep(set(wide), "the few float32 tensors among narrower ones", _WAY_OUT)
         else:
             self.notes.append(
                 f"every float32 weight is cast, since {library}, which would say if any must "
