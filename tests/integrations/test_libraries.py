@@ -17,7 +17,7 @@ RUNNER = """
         getattr(module, scenario)(folder)
 """
 EVERY_VERSION = ["sharded_experts", "disk_offload", "moving_later", "saving", "damaged_shard"]
-EVERY_VERSION += ["filling_models", "packed_weights"]
+EVERY_VERSION += ["filling_models", "packed_weights", "flipped_bit"]
 
 
 def beside_ours(name):
@@ -44,6 +44,8 @@ def test_newest_transformers_and_peft(run_scenarios):
         [
             *EVERY_VERSION,
             "lora_adapter",
+            "converted_weights",
+            "quantised_while_loading",
             "tensor_parallel",
             "to_behaves_as_before",
             "without_mapping",

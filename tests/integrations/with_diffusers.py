@@ -1,3 +1,4 @@
+import importlib.util
 from functools import partial
 from itertools import product
 from unittest import mock
@@ -71,8 +72,15 @@ def damaged_weights(folder):
     (model := small_unet()).save_pretrained(folder)
     tensorlift.save(model, folder, stem="diffusion_pytorch_model", checksums=True)
     flip_bit(folder / "diffusion_pytorch_model.safetensors", "conv_in.weight")
-    with tensorlift.enable(), pytest.raises(safetensors.SafetensorError, match=r"conv_in\.weight"):
-        diffusers.UNet2DModel.from_pretrained(folder, device_map={"": GPU})
+    quantisers = [None]
+    if importlib.util.find_spec("torchao"):
+        from torchao.quantization import Int8WeightOnlyConfig
+
+        quantisers.append(diffusers.TorchAoConfig(Int8WeightOnlyConfig()))
+    for quantiser in quantisers:
+        options = {"device_map": {"": GPU}, "quantization_config": quantiser}
+        with tensorlift.enable(), pytest.raises(safetensors.SafetensorError, match="conv_in"):
+            diffusers.UNet2DModel.from_pretrained(folder, **options)
 
 
 def pipeline_moved_and_saved(folder):

@@ -116,12 +116,14 @@ def run_rank(folder, gpu, ranks, rank):
         load(folder / "damaged", ranks, gpu)
 
 
-def main(folder, gpu):
-    torch.set_num_threads(1)  # A fork of a process with OpenMP threads would hang.
+def write_models(folder):
     for case in CASES:
         write_model(folder / case, case)
     rewritten(folder / "llama bf16", folder / "packed", pack=True)
     rewritten(folder / "llama bf16", folder / "negated", torch.neg)
     rewritten(folder / "deepseek bf16", folder / "damaged", checksums=True)
     flip_bit(folder / "damaged" / "model.safetensors", "model.norm.weight")
-    run_ranks(functools.partial(run_rank, folder, gpu))
+
+
+def main(folder, gpu):
+    run_ranks(functools.partial(write_models, folder), functools.partial(run_rank, folder, gpu))

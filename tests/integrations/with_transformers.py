@@ -1,3 +1,4 @@
+import importlib.util
 import pickle
 from functools import partial
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from support.damage import flip_bit
 from support.fake_gpu import ALIASES
 from support.files import assert_same
 from support.libraries import (
@@ -17,7 +19,7 @@ from support.libraries import (
     one_rank_of_two,
     weight_bytes,
 )
-from support.pretrained import assert_as_pretrained, build, save_small
+from support.pretrained import CONFIGS, assert_as_pretrained, build, save_small
 
 import tensorlift
 
@@ -132,6 +134,46 @@ def damaged_shard(folder):
     if transformers.__version__ >= "5":
         assert f"{shard}: " in str(caught.value)
         assert isinstance(pickle.loads(pickle.dumps(caught.value)), safetensors.SafetensorError)
+
+
+def flipped_bit(folder):
+    save_experts(folder)
+    tensorlift.save(tensorlift.load(folder), folder, checksums=True, metadata={"format": "pt"})
+    flip_bit(folder / "model.safetensors", "lm_head.weight")
+    quantisers = [None]
+    if importlib.util.find_spec("bitsandbytes"):
+        quantisers.append(transformers.BitsAndBytesConfig(load_in_4bit=True))
+    for quantiser in quantisers:
+        options = {"quantization_config": quantiser} if quantiser else {}
+        damage = pytest.raises(safetensors.SafetensorError, match="lm_head")
+        with gpu_for_device_maps() as gpu, tensorlift.enable(), damage:
+            load(folder, device_map=gpu, **options)()
+
+
+def converted_weights(folder):
+    """Experts are fused and matrices split with no tensor read but into its parameter."""
+    for name in CONFIGS:
+        kind = type(save_small(name, folder / name))
+        for dtype in (torch.float32, torch.bfloat16):
+            with gpu_for_device_maps() as gpu:
+                fill = partial(kind.from_pretrained, folder / name, device_map=gpu, dtype=dtype)
+                expected = fill().state_dict()
+                with tensorlift.enable(), Meter() as meter:
+                    assert_same(fill().state_dict(), expected)
+            assert meter.bytes == sum(it.nbytes for it in tensorlift.open(folder / name).values())
+
+
+def quantised_while_loading(folder):
+    if not importlib.util.find_spec("bitsandbytes"):
+        return
+    save_small("LlamaForCausalLM", folder)
+    quantiser = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    with gpu_for_device_maps() as gpu:
+        fill = load(folder, device_map=gpu, quantization_config=quantiser)
+        expected = fill().state_dict()
+        with tensorlift.enable(), Meter() as meter:
+            assert_same(fill().state_dict(), expected)
+    assert meter.bytes == sum(it.nbytes for it in tensorlift.open(folder).values())
 
 
 def tensor_parallel(folder):

@@ -5,6 +5,7 @@ import copy
 import functools
 import importlib
 import re
+import threading
 from unittest import mock
 
 import pytest
@@ -34,6 +35,7 @@ from vllm.plugins import load_general_plugins  # noqa: E402
 
 import tensorlift  # noqa: E402
 from tensorlift._integrations import servers  # noqa: E402
+from tensorlift._load import direct  # noqa: E402
 from tensorlift._pump.compiled import NATIVE_PROBLEM  # noqa: E402
 
 CASES = [f"{model} bf16" for model in MODELS] + ["gpt-oss mxfp4", "qwen fp8-static"]
@@ -166,6 +168,22 @@ def reloading(folder, ranks, gpu):
         assert_same({k: v + 0 for k, v in stored.items()}, tensorlift.load(folder / "negated"))
 
 
+def direct_route_only_at_the_start(folder, ranks, gpu):
+    def takes_it(model):
+        with (
+            mock.patch.object(direct, "LEAST_DIRECT_BYTES", 0),
+            mock.patch.object(direct, "DirectRoute", wraps=direct.DirectRoute) as opened,
+        ):
+            loader.load_weights(model, config.model_config)
+        return opened.called
+
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    with loading(folder / "llama bf16", ranks) as (config, loader):
+        assert takes_it(model := blank_model(config, gpu.put)) == (not NATIVE_PROBLEM)
+        assert not takes_it(model)
+        assert not takes_it(blank_model(config, gpu.put).eval())  # As after a dummy load.
+
+
 def run_rank(folder, gpu, ranks, rank):
     with set_current_vllm_config(configured(folder / "qwen bf16", ranks)):
         meeting = f"file://{folder}/meeting-of-{ranks}"
@@ -173,18 +191,21 @@ def run_rank(folder, gpu, ranks, rank):
         distributed.initialize_model_parallel(ranks, backend="gloo")
     for scenario in (every_case, packed_and_damaged, experts_of_one_rank, reloading):
         scenario(folder, ranks, gpu)
+    direct_route_only_at_the_start(folder, ranks, gpu)
 
 
-def main(folder, gpu):
-    torch.set_num_threads(1)  # A fork of a process with OpenMP threads would hang.
-    load_general_plugins()
-    without_kernels()
-    for name, _ in MODELS.values():  # Or vLLM would start a process, only to look at each class.
-        ModelRegistry.register_model(name, ModelRegistry._try_load_model_cls(name))
+def write_models(folder):
     for case in CASES:
         write_model(folder / case, case)
     rewritten(folder / "qwen bf16", folder / "packed", pack=True, max_shard_bytes=4 << 20)
     rewritten(folder / "llama bf16", folder / "negated", torch.neg)
     rewritten(folder / "llama bf16", folder / "damaged", checksums=True)
     flip_bit(folder / "damaged" / "model.safetensors", "model.norm.weight")
-    run_ranks(functools.partial(run_rank, folder, gpu))
+
+
+def main(folder, gpu):
+    load_general_plugins()
+    without_kernels()
+    for name, _ in MODELS.values():  # Or vLLM would start a process, only to look at each class.
+        ModelRegistry.register_model(name, ModelRegistry._try_load_model_cls(name))
+    run_ranks(functools.partial(write_models, folder), functools.partial(run_rank, folder, gpu))

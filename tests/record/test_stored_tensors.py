@@ -12,12 +12,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.damage import flip_bit
 from support.files import assert_same
 from support.indices import valid_indices
-from support.libraries import GPU
+from support.libraries import GPU, is_mapped
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tensorlift
+from tensorlift._record import recording as recording_module
 from tensorlift._record.recording import Recording
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
@@ -240,10 +242,32 @@ def test_tensors_that_a_loader_keeps_outlive_their_file(saved):
 
     expected = {"row": real["a"][1], "both": torch.cat([*real.values()]), "parameter": real["b"]}
     assert_same({k: v.detach() for k, v in kept.items()}, {"a": real["a"]} | expected)
-    assert {type(it) for it in kept.values()} == {torch.Tensor}
-    assert (kept["a"].note, isinstance(kept["parameter"], torch.nn.Parameter)) == ("mine", True)
+    assert [type(it) for it in kept.values()] == [torch.Tensor] * 3 + [torch.nn.Parameter]
+    assert kept["a"].note == "mine"
     kept["row"].zero_()
     assert kept["a"][1].count_nonzero() == 0
+
+
+@pytest.mark.parametrize("keep", [lambda a: [a], lambda a: [it.float() for it in a.chunk(2)]])
+def test_tensors_that_a_loader_keeps_are_checked(saved, keep):
+    (file,) = saved(weights(), checksums=True)
+    flip_bit(file, "a")
+    kept = []
+    with pytest.raises(tensorlift.ChecksumError), recorded([file]) as (_, stored):
+        kept += keep(stored.pop("a"))
+
+
+def test_the_memory_of_a_large_tensor_is_that_of_its_file(saved, monkeypatch):
+    monkeypatch.setattr(recording_module, "_MOST_BYTES_HELD", 100)
+    (file,) = saved(real := weights(), checksums=True)
+    flip_bit(file, "b")
+    with recorded([file]) as (recording, stored):
+        rows = stored["a"][1:3].view(torch.uint8)
+        assert is_mapped(rows) == is_mapped(stored["b"][0]) is True
+        assert (bytes_read(recording), unrecorded(recording)) == (0, 2)
+        assert torch.equal(rows, real["a"][1:3].view(torch.uint8))
+    with pytest.raises(tensorlift.ChecksumError), recorded([file]) as (_, stored):
+        stored["b"].data_ptr()
 
 
 def test_the_record_says_where_each_part_went_and_keeps_no_tensor(saved, place):

@@ -71,9 +71,12 @@ def logged(name):
     log.removeFilter(listen)
 
 
-def run_ranks(run_rank):
+def run_ranks(prepare, run_rank):
     """As one rank and as two, and prints how each ended. Forks, since importing takes longest."""
     fork = multiprocessing.get_context("fork").Process
+    # In a fork of its own, since one of a process that has started OpenMP's threads would hang.
+    (preparing := fork(target=prepare)).start()
+    preparing.join()
     ranks = [fork(target=run_rank, args=it, daemon=True) for it in ((1, 0), (2, 0), (2, 1))]
     for rank in ranks:
         rank.start()

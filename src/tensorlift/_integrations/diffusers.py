@@ -70,7 +70,10 @@ def _recorded(options: dict[str, Any], parallel: object) -> AbstractContextManag
 
 def _load_files(original: Callable[..., Any], call: inspect.BoundArguments) -> Any:
     given, outer = call.arguments, _recording.get()
-    if not _can_be_recorded(given):
+    ours = _goes_from_files_to_gpu(given)
+    if not ours or given.get("hf_quantizer"):
+        if ours:
+            pretrained.check_files(given["resolved_model_file"])
         state = given["state_dict"] or {}
         state.update({k: real_tensor(v) for k, v in state.items() if isinstance(v, StoredTensor)})
         with setting(_recording, None):
@@ -92,10 +95,7 @@ def _load_files(original: Callable[..., Any], call: inspect.BoundArguments) -> A
         return result
 
 
-def _can_be_recorded(given: dict[str, Any]) -> bool:
-    """A quantiser may give any tensor to an extension, so it gets real ones."""
+def _goes_from_files_to_gpu(given: dict[str, Any]) -> bool:
     to_gpu = given.get("tp_shard_specs") is not None or pretrained.has_gpu(given.get("device_map"))
-    ours = pretrained.are_safetensors(given["resolved_model_file"]) and not given.get(
-        "dduf_entries"
-    )
-    return to_gpu and ours and not given.get("hf_quantizer")
+    in_archive = given.get("dduf_entries")
+    return to_gpu and not in_archive and pretrained.are_safetensors(given["resolved_model_file"])

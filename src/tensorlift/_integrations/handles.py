@@ -70,19 +70,26 @@ def pumped_gpu(device: object) -> Any:
 
 
 class IntegratedSlice(PySafeSlice):
+    _recorded: "tuple[Recording, Any] | None" = None
+
     @property
     def shard(self) -> Shard:
         return self._handle.reader.shard
 
-    def stored(self, recording: "Recording", device: Any) -> Tensor:
-        return recording.tensor(self._handle.reader.name, self._name, device)
+    def recorded(self, recording: "Recording", device: Any) -> "IntegratedSlice":
+        """The same slice, which gives stored tensors that claim to be on a device."""
+        other = IntegratedSlice(self._handle, self._name)
+        other._recorded = recording, device
+        return other
 
     @catchable
     def __getitem__(self, index: Any) -> Tensor:
-        recording = slices_recorded_by.get()
-        if recording and recording.has(self._handle.reader.name):
-            return self.stored(recording, self._handle.device)[index]
-        return super().__getitem__(index)
+        recording, device = self._recorded or (slices_recorded_by.get(), None)
+        if not (recording and recording.has(path := self._handle.reader.name)):
+            return super().__getitem__(index)
+        place: Any = device or self._handle.device
+        tensor = recording.tensor(path, self._name, place)
+        return tensor if index is ... else tensor[index]
 
 
 class IntegratedOpen(safe_open):

@@ -34,6 +34,13 @@ def are_safetensors(files: Iterable[Any] | None) -> bool:
     return all(path.endswith(".safetensors") for path in paths)
 
 
+def check_files(files: Iterable[Any]) -> None:
+    """For a quantiser, which may give any tensor to an extension, and so gets the library's own."""
+    with Recording() as recording:
+        recording.open(map(str, files))
+        recording.check_all()
+
+
 def setting_later(
     original: Callable[..., Any], variable: ContextVar[Recording | None], device: str | None = None
 ) -> Callable[..., Any]:

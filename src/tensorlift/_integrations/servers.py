@@ -22,17 +22,16 @@ def new_recording() -> Recording:
 
 
 @contextmanager
-def filling(
-    model: torch.nn.Module, recording: Recording, log: logging.Logger, *, may_be_starting: bool
-) -> Iterator[None]:
+def filling(model: torch.nn.Module, recording: Recording, log: logging.Logger) -> Iterator[None]:
     """Around the call in which the model takes its weights.
 
     A starting server has threads and a process group, which would rule out the direct route: its
     unpinning waits for every kernel, and a collective's kernel may wait for another rank. But until
     its model is loaded, only the loading thread launches any, and both servers themselves wait for
     the whole GPU right after. A later load may meet a running model, so it gets the usual rule.
+    Every loader of theirs ends with `eval`, also the one that only makes up weights.
     """
-    recording.copier.gpu_is_idle = may_be_starting and model not in records
+    recording.copier.gpu_is_idle = model.training and model not in records
     try:
         yield
         recording.finish()

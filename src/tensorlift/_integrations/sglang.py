@@ -47,7 +47,7 @@ def _load(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     with (
         servers.new_recording() as recording,
         setting(_recording, recording),
-        servers.filling(model, recording, _log, may_be_starting=True),
+        servers.filling(model, recording, _log),
     ):
         return original(model, *args, **kwargs)
 

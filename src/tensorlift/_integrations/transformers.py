@@ -103,7 +103,7 @@ def _spawning_stored_tensors(spawn: Callable[..., Any]) -> Callable[..., Any]:
             if not recording.has_files:
                 recording.add(load.shards)
                 recording.copier.prepare(gpu)
-            return spawn(None, tensor.stored(recording, gpu), device, *args, **kwargs)
+            return spawn(None, tensor.recorded(recording, gpu), device, *args, **kwargs)
         if not isinstance(tensor, torch.Tensor):
             return spawn(thread_pool, tensor, device, *args, **kwargs)
         job = catchable(ring_copies()(spawn(None, tensor, device, *args, **kwargs)))
@@ -163,13 +163,12 @@ def _attach_to_version_4(modeling: ModuleType, patches: Patches) -> None:
 
     def load_files(original: Callable[..., Any], call: inspect.BoundArguments) -> Any:
         given = call.arguments
-        plain = not (given.get("hf_quantizer") or given.get("device_mesh"))
         files: Any = given.get("checkpoint_files")
-        if not (
-            plain
-            and pretrained.has_gpu(given.get("device_map"))
-            and pretrained.are_safetensors(files)
-        ):
+        ours = pretrained.has_gpu(given.get("device_map")) and pretrained.are_safetensors(files)
+        if not ours or given.get("device_mesh"):
+            return original(*call.args, **call.kwargs)
+        if given.get("hf_quantizer"):
+            pretrained.check_files(files)
             return original(*call.args, **call.kwargs)
         with pretrained.recorded(_recording, mapping=True) as recording:
             recording.open(map(str, files))

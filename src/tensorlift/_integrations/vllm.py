@@ -64,13 +64,13 @@ def _loader_class(default: Any) -> type:
                 return super().load_model(*args, **kwargs)
 
         def load_weights(self, model: Any, model_config: Any) -> None:
-            with _recording_of(self) as it, servers.filling(model, it, _log, may_be_starting=True):
+            with _recording_of(self) as it, servers.filling(model, it, _log):
                 super().load_weights(model, model_config)
 
         def reload_model(self, config: Any, model_config: Any, model: Any, **options: Any) -> None:
             # vLLM takes a new default loader too. This one skips experts, which may have moved.
             new = type(self)(config.load_config)
-            with _recording_of(new) as it, servers.filling(model, it, _log, may_be_starting=False):
+            with _recording_of(new) as it, servers.filling(model, it, _log):
                 default.reload_model(new, config, model_config, model, **options)
 
         def _get_weights_iterator(self, source: Any) -> Any:

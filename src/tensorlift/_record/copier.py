@@ -108,13 +108,19 @@ class Copier:
 
     def check_parts(self) -> None:
         """A tensor whose parts were all read has a checksum to meet, although no read was whole."""
-        host, reads = adapter.open_device(None), []
-        for stored, regions in self._parts.items():
+        unchecked = []
+        for stored, regions in list(self._parts.items()):
             sizes = [region.nbytes if region else stored.nbytes for region in regions]
-            if max(sizes) < stored.nbytes <= sum(sizes):
-                reads.append(self.planner.read(stored.shard, stored.name, host))
-        self._parts.clear()
-        if reads:
+            if sum(sizes) >= stored.nbytes:
+                del self._parts[stored]
+                unchecked += [stored] if max(sizes) < stored.nbytes else []
+        self.check(unchecked)
+
+    def check(self, tensors: Sequence[Stored]) -> None:
+        """Reads them through a small buffer, and raises where their checksums do not match."""
+        host = adapter.open_device(None)
+        summed = (it for it in tensors if it.shard.header.checksums)
+        if reads := [self.planner.read(it.shard, it.name, host) for it in summed]:
             plan = self.planner.plan(reads)
             verifier_of(plan).check(plan.checksums)
 

@@ -32,8 +32,8 @@ class Reader(Protocol):
     def read(self, stored: Stored, region: Region | None, target: torch.Tensor) -> None:
         """Into one of ours, for an operation that needs the values."""
 
-    def mapped(self, stored: Stored) -> torch.Tensor | None:
-        """A view of the file, where the library expects its CPU tensors to take no memory."""
+    def mapped(self, stored: Stored, whole: bool) -> torch.Tensor | None:
+        """A view of the file, where that is better than a read. `whole` if all of it is used."""
 
 
 class Memory(msgspec.Struct, eq=False):
@@ -48,13 +48,13 @@ class Memory(msgspec.Struct, eq=False):
     def like(self, values: Values) -> "Memory":
         return Memory(values, self.reader, self.device)
 
-    def loaded(self) -> torch.UntypedStorage:
+    def loaded(self, asked: View) -> torch.UntypedStorage:
         if self.storage is None:
             values, tensor = self.values, None
+            whole = Lazy(self, whole_view(values.shape), values.dtype)
             if isinstance(values, Stored) and self.device.kind == "host":
-                tensor = self.reader.mapped(values)
+                tensor = self.reader.mapped(values, asked.size >= whole.view.size)
             if tensor is None:
-                whole = Lazy(self, whole_view(values.shape), values.dtype)
                 tensor = whole.new_tensor(self.device, self.reader.read)
             assert tensor is not None
             if self.storage is None:  # Or another thread was first.

@@ -33,6 +33,9 @@ from tensorlift._storage.tree import Shard
 
 # Collecting garbage takes longer than reading so much that nobody wants.
 _BYTES_WORTH_COLLECTING = 16 << 20
+# A loader that wants the memory of a larger tensor gets a mapping of the file, as it would without
+# us. Some keep tables of many gigabytes there, or take the address of one rank's rows.
+_MOST_BYTES_HELD = 64 << 20
 
 
 class RecordedCopy(msgspec.Struct, gc=False):
@@ -74,7 +77,9 @@ class Recording:
             if kind is None:
                 self.finish()
                 self._fill_survivors()
+                self.copier.check_parts()
         finally:
+            self.copier.failure = None  # Its traceback holds tensors.
             self._pending.abandon()
             self.copier.release()
 
@@ -107,6 +112,10 @@ class Recording:
 
     def has(self, path: str) -> bool:
         return path in self._files
+
+    def check_all(self) -> None:
+        """Against their checksums, for files that the library is going to read itself."""
+        self.copier.check(self._order)
 
     def tensor(self, path: str, name: str, device: TorchDevice | None = None) -> StoredTensor:
         """It claims to be on the CPU, or on a device that the library will send it to anyway."""
@@ -179,9 +188,15 @@ class Recording:
         self._unrecorded.add(stored)
         self.copier.copy(stored, region, target)
 
-    def mapped(self, stored: Stored) -> torch.Tensor | None:
+    def mapped(self, stored: Stored, whole: bool) -> torch.Tensor | None:
         reader, name = self.copier.readers[stored.shard], stored.name
-        return reader.views([name], self._host)[name] if self._mapping else None
+        if not self._mapping:
+            if stored.nbytes <= _MOST_BYTES_HELD or reader.is_packed(name):
+                return None
+            self._unrecorded.add(stored)
+            self.copier.check([stored] if whole else [])
+        view: torch.Tensor = reader.views([name], self._host)[name]
+        return view
 
     def _copy_later(self, stored: Stored, region: Region | None, target: torch.Tensor) -> None:
         self._pending.copy(stored, region, target)
@@ -203,6 +218,8 @@ class Recording:
         for tensor in reversed(survivors):  # Views first, since they hold their bases.
             give_storage(tensor)
             plain = real_tensor(tensor).requires_grad_(tensor.requires_grad)
+            if isinstance(tensor, torch.nn.Parameter):
+                plain = torch.nn.Parameter(plain, tensor.requires_grad)
             vars(plain).update({k: v for k, v in vars(tensor).items() if k != "_lazy"})
             # torch refuses where it holds the tensor itself, which then works as it is.
             with contextlib.suppress(RuntimeError):

@@ -33,7 +33,7 @@ _VIEWS = frozenset(
 # They reach the memory with no operation that torch would dispatch, or refuse a subclass.
 _ON_REAL_TENSOR = """__array__ __deepcopy__ __dlpack__ __format__ __reduce_ex__ __repr__
     _typed_storage apply_ as_subclass const_data_ptr data_ptr map_ numpy share_memory_ storage
-    tolist untyped_storage""".split()  # noqa: SIM905
+    untyped_storage""".split()  # noqa: SIM905
 
 
 class StoredTensor(torch.Tensor):
@@ -49,10 +49,8 @@ class StoredTensor(torch.Tensor):
         result = recorder(func, *args, **kwargs or {}) if len(types) == 1 else None
         return _with_values(func, args, kwargs or {}) if result is None else result
 
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        if index is ... and self._lazy:
-            return stored_tensor(self._lazy)
-        return super().__getitem__(index)
+    def tolist(self) -> Any:
+        return _for_reading(self).tolist()
 
     @property
     def data(self) -> torch.Tensor:
@@ -82,7 +80,8 @@ def stored_tensor(lazy: Lazy) -> StoredTensor:
 
 def real_tensor(tensor: StoredTensor) -> torch.Tensor:
     """A plain tensor that shares its storage, which is read now if it has none."""
-    storage = tensor._lazy.memory.loaded() if tensor._lazy else _Base.untyped_storage(tensor)
+    lazy = tensor._lazy
+    storage = lazy.memory.loaded(lazy.view) if lazy else _Base.untyped_storage(tensor)
     with torch.inference_mode(tensor.is_inference()):
         real = torch.empty(0, dtype=tensor.dtype, device=storage.device)
         return real.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
