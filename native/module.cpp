@@ -63,8 +63,8 @@ struct JobHandle {
 };
 
 struct RouteHandle {
-    RouteHandle(std::uint64_t cap_bytes, bool always)
-        : route(std::make_shared<DirectRoute>(cap_bytes, always)) {}
+    RouteHandle(std::uint64_t cap_bytes, bool always, bool yielding)
+        : route(std::make_shared<DirectRoute>(cap_bytes, always, yielding)) {}
     RouteHandle(const RouteHandle&) = delete;
     ~RouteHandle() { close(); }
 
@@ -196,7 +196,7 @@ bool wait_for(JobHandle& self, std::size_t batches, long microseconds) {
 
 void bind_direct_route(nb::module_& module) {
     nb::class_<RouteHandle>(module, "DirectRoute")
-        .def(nb::init<std::uint64_t, bool>())
+        .def(nb::init<std::uint64_t, bool, bool>())
         .def("copied_bytes",
              [](RouteHandle& self) { return Pump::instance().copied_bytes(*self.route); })
         .def("close", [](RouteHandle& self) { without_gil([&] { self.close(); }); });

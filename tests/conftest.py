@@ -69,6 +69,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not REAL_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+        if NATIVE_PROBLEM and item.get_closest_marker("native"):
+            item.add_marker(pytest.mark.skip(reason="is about what only the native module does"))
     # With the short tests last, the workers finish together.
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
 

@@ -52,6 +52,7 @@ bool Work::goes_direct() const {
 Pump::Step Pump::next_direct_step(const Work& work) const {
     if (pinning_ || !work.goes_direct()) return Step::none;
     const DirectRoute& route = *work.settings.direct;
+    if (route.yielding && route.waiting_callers == 0) return Step::none;
     std::uint64_t window = route.window_bytes(work.settings.threads);
     if (queued_bytes_ >= static_cast<double>(window) * windows_of_lead) return Step::none;
     std::uint64_t least = route.always ? least_copy_bytes : least_window_bytes;

@@ -38,12 +38,17 @@ private:
 
 // One call's use of the route, which several jobs may share. All of it is under the pump's lock.
 struct DirectRoute {
-    DirectRoute(std::uint64_t cap, bool forced) : cap_bytes(cap), always(forced) {}
+    DirectRoute(std::uint64_t cap, bool forced, bool yields = false)
+        : cap_bytes(cap), always(forced), yielding(yields) {}
 
     std::uint64_t window_bytes(std::size_t threads) const;
 
     const std::uint64_t cap_bytes;  // For all windows of the process.
     const bool always;              // Also where the ring is as fast.
+    // Pins only while a caller waits. One that queues copies of its own would otherwise wait for
+    // the driver's lock at each, and hand over too little work for the readers to get any.
+    const bool yielding;
+    std::size_t waiting_callers = 0;
     bool open = true;               // Until its call ends, or a window is refused.
     bool ended = false;
     Windows spent;  // Their copies are complete.

@@ -90,7 +90,11 @@ bool Pump::wait(Work& work, std::size_t batches, std::chrono::microseconds timeo
         if (next_work()) work_ready_.notify_one();
     }
     auto over = [&] { return work.stopped ? work.drained() : work.finished_batches >= batches; };
-    if (!work.changed.wait_for(lock, timeout, over)) return false;
+    DirectRoute* route = over() ? nullptr : work.settings.direct.get();
+    if (route && ++route->waiting_callers == 1 && route->yielding) work_ready_.notify_one();
+    bool is_over = work.changed.wait_for(lock, timeout, over);
+    if (route) --route->waiting_callers;
+    if (!is_over) return false;
     if (work.stopped) throw work.failure.value_or(misuse("the job was closed"));
     return true;
 }

@@ -31,7 +31,7 @@ def beside_ours(name):
 @pytest.fixture
 def run_scenarios(run_python, tmp_path):
     def run(library, scenarios, first_on_path=None):
-        quiet = {"USE_TF": "0", "USE_FLAX": "0", "TQDM_DISABLE": "1"}
+        quiet = {"USE_TF": "0", "USE_FLAX": "0", "TQDM_DISABLE": "1", "LOCAL_RANK": "0"}
         options = {"first_on_path": first_on_path, "environment": quiet, "timeout": 280}
         run_python(RUNNER, library, tmp_path, *scenarios, cuda=True, forked=True, **options)
 

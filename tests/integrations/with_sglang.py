@@ -1,6 +1,7 @@
 """Loads through SGLang's plugin discovery, loader, models and layers, by one rank and by two."""
 
 import functools
+import importlib.util
 import os
 import sys
 import threading
@@ -19,7 +20,8 @@ import tensorlift
 from tensorlift._record.copier import Copier
 
 # SGLang imports torchvision for pictures. The one on PyPI does not work beside a CPU torch.
-for name in ("", ".io", ".transforms", ".transforms.functional"):
+STUBS = ("", ".io", ".transforms", ".transforms.functional")
+for name in () if importlib.util.find_spec("torchvision") else STUBS:
     stub = mock.MagicMock(__spec__=ModuleSpec(f"torchvision{name}", None))
     sys.modules[f"torchvision{name}"] = stub
 # Its models with experts import the scheduler, and through that what only answers requests.

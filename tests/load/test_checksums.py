@@ -18,11 +18,9 @@ import tensorlift.numpy
 import tensorlift.torch
 from tensorlift import IO, ChecksumError, Part
 from tensorlift._load.verify import Verifier
-from tensorlift._pump.compiled import NATIVE_PROBLEM
 
 KEY = "tensorlift.crc32c"
 ROUTES = [IO(), IO(cache="bypass"), IO(pump=False), IO(chunk_bytes=1 << 16)]
-NATIVE = pytest.mark.skipif(bool(NATIVE_PROBLEM), reason="it is about the native routes")
 
 
 def test_stored_format_is_fixed():
@@ -63,7 +61,7 @@ def test_one_flipped_bit_names_its_tensor(tmp_path, tensors, device, io):
     )
 
 
-@NATIVE
+@pytest.mark.native
 def test_verifying_reads_each_byte_once(tmp_path, tensors, fake_gpu):
     tensorlift.save(tensors, tmp_path, checksums=True)
     with tensorlift.open(tmp_path) as checkpoint:
@@ -172,7 +170,7 @@ def test_cast_of_a_large_packed_tensor_is_checked_in_one_pass(tmp_path, monkeypa
         assert checkpoint.report.bytes_read > checkpoint["w"].stored_nbytes
 
 
-@NATIVE
+@pytest.mark.native
 def test_parts_keep_the_direct_route_beside_a_small_whole_tensor(tmp_path, cuda):
     tensors = {"norm": torch.ones(999), "w": random_tensor((4096, 1024))}
     tensorlift.save(tensors, path := tmp_path / "m.safetensors", checksums=True)

@@ -7,9 +7,7 @@ from support.offloading import LAYER_BYTES, WIDTH, Stack, inputs, resident, same
 from torch import nn
 
 import tensorlift
-from tensorlift._pump.compiled import NATIVE_PROBLEM
 
-PINS = pytest.mark.skipif(bool(NATIVE_PROBLEM), reason="only the native module pins weights")
 ROUTES = pytest.mark.parametrize("host_bytes", [None, 6 * LAYER_BYTES, 0])
 ORDERS = [None, None, None, [0, 7, 1, 11, 2], None, [5, 4, 3], None]
 
@@ -72,7 +70,7 @@ def test_next_pass_is_copied_ahead_and_each_weight_once_a_pass(fake_gpu):
         assert (pump.bytes, fake_gpu.count("unpinned_bytes")) == (0, 0)
 
 
-@PINS
+@pytest.mark.native
 def test_weights_that_are_not_pinned_take_the_pump(cuda):
     model = Stack()
     with tensorlift.offload(model, cuda, gpu_bytes=7 * LAYER_BYTES, host_bytes=2 * LAYER_BYTES):
@@ -81,7 +79,7 @@ def test_weights_that_are_not_pinned_take_the_pump(cuda):
         assert pump.bytes == 7 * LAYER_BYTES
 
 
-@PINS
+@pytest.mark.native
 def test_pinned_weights_come_back_without_the_pump(cuda):
     with tensorlift.offload(Stack(), cuda, gpu_bytes=0) as offload, Meter() as pump:
         offload.resize(None)

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize(("dtype", "share"), [(torch.bfloat16, 0.72), (torch.float32, 0.87)])
+@pytest.mark.native
 def test_fewer_bytes_give_the_same_bits(gpu_bytes, cuda, mode, dtype, share):
     model, x = Stack().to(dtype), inputs().to(dtype)
     expected, layer_bytes = resident(model), model.layers[0].weight.nbytes
@@ -59,6 +60,7 @@ def test_weights_of_several_spans_and_those_that_do_not_shrink(cuda):
     assert_same(model.state_dict(), expected.cpu().state_dict())
 
 
+@pytest.mark.native
 def test_host_bytes_count_the_packed_size(cuda):
     model, limit = Stack().bfloat16(), 4 * LAYER_BYTES  # Eight of its layers, were they plain.
     options = {"gpu_bytes": LAYER_BYTES, "host_bytes": limit, "pack": True}
@@ -66,6 +68,7 @@ def test_host_bytes_count_the_packed_size(cuda):
         assert limit - LAYER_BYTES // 2 < offload.pinned_bytes <= limit
 
 
+@pytest.mark.native
 def test_writes_and_saves(cuda, tmp_path):
     model, x = Stack(), inputs()
     expected, taken_before = resident(model), model.layers[7].weight
@@ -136,6 +139,7 @@ def test_resize_packs_written_weights_again(fake_gpu):
     assert_same(model.state_dict(), expected.state_dict())
 
 
+@pytest.mark.native
 def test_ctrl_c_while_an_original_is_freed_loses_nothing(cuda, monkeypatch):
     model = Stack()
     expected, real = Stack().state_dict(), Weight._point_at
@@ -152,6 +156,7 @@ def test_ctrl_c_while_an_original_is_freed_loses_nothing(cuda, monkeypatch):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+@pytest.mark.native
 def test_remove_that_cannot_unpack_leaves_the_model_parked(cuda, monkeypatch, error):
     model, x = Stack(), inputs()
     expected = resident(model)
@@ -168,6 +173,7 @@ def test_remove_that_cannot_unpack_leaves_the_model_parked(cuda, monkeypatch, er
     offload.remove()
 
 
+@pytest.mark.native
 def test_mapped_weights_keep_their_mapping(cuda, tmp_path):
     tensorlift.save(model := Stack(), path := tmp_path / "model.safetensors")
     expected, x = resident(model), inputs()

@@ -19,6 +19,8 @@ from tensorlift import IO, Part
 from tensorlift._load import direct
 from tensorlift._pump import take_peak_pinned_bytes
 
+pytestmark = pytest.mark.native
+
 DIRECT = IO(direct=True)
 PIN = "cuMemHostRegister_v2 read-only"
 MIB = 1 << 20

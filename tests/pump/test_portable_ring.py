@@ -116,11 +116,10 @@ def test_move_there_and_back(tensors, ring_copies):
 
 
 def test_a_small_copy_is_awaited_inside_the_mode_that_took_it(ring_copies):
-    source = random_tensor((1000,))
-    target = on_gpu({"": torch.zeros(1000)})[""]
-    with intercepting(deferred=True) as wait:
+    source = random_tensor((1 << 16,))
+    target = on_gpu({"": torch.zeros(1 << 16)})[""]
+    with intercepting():
         target.copy_(source)
-        wait()
         assert ring_copies == [source.nbytes]
     assert_same({"": target}, {"": source})
 

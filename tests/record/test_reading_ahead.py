@@ -12,7 +12,9 @@ from support.files import assert_same
 from support.libraries import Meter
 
 import tensorlift
+from tensorlift._load import direct
 from tensorlift._load.reader import TensorReader
+from tensorlift._pump import settings
 from tensorlift._pump.compiled import NATIVE_PROBLEM
 from tensorlift._record.recording import Recording
 from tensorlift._storage.resolve import open_shard
@@ -82,9 +84,30 @@ def load(cuda, request, monkeypatch):
 def test_one_rank_gets_everything_read_ahead_once(saved, load, options, dtype):
     files = saved(real := model(), max_shard_bytes=2 << 20, **options)
     with Meter() as meter:
-        assert load(files, real, dtype=dtype) == []
+        # The first cast of a packed tensor shows that none can be unpacked in place.
+        casts_packed = dtype and options.get("pack") and not NATIVE_PROBLEM
+        assert load(files, real, dtype=dtype) == ["embed"] * bool(casts_packed)
     stored = sum(it.stored_nbytes for it in tensorlift.open(files).values())
-    assert meter.bytes == stored or (options.get("pack") and NATIVE_PROBLEM)
+    assert meter.bytes == stored or (options.get("pack") and (dtype or NATIVE_PROBLEM))
+
+
+@pytest.mark.native
+def test_the_direct_route_serves_a_server_that_is_starting(saved, fake_gpu, monkeypatch):
+    """It is taken only while the loader waits, as that does for what was not read ahead."""
+    monkeypatch.setattr(direct, "LEAST_DIRECT_BYTES", 0)
+    monkeypatch.setattr(settings, "usable_cpus", lambda: 1)
+    files = saved(real := {name: torch.rand(8 << 20) for name in "abcd"})
+    targets = {name: fake_gpu.put(torch.zeros_like(it)) for name, it in real.items()}
+    with ThreadPoolExecutor(1) as another_thread:
+        another_thread.submit(int)
+        for starting in (False, True):
+            with Recording(sharded=True) as recording:
+                recording.copier.gpu_is_idle = starting
+                recording.open(files)
+                for name in real:
+                    targets[name].zero_().copy_(recording.tensor(files[0], name))
+            assert_same(targets, real)
+            assert (recording.copier.direct_bytes > 0) == starting
 
 
 def test_a_gpu_that_only_torch_reaches_is_read_ahead_too(saved, load, ring_copies):

@@ -77,6 +77,7 @@ def save_and_check(state, folder):
     assert_same_tree(load_state(folder, device="cpu", verify=True), expected)
 
 
+@pytest.mark.native
 def test_later_saves_go_straight_into_pinned_memory(
     put, snapshots, pinning, through_ring, tmp_path
 ):
@@ -93,6 +94,7 @@ def test_later_saves_go_straight_into_pinned_memory(
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.native
 def test_forked_child_leaves_the_pinned_snapshot_alone(put, pinning, tmp_path):
     save_and_check(state := new_state(put), tmp_path)
     if not (child := os.fork()):
@@ -102,6 +104,7 @@ def test_forked_child_leaves_the_pinned_snapshot_alone(put, pinning, tmp_path):
 
 
 @pytest.mark.parametrize("windows", [0, 3])
+@pytest.mark.native
 def test_ring_serves_where_pinning_is_refused(windows, put, pinning, through_ring, tmp_path):
     pinning.allowed = windows
     for _ in range(3):

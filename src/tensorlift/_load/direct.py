@@ -29,7 +29,8 @@ def direct_route(
 ) -> Iterator[DirectRoute | None]:
     """The route for a call that loads so many bytes, or None. Nothing stays pinned after it.
 
-    `idle` is for a caller who knows that nothing but its own load uses the GPUs.
+    `idle` is for a caller who knows that nothing but its own copies use the GPUs. Pinning would
+    hold those up, so the route then pins only while that caller waits for it.
     """
     may_pin = _may_pin(io, gpus, nbytes, idle)
     # Pinned pages cannot be reclaimed, so most of the free memory is left to others.
@@ -37,7 +38,7 @@ def direct_route(
     if cap < _LEAST_CAP_BYTES:
         yield None
         return
-    with closing(DirectRoute(cap, bool(io.direct))) as route:
+    with closing(DirectRoute(cap, bool(io.direct), idle)) as route:
         yield route
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tensorlift._frameworks.torch.data_assignment import watch_data_assignments
 from tensorlift._offload.fingerprint import fingerprint, is_unchanged
 from tensorlift._offload.home import bounded, forbid_writes, has_outgrown, plain_mode, repoint
 from tensorlift._offload.weights import Weight
@@ -176,6 +177,10 @@ class StandIn(_Offloaded):
         offset = typed.storage_offset() + layout.storage_offset()
         return self._signed(typed.as_strided(layout.shape, layout.stride(), offset))
 
+    def _becomes_data_of(self, target: torch.Tensor) -> None:
+        if type(target) is not StandIn:
+            raise RuntimeError(f"cannot be another tensor's data: {_NO_ADDRESS}")
+
     def _signed(self, tensor: torch.Tensor) -> torch.Tensor:
         return _with_signs(tensor, self._layout) if tensor.is_complex() or self.is_neg() else tensor
 
@@ -187,19 +192,7 @@ def _with_signs(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _may_take_data(target: torch.Tensor, source: torch.Tensor) -> bool:
-    """torch asks this for `target.data = source`, and would give the target a null pointer."""
-    if type(source) is StandIn and type(target) is not StandIn:
-        raise RuntimeError(f"cannot be another tensor's data: {_NO_ADDRESS}")
-    keys = torch._C.DispatchKeySet(_SUBCLASSES_FIRST)
-    with torch._C._ExcludeDispatchKeyGuard(keys), torch._C.DisableTorchFunction():
-        return torch._has_compatible_shallow_copy_type(target, source)
-
-
-# The question never reaches `__torch_dispatch__`. Plain tensors do not have this key.
-_SUBCLASSES_FIRST = torch._C.DispatchKey.PythonTLSSnapshot
-_library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-_library.impl("_has_compatible_shallow_copy_type", _may_take_data, _SUBCLASSES_FIRST.name)  # type: ignore[no-untyped-call]
+watch_data_assignments()
 
 
 def parameter_for(weight: Weight, kind: type, lender: Lender, device: torch.device) -> torch.Tensor:

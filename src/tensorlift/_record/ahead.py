@@ -12,6 +12,8 @@ from collections.abc import Iterator
 import msgspec
 import torch
 
+from tensorlift._codec import Unpacking
+from tensorlift._format.packing import PackedEntry
 from tensorlift._frameworks import Device
 from tensorlift._frameworks import torch as adapter
 from tensorlift._load.plan import Into, Read, Step
@@ -28,7 +30,8 @@ _MOST_STEPS = 12
 _WAVE_BYTES, _WAVE_READS = 128 << 20, 128
 # A loader's threads ask a little out of order, so what was passed over is kept for so many steps.
 _STEPS_KEPT = 2
-_UNKNOWN_TARGET = Into(None, None)
+# Plain bytes always wait in a slab. Packed ones are cut otherwise if they unpack into their target.
+_ANY_TARGET, _PLAIN_TARGET = Into(None, None), Into(None, 0)
 
 
 class _Stage(msgspec.Struct, eq=False):
@@ -69,14 +72,18 @@ class ReadAhead:
             self._start_more()
         if not (stages := self._stages_of.pop(request, None)):
             return False
+        read = stages[0].step.reads[stages[0].places[request][0]]
+        if read.straight and not (target.is_contiguous() and target.dtype == request[0].dtype):
+            self._forecast.plain_targets = False
+            self.close()
+            return False
         for stage in stages:
             while not stage.slab:
                 self._drop_oldest()
                 self._start_more()
             self._feed.wait_for(stage.number)
-            for place in stage.places.pop(request):
-                read = stage.step.reads[place]
-                self._copy(stage, place, read, request[0].dtype, target)
+            copy = self._unpack if read.spans else self._copy
+            copy(stage, stage.places.pop(request), request[0].dtype, target)
             if not stage.places or self._started[0].number < stage.number - _STEPS_KEPT:
                 self._move_on(stage)
         if verifier := stage.wave.verifier:
@@ -89,29 +96,39 @@ class ReadAhead:
         for request in self._stages_of:
             if before and request[0].number < before.number:
                 self._forecast.forget(request)
+        self._expected = iter(())
         self._stages_of.clear()
         self._waiting.clear()
         self._started.clear()
 
     def _copy(
-        self, stage: _Stage, place: int, read: Read, dtype: torch.dtype, target: torch.Tensor
+        self, stage: _Stage, places: list[int], dtype: torch.dtype, target: torch.Tensor
     ) -> None:
         assert stage.slab
-        if stage.step.spans:
-            assert stage.table
-            span, source = stage.step.spans[place], stage.table.rows[2 * place].start
-            content = self._unpacker.values_of(
-                read, span, stage.slab.address + source, stage.slab.device
-            )
-            target[span.window].copy_(content.view(dtype).squeeze(-1))
-            return
-        piece = stage.step.pieces[place]
-        if piece.window:
-            target = target[piece.window]
         if (typed := stage.typed.get(dtype)) is None:
             typed = stage.typed[dtype] = stage.slab.content.view(dtype)
-        shape, strides, _ = whole_view(tuple(target.shape))
-        target.copy_(typed.as_strided(shape, strides, piece.start // dtype.itemsize))
+        for place in places:
+            piece = stage.step.pieces[place]
+            window = target[piece.window] if piece.window else target
+            shape, strides, _ = whole_view(tuple(window.shape))
+            window.copy_(typed.as_strided(shape, strides, piece.start // dtype.itemsize))
+
+    def _unpack(
+        self, stage: _Stage, places: list[int], dtype: torch.dtype, target: torch.Tensor
+    ) -> None:
+        assert stage.slab
+        assert stage.table
+        read, device, in_place = stage.step.reads[places[0]], stage.slab.device, []
+        for place in places:
+            span = stage.step.spans[place]
+            source = stage.slab.address + stage.table.rows[2 * place].start
+            if read.straight:
+                address, room = target.data_ptr() + span.position, target.nbytes - span.position
+                in_place.append(Unpacking(read.name, span.frames, source, address, room))
+            else:
+                content = self._unpacker.values_of(read, span, source, device)
+                target[span.window].copy_(content.view(dtype).squeeze(-1))
+        self._unpacker.unpack(read.shard, in_place, device)
 
     def _move_on(self, stage: _Stage) -> None:
         while self._started[0].number < stage.number - _STEPS_KEPT:
@@ -162,7 +179,9 @@ class ReadAhead:
         plan_read, nbytes = self._feed.planner.read, 0
         for request in self._expected:
             stored, region = request
-            read = plan_read(stored.shard, stored.name, self._gpu, region, into=_UNKNOWN_TARGET)
+            packed = isinstance(stored.shard.header.entries[stored.name], PackedEntry)
+            into = _PLAIN_TARGET if packed and self._forecast.plain_targets else _ANY_TARGET
+            read = plan_read(stored.shard, stored.name, self._gpu, region, into=into)
             requests[read] = request
             nbytes += read.nbytes
             if nbytes >= _WAVE_BYTES or len(requests) == _WAVE_READS:

@@ -22,6 +22,7 @@ class Forecast:
         self._order = order
         self._guess: dict[Region | None, None] = {None: None} if whole else {}
         self._regions: dict[object, dict[Region | None, None]] = {}  # In the order of their use.
+        self.plain_targets = True  # Until one is strided, or of another dtype than its source.
         self.served: set[Request] = set()
 
     def expects(self, request: Request) -> bool:

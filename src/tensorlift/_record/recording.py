@@ -12,6 +12,7 @@ import torch
 
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.torch import TorchDevice
+from tensorlift._frameworks.torch.data_assignment import watch_data_assignments
 from tensorlift._load.request import shape_on
 from tensorlift._plan.regions import Region
 from tensorlift._plan.views import whole_view
@@ -24,7 +25,6 @@ from tensorlift._record.tensor import (
     give_storage,
     real_tensor,
     stored_tensor,
-    watch_data_assignments,
 )
 from tensorlift._record.values import Stored
 from tensorlift._storage.local.one_version import check_one_version

@@ -61,6 +61,9 @@ class StoredTensor(torch.Tensor):
         _Base.data.__set__(self, tensor)
         self._lazy = None
 
+    def _becomes_data_of(self, target: torch.Tensor) -> None:
+        give_storage(self)
+
     def requires_grad_(self, mode: bool = True) -> torch.Tensor:
         give_storage(self)
         return super().requires_grad_(mode)
@@ -244,21 +247,3 @@ def _for_reading(tensor: StoredTensor) -> torch.Tensor:
             if temporary is not None:
                 return temporary
     return real_tensor(tensor)
-
-
-@functools.cache
-def watch_data_assignments() -> object:
-    """`parameter.data = source` takes the storage, and calls only one operation on the way.
-
-    Plain tensors lack the dispatch key at which this takes that operation, and never come here.
-    """
-
-    def check(tensor: torch.Tensor, source: torch.Tensor) -> Any:
-        if type(source) is StoredTensor:
-            give_storage(source)
-        with torch._C._DisableTorchDispatch():
-            return _aten._has_compatible_shallow_copy_type(tensor, source)
-
-    kernels: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-    kernels.impl("_has_compatible_shallow_copy_type", check, "PythonTLSSnapshot")
-    return kernels  # The kernel stays as long as this does.
