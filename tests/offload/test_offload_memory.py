@@ -39,6 +39,7 @@ def test_budget_holds_during_a_resize(fake_gpu, gpu_bytes):
         assert in_layers(offload)[:2] == (12, 0)
 
 
+@pytest.mark.native
 def test_usual_budget_leaves_a_quarter_of_what_is_free(fake_gpu, gpu_bytes):
     fake_gpu.capacity = gpu_bytes() + 12 * LAYER_BYTES
     with tensorlift.offload(Stack(), "cuda") as offload:
@@ -50,6 +51,7 @@ def test_usual_budget_leaves_a_quarter_of_what_is_free(fake_gpu, gpu_bytes):
         )
 
 
+@pytest.mark.native
 def test_streamed_weights_are_in_host_memory_once(cuda):
     model = Stack()
     storages = [weakref.ref(it.untyped_storage()) for it in model.parameters()]
@@ -59,6 +61,7 @@ def test_streamed_weights_are_in_host_memory_once(cuda):
 
 
 @pytest.mark.gpu
+@pytest.mark.native
 def test_torch_sees_streamed_weights_as_pinned():
     model = Stack()
     with tensorlift.offload(model, gpu_bytes=LAYER_BYTES):
@@ -86,6 +89,7 @@ def test_weights_that_cannot_be_pinned_take_the_pump(fake_gpu):
     tensorlift.release()  # Its ring is not pinned either.
 
 
+@pytest.mark.native
 def test_models_take_turns(gpu_bytes, cuda):
     models, x = [Stack(seed=seed) for seed in range(2)], inputs()
     expected = [resident(model)(x) for model in models]

@@ -182,6 +182,7 @@ def test_damaged_counts_are_an_error(packed_file, device, dtype, at, word):
     assert tensorlift.load(packed_file, device=device, select={"exact": 0})["exact"].numel()
 
 
+@pytest.mark.native
 def test_frames_of_random_bytes_are_an_error_and_touch_nothing_else(packed_file, place, model):
     stored = StoredFile(packed_file)
     for name in sorted(PACKED_NAMES):

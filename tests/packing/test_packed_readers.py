@@ -38,6 +38,7 @@ def small_scratch(monkeypatch):
     monkeypatch.setattr("tensorlift._load.plan.SLAB_BYTES", 8 * FRAME)
 
 
+@pytest.mark.native
 def test_load_reads_fewer_bytes_and_unpacks_where_the_tensors_are(
     packed_file, model, device, route, unpacked_on
 ):

@@ -13,6 +13,7 @@ OPERATIONS = int(os.environ.get("ENDURANCE_OPERATIONS", 200))
 
 
 @pytest.mark.timeout(300 + OPERATIONS)
+@pytest.mark.native
 def test_many_threads_with_cancellations_and_faults(tmp_path, cuda, request):
     fake = [] if torch.cuda.is_available() else [request.getfixturevalue("fake_driver").path]
     script = Path(__file__).with_name("endurance.py")

@@ -34,6 +34,8 @@ from tensorlift._pump import _native
 from tensorlift._pump.portable import checksums
 from tensorlift._pump.portable import job as portable_job
 
+pytestmark = pytest.mark.native  # They choose each kind of job themselves.
+
 kind, path = jobs.kind, jobs.path
 
 

@@ -92,10 +92,12 @@ def test_exit_in_the_middle_of_loads_is_clean(tmp_path, device, run_python):
         atexit.register(lambda: print(len(tensorlift.load(sys.argv[1]))))
         import tensorlift
         from tensorlift._pump import NativeJob
+        from tensorlift._pump.compiled import NATIVE_PROBLEM
+        from tensorlift._pump.portable.threads import ThreadedJob
 
-        waiting = threading.Semaphore(0)
-        wait = NativeJob.wait
-        NativeJob.wait = lambda *arguments: (waiting.release(), wait(*arguments))
+        waiting, job = threading.Semaphore(0), ThreadedJob if NATIVE_PROBLEM else NativeJob
+        wait = job.wait
+        job.wait = lambda *arguments: (waiting.release(), wait(*arguments))
         slowly = tensorlift.IO(threads=1, chunk_bytes=65536)
 
         def load():
