@@ -22,4 +22,4 @@ def small_slabs(monkeypatch):
     monkeypatch.setattr(plan, "_GPU_SLAB_BYTES", 64 << 10)
     monkeypatch.setattr(ahead, "_WAVE_BYTES", 256 << 10)
     monkeypatch.setattr(ahead, "_AHEAD_BYTES", 384 << 10)
-    return 384 << 10
+    return (384 + 64) << 10

@@ -16,6 +16,7 @@ from tensorlift._load import direct
 from tensorlift._load.reader import TensorReader
 from tensorlift._pump import settings
 from tensorlift._pump.compiled import NATIVE_PROBLEM
+from tensorlift._record import ahead
 from tensorlift._record.recording import Recording
 from tensorlift._storage.resolve import open_shard
 
@@ -108,6 +109,20 @@ def test_the_direct_route_serves_a_server_that_is_starting(saved, fake_gpu, monk
                     targets[name].zero_().copy_(recording.tensor(files[0], name))
             assert_same(targets, real)
             assert (recording.copier.direct_bytes > 0) == starting
+
+
+@pytest.mark.native
+def test_slabs_are_wider_than_a_window_where_readers_are_few(saved, fake_gpu, monkeypatch):
+    monkeypatch.setattr(ahead, "_AHEAD_BYTES", 192 << 20)
+    monkeypatch.setattr(settings, "usable_cpus", lambda: 2)
+    files = saved(real := {"w": torch.rand(20 << 10, 1024)})
+    target = fake_gpu.put(torch.zeros_like(real["w"]))
+    with Recording() as recording, Meter() as meter:
+        recording.copier.gpu_is_idle = True
+        recording.open(files)
+        target.copy_(recording.tensor(files[0], "w"))
+    assert_same({"w": target}, real)
+    assert meter.sizes == [56 << 20, 24 << 20]
 
 
 def test_a_gpu_that_only_torch_reaches_is_read_ahead_too(saved, load, ring_copies):

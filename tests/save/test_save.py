@@ -148,7 +148,7 @@ def test_ties_are_stored_once_as_save_model_stores_them(tmp_path):
 
 
 def test_state_dict_of_a_tied_language_model_keeps_its_embedding(tmp_path):
-    import transformers
+    transformers = pytest.importorskip("transformers")
 
     config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1)
     model = transformers.GPT2LMHeadModel(config)

@@ -136,8 +136,9 @@ class LoadPlan(NamedTuple):
 class Planner:
     """Makes reads, and then a plan of them. It chooses each device's route once."""
 
-    def __init__(self, io: IO) -> None:
+    def __init__(self, io: IO, gpu_slab_bytes: int | None = None) -> None:
         self.io = io
+        self._gpu_slab_bytes = gpu_slab_bytes or _GPU_SLAB_BYTES
         self._reached: dict[Device, bool] = {}
 
     def reaches(self, device: Device) -> bool:
@@ -296,7 +297,7 @@ class Planner:
         if any(group[0].spans for group in groups):
             return min(needed, SLAB_BYTES)
         on_gpu = any(map(self.reaches_gpu, devices))
-        return min(max(needed, aligned(1)), _GPU_SLAB_BYTES if on_gpu else _HOST_SLAB_BYTES)
+        return min(max(needed, aligned(1)), self._gpu_slab_bytes if on_gpu else _HOST_SLAB_BYTES)
 
 
 def _result_of(entry: Entry, region: Region | None, code: str | None) -> Entry:

@@ -25,7 +25,7 @@ from tensorlift._record.feed import Feed, Wave
 from tensorlift._record.forecast import Forecast, Request
 from tensorlift._record.values import Stored
 
-_AHEAD_BYTES = 192 << 20
+_AHEAD_BYTES = 192 << 20  # The last slab may end beyond it.
 _MOST_STEPS = 12
 _WAVE_BYTES, _WAVE_READS = 128 << 20, 128
 # A loader's threads ask a little out of order, so what was passed over is kept for so many steps.
@@ -156,10 +156,9 @@ class ReadAhead:
 
     def _start_more(self) -> None:
         while len(self._started) < _MOST_STEPS and (self._waiting or self._plan_wave()):
-            stage = self._waiting[0]
-            if self._slab_bytes + stage.wave.slab_bytes > _AHEAD_BYTES:
+            if self._slab_bytes >= _AHEAD_BYTES:
                 return
-            if self._waiting.popleft().places:
+            if (stage := self._waiting.popleft()).places:
                 self._start(stage)
 
     def _start(self, stage: _Stage) -> None:

@@ -28,6 +28,9 @@ from tensorlift.errors import SafetensorError
 _MISSES_TO_START_AGAIN = 4
 # A read that needs more scratch memory than this takes the place of what was read ahead.
 _SMALL_SCRATCH_BYTES = 8 << 20
+# With so few, the direct route carries much. A window takes 32 MiB of a step, so only a wider slab
+# leaves the readers work meanwhile. With more readers, wide slabs gain nothing.
+_FEW_READERS, _WIDE_SLAB_BYTES = 4, 56 << 20
 
 
 class Copier:
@@ -71,7 +74,9 @@ class Copier:
 
     def open_feed(self, gpu: Device) -> Feed:
         settings = self.prepare(gpu)
-        return Feed(self.planner, settings, self._direct)
+        few_readers = self._direct and settings.pump.threads <= _FEW_READERS
+        planner = Planner(settings.io, _WIDE_SLAB_BYTES) if few_readers else self.planner
+        return Feed(planner, settings, self._direct)
 
     def copy(self, stored: Stored, region: Region | None, target: torch.Tensor) -> None:
         """When this returns, the target has its values, or will have them in its stream's order."""
