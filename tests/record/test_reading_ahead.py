@@ -1,5 +1,6 @@
 """A server's loader: it takes tensors in order, and copies its rank's part of each."""
 
+import contextlib
 import os
 import random
 import threading
@@ -226,18 +227,41 @@ def test_a_flipped_bit_is_found_in_a_tensor_that_is_used_whole(saved, load, name
         load([file], real, cut)
 
 
-def test_an_error_that_the_library_swallows_still_fails_the_load(saved, load):
-    def forgiving(fill, pairs):
-        for pair in pairs:
-            try:
-                yield fill(pair)
-            except Exception:
-                continue
+def test_an_error_that_the_library_swallows_still_fails_the_load(saved, place):
+    (file,) = saved(real := model(1), checksums=True)
+    flip_bit(file, "embed")
+    (recording := Recording()).open([file])
+    with contextlib.suppress(Exception):
+        place(real)["embed"].copy_(recording.tensor(file, "embed"))
+    with pytest.raises(tensorlift.ChecksumError, match="embed"):
+        recording.finish()
 
-    (file,) = saved(real := model(), checksums=True)
-    flip_bit(file, "layers.3.q")
-    with pytest.raises(tensorlift.ChecksumError, match=r"layers\.3\.q"):
-        load([file], real, each=forgiving)
+
+def test_a_file_that_is_written_to_meanwhile_gives_an_error(saved, load):
+    def overwriting(pairs):
+        for number, pair in enumerate(pairs):
+            if number == 5:
+                flip_bit(file, "layers.9.up")
+                os.utime(file, ns=(0, 0))  # The clock of a file's times may be coarse.
+            yield pair
+
+    (file,) = saved(real := model())
+    with pytest.raises(tensorlift.TransferError, match="changed after it was opened"):
+        load([file], real, order=overwriting)
+
+
+@pytest.mark.native
+def test_a_copy_on_another_stream_does_not_use_the_slabs(saved, load, fake_gpu):
+    """They are used again in the order of their own stream."""
+
+    def one_on_a_side_stream(pairs):
+        for name, tensor in pairs:
+            if name == "layers.3.q":
+                fake_gpu.use_new_stream()
+            yield name, tensor
+            fake_gpu.stream = 0
+
+    assert load(saved(real := model()), real, order=one_on_a_side_stream)[0] == "layers.3.q"
 
 
 def test_a_file_that_shrinks_gives_an_error(saved, load):
