@@ -13,9 +13,13 @@ from typing import Any
 
 import torch
 
+from tensorlift._frameworks import open_device
 from tensorlift._integrations.handles import catchable, pumped_gpu
 from tensorlift._integrations.patches import Patches, setting
+from tensorlift._load.reader import TensorReader
 from tensorlift._record.recording import Recording
+from tensorlift._storage.local.one_version import check_one_version
+from tensorlift._storage.resolve import open_shard
 
 
 @contextmanager
@@ -36,9 +40,10 @@ def are_safetensors(files: Iterable[Any] | None) -> bool:
 
 def check_files(files: Iterable[Any]) -> None:
     """For a quantiser, which may give any tensor to an extension, and so gets the library's own."""
-    with Recording() as recording:
-        recording.open(map(str, files))
-        recording.check_all()
+    check_one_version(shards := [open_shard(str(file)) for file in files])
+    for shard in shards:
+        if shard.header.checksums:
+            TensorReader(shard).check_all(open_device("torch", None))
 
 
 def setting_later(

@@ -113,10 +113,6 @@ class Recording:
     def has(self, path: str) -> bool:
         return path in self._files
 
-    def check_all(self) -> None:
-        """Against their checksums, for files that the library is going to read itself."""
-        self.copier.check(self._order)
-
     def tensor(self, path: str, name: str, device: TorchDevice | None = None) -> StoredTensor:
         """It claims to be on the CPU, or on a device that the library will send it to anyway."""
         stored, device = self._files[path][name], device or self._host

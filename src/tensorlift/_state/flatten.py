@@ -158,7 +158,7 @@ class Flattened:
         self._places.append((dotted(path), value))
         if tensors.is_subclass(value):
             return subclass(value, path)
-        if self._rank and tensors.is_subclass(local := tensors.local(value)):
+        if self._rank and tensors.is_subclass(local := tensors.local_tensor(value)):
             # Nothing says how its inner tensors would join, so each rank keeps its own.
             own = subclass(local, (*path, f"rank{self._rank.number}"))
             return {"ranks": [[self._rank.number, own]], "world": self._rank.world}

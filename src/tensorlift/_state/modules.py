@@ -237,7 +237,7 @@ class _Backup:
         self._copies = {}
         for name, (members, key) in targets.slots_of(module).items():
             if (it := members[key]) is not None and not torch.nn.parameter.is_lazy(it):
-                data = tensors.local(it).detach()
+                data = tensors.local_tensor(it).detach()
                 copy = data.clone() if tensors.is_subclass(data) else data.to("cpu", copy=True)
                 self._copies[name] = members, key, it, copy
 
@@ -245,7 +245,7 @@ class _Backup:
         with torch.no_grad():
             for members, key, tensor, copy in self._copies.values():
                 members[key] = tensor
-                if (data := tensors.local(tensor)).shape == copy.shape:
+                if (data := tensors.local_tensor(tensor)).shape == copy.shape:
                     data.copy_(copy)
                 else:
                     data.data = copy.to(data.device)

@@ -11,6 +11,7 @@ from tensorlift._format.dtypes import CODES
 from tensorlift._format.entries import Entry
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.torch.dtensor import is_sharded, sharded_like
+from tensorlift._frameworks.torch.dtensor import local_tensor as local_tensor
 from tensorlift._frameworks.torch.saving import check_has_data, spec_of
 from tensorlift._state.stored import StoredSparse
 
@@ -19,16 +20,12 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DEEPEST_SETTING = 8
 
 
-def local(tensor: Any) -> Any:
-    return tensor._local_tensor if is_sharded(tensor) else tensor
-
-
 def local_device(tensor: Any) -> adapter.TorchDevice:
-    return adapter.device_of(local(tensor))
+    return adapter.device_of(local_tensor(tensor))
 
 
 def check_can_save(tensor: Any) -> None:
-    check_has_data(local(tensor))
+    check_has_data(local_tensor(tensor))
     spec_of(tensor.dtype, tuple(tensor.shape))
 
 
@@ -44,7 +41,7 @@ def dtype_name(tensor: torch.Tensor) -> str:
 
 def identity_of(tensor: Any) -> Hashable:
     """The same for a tensor and for what `detach` makes of it."""
-    tensor = local(tensor)
+    tensor = local_tensor(tensor)
     if is_subclass(tensor):
         return tuple(map(identity_of, parts_of(tensor).values()))
     try:
@@ -58,7 +55,7 @@ def can_take(tensor: Any, entry: Entry) -> bool:
     if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.layout != torch.strided:
         return False
     wanted = (adapter.torch_dtype(entry.dtype), adapter.torch_shape(entry))
-    return (tensor.dtype, tensor.shape) == wanted and not is_subclass(local(tensor))
+    return (tensor.dtype, tensor.shape) == wanted and not is_subclass(local_tensor(tensor))
 
 
 def is_plain_block(tensor: Any) -> bool:
@@ -142,7 +139,7 @@ def _described(value: Any, depth: int) -> str:
 def blank_subclass(model: Any) -> Any:
     """Like `model`, with inner tensors of its own."""
     if is_sharded(model):
-        return sharded_like(model, blank_subclass(local(model)))
+        return sharded_like(model, blank_subclass(local_tensor(model)))
     if not is_subclass(model):
         return torch.empty_like(model)
     parts = {name: blank_subclass(it) for name, it in parts_of(model).items()}

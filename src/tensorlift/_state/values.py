@@ -179,7 +179,7 @@ class Values:
             return self.new(saved.parts if type(saved) is StoredSubclass else saved.values, path)
         from tensorlift._state import tensors
 
-        if tensors.is_subclass(tensors.local(current)):
+        if tensors.is_subclass(tensors.local_tensor(current)):
             current = tensors.blank_subclass(current)
         self._subclass(saved, current, path, self._reading.shaped)
         return current
@@ -193,7 +193,7 @@ class Values:
         if isinstance(saved, OfOtherRanks):
             cause = "each rank saved its own part of it, so it needs the same number of ranks"
             return self.problem(path, cause)
-        target = tensors.local(target) if saved.of_a_shard else target
+        target = tensors.local_tensor(target) if saved.of_a_shard else target
         found = f"the checkpoint has a {printable(saved.description[:300])}"
         if not tensors.is_subclass(target):
             return self.problem(

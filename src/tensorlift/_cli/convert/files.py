@@ -1,6 +1,5 @@
 """Writing and removing a folder's files that a save knows nothing of, locally or in a bucket."""
 
-import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
@@ -9,10 +8,10 @@ from tensorlift._format.names import HIDDEN_PREFIX
 from tensorlift._os.files import create_file, replace, sync_file, sync_folder
 from tensorlift._os.paths import real_path
 from tensorlift._storage.local.folder import Folder
+from tensorlift._storage.local.sink import saving
 from tensorlift._storage.remote.client import attempt, obstore
 from tensorlift._storage.remote.trees import StoreTree
 from tensorlift._storage.tree import Source, Tree
-from tensorlift.errors import SafetensorError, _system_error
 
 _PART_BYTES = 16 << 20
 _UNPUBLISHED = ".copying"
@@ -82,14 +81,3 @@ def remove_unpublished(tree: Tree, folder: str) -> None:
 def leads_out(path: str, folder: str) -> bool:
     """Whether a link takes a local path out of the folder that it seems to be in."""
     return not PurePath(real_path(path)).is_relative_to(real_path(folder))
-
-
-@contextlib.contextmanager
-def saving(path: str) -> Iterator[None]:
-    """The system's errors then name this path. They would name a hidden one, or none."""
-    try:
-        yield
-    except OSError as error:
-        if isinstance(error, SafetensorError) or error.errno is None:
-            raise
-        raise _system_error(error.errno, "saving", path, error.strerror) from None

@@ -11,11 +11,11 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tensorlift._cli.convert.files import saving
 from tensorlift._os.files import rename
 from tensorlift._storage.local.folder import Folder
 from tensorlift._storage.local.lock import SaveLock
 from tensorlift._storage.local.mount import Mount, probe_mount
+from tensorlift._storage.local.sink import saving
 from tensorlift._storage.local.sweep import LOCK_SUFFIX, hidden_prefix, sweep, sweep_abandoned
 
 

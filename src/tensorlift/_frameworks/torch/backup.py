@@ -7,7 +7,7 @@ import torch
 
 from tensorlift._frameworks.device import UnsupportedError
 from tensorlift._frameworks.torch import bytes_of
-from tensorlift._frameworks.torch.dtensor import is_sharded
+from tensorlift._frameworks.torch.dtensor import local_tensor
 from tensorlift._frameworks.torch.saving import check_has_data
 
 _UNLIKELY_BYTE = 0xA5
@@ -23,7 +23,7 @@ class Backup:
             for module in modules
             for members in (module._parameters, module._buffers)
         ]
-        tensors = {id(it): _local(it) for _, held in self._slots for it in held.values()}
+        tensors = {id(it): local_tensor(it) for _, held in self._slots for it in held.values()}
         for blank in blanks:
             tensors.pop(id(blank), None)
         self._values = [
@@ -48,7 +48,7 @@ def mark_unwritten(blank: torch.Tensor) -> None:
 
 
 def is_unwritten(tensor: torch.Tensor) -> bool:
-    data = _local(tensor).detach()
+    data = local_tensor(tensor).detach()
     if data.is_meta or not data.numel():
         return False
     marks = data.isnan() if _has_nan(data) else bytes_of(data.contiguous()) == _UNLIKELY_BYTE
@@ -57,10 +57,6 @@ def is_unwritten(tensor: torch.Tensor) -> bool:
 
 def _has_nan(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and tensor.itemsize > 1
-
-
-def _local(value: Any) -> Any:
-    return value._local_tensor if is_sharded(value) else value
 
 
 def _has_data(tensor: torch.Tensor | None) -> bool:

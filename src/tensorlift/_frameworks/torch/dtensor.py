@@ -18,6 +18,11 @@ def is_sharded(value: Any) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def local_tensor(value: Any) -> Any:
+    """A DTensor's tensor on this rank. Anything else stays as it is."""
+    return value._local_tensor if is_sharded(value) else value
+
+
 def is_of_sharding(hook: Any) -> bool:
     """Whether it is one of FSDP2's hooks, which keep its books and change no value."""
     module = getattr(getattr(hook, "hook", hook), "__module__", None) or ""

@@ -10,7 +10,12 @@ from torch.nn.modules.batchnorm import _NormBase
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.borrowed import TargetTensor, layout_of
 from tensorlift._frameworks.device import UnsupportedError
-from tensorlift._frameworks.torch.dtensor import is_of_sharding, is_sharded, local_part
+from tensorlift._frameworks.torch.dtensor import (
+    is_of_sharding,
+    is_sharded,
+    local_part,
+    local_tensor,
+)
 from tensorlift._frameworks.torch.dtensor import sharded_like as sharded_like
 from tensorlift._frameworks.torch.saving import check_has_data, check_plain
 from tensorlift._plan.boxes import index_of, shape_of
@@ -245,7 +250,6 @@ def _members(module: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, to
 
 def _storage_of(value: Any) -> object:
     try:
-        value = value._local_tensor if is_sharded(value) else value
-        return value.untyped_storage().data_ptr() or None
+        return local_tensor(value).untyped_storage().data_ptr() or None
     except (AttributeError, RuntimeError, ValueError):
         return None

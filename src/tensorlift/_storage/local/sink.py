@@ -32,7 +32,7 @@ class LocalDestination(Destination):
         self.tree, self.key = LocalTree(), path
 
     def open(self, layouts: Sequence[Layout], durable: bool) -> "LocalSink":
-        with _errors(self.name):
+        with saving(self.name):
             return LocalSink(_choose_staging(self._describe(layouts, durable)))
 
     def _describe(self, layouts: Sequence[Layout], durable: bool) -> LocalSave:
@@ -104,7 +104,7 @@ class LocalSink(Sink):
     def commit(self) -> None:
         if self._unwritten:
             self._write_sequentially(self._unwritten)
-        with _errors(self._save.location):
+        with saving(self._save.location):
             for file in self.files:
                 self._staging.folder.settle(file.fileno())
                 file.close()
@@ -150,15 +150,15 @@ class SequentialFile:
 
     def __init__(self, path: str, mode: int | None, location: str, durable: bool) -> None:
         self._location, self._durable = location, durable
-        with _errors(location):
+        with saving(location):
             self._descriptor = create_file(path, mode)
 
     def feed(self, part: bytes | memoryview) -> None:
-        with _errors(self._location):
+        with saving(self._location):
             write_all(self._descriptor, memoryview(part))
 
     def finish(self) -> None:
-        with _errors(self._location):
+        with saving(self._location):
             if self._durable:
                 sync_file(self._descriptor)
             self._close()  # This is when a bucket's mount uploads it, or fails to.
@@ -174,7 +174,8 @@ class SequentialFile:
 
 
 @contextlib.contextmanager
-def _errors(location: str) -> Iterator[None]:
+def saving(location: str) -> Iterator[None]:
+    """The system's errors then name this location. They would name a hidden file, or none."""
     try:
         yield
     except OSError as error:
