@@ -203,8 +203,8 @@ def test_comparing_reads_only_the_tied_tensors_and_sees_their_last_byte(tmp_path
 @settings(max_examples=60)
 @given(data=st.data())
 def test_tiles_of_any_rearrangement_put_each_value_in_its_place(data):
-    from tensorlift._frameworks.torch.targets import view_for
-    from tensorlift._frameworks.torch.tracing import Tracer
+    from tensorlift._load.into.torch.targets import view_for
+    from tensorlift._load.into.torch.tracing import Tracer
     from tensorlift._plan.boxes import index_of
     from tensorlift._plan.regions import region_of
 

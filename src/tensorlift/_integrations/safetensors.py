@@ -78,7 +78,7 @@ def _is_packed(filename: object = None, *_: object, **__: object) -> bool:
 
 def _has_gpu_tensors(tensors: Any) -> bool:
     from tensorlift._frameworks import torch as adapter
-    from tensorlift._frameworks.torch.moving import has_data
+    from tensorlift._frameworks.torch.plain import has_data
 
     return (
         isinstance(tensors, dict)

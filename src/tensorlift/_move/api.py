@@ -24,7 +24,7 @@ def move(target: _Target, device: object, *, io: IO | None = None) -> _Target:
         device: Whatever `torch.device` takes.
         io: Tuning. The defaults are the fast settings.
     """
-    from tensorlift._frameworks.torch import moving
+    from tensorlift._move import moving
 
     io = checked_io(io)
     opened = device_for(f"<{type(target).__name__}>", "torch", device)
@@ -52,7 +52,7 @@ def bulk_moves(
     `ahead_bytes` bounds the copies that `to` has not come to. None copies each module whole.
     Tensors that are to be cast to `dtype` are left to torch.
     """
-    from tensorlift._frameworks.torch.module_to import BulkMoves
+    from tensorlift._move.module_to import BulkMoves
     from tensorlift._move.mover import Mover
 
     if getattr(_this_thread, "moving", False):  # Two would each copy the module.

@@ -39,7 +39,7 @@ def ring_copies() -> Iterator[None]:
 
     Each is complete when it returns.
     """
-    from tensorlift._frameworks.torch.copy_mode import RingCopies
+    from tensorlift._move.copy_mode import RingCopies
 
     with closing(_Carrier()) as carrier, RingCopies(carrier):
         yield

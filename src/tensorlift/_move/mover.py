@@ -10,7 +10,8 @@ from typing import Any
 from tensorlift._frameworks import Tensor
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.torch import addresses_of
-from tensorlift._frameworks.torch.moving import Copies, is_bytes
+from tensorlift._frameworks.torch.plain import is_bytes
+from tensorlift._move.moving import Copies
 from tensorlift._move.run import Move, MoveRun
 from tensorlift._plan.batches import Batcher
 from tensorlift._pump import IO

@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorlift._frameworks import torch as adapter
-from tensorlift._frameworks.torch.moving import is_plain
+from tensorlift._frameworks.torch.plain import is_plain
 from tensorlift._offload.home import (
     forbid_writes,
     keep_address,

@@ -10,7 +10,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorlift._frameworks import torch as adapter
-from tensorlift._frameworks.torch.moving import is_plain
+from tensorlift._frameworks.torch.plain import is_plain
 from tensorlift._offload.fixed import FixedTensors
 from tensorlift._offload.stand_in import Lender, Resident, StandIn, parameter_for
 from tensorlift._offload.weights import FUSED, Unit, Weight, empty_bytes

@@ -10,7 +10,7 @@ import torch
 
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.torch import addresses_of, bytes_of
-from tensorlift._frameworks.torch.moving import is_bytes, is_plain
+from tensorlift._frameworks.torch.plain import is_bytes, is_plain
 from tensorlift._offload.fingerprint import fingerprint, is_unchanged
 from tensorlift._offload.home import Home, plain_mode, repoint, tensor_over
 from tensorlift._plan.batches import gpu_aligned

@@ -14,8 +14,8 @@ import torch
 
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._frameworks import Device, Tensor
-from tensorlift._frameworks.torch import hooks, targets
 from tensorlift._load.into.blanks import Blanks
+from tensorlift._load.into.torch import hooks, targets
 from tensorlift._load.into.wrappers import Unwrapped
 from tensorlift._state import quantized, tensors
 from tensorlift._state.format import Path, dotted

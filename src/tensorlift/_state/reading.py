@@ -44,7 +44,7 @@ class Reading:
         if (landings := _landings_of(self.existing)) is None:
             return self._match_and_read(self.existing)
         if landings:
-            from tensorlift._frameworks.torch.targets import mark_changed
+            from tensorlift._load.into.torch.targets import mark_changed
 
             mark_changed([it[1] for it in landings])
         self._read(landings, overwrites=bool(landings))

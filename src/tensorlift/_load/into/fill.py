@@ -66,7 +66,7 @@ class Filling:
 
     def _tiles(self, pair: ConvertedPair) -> Iterator[Pair]:
         """The stored tensors that make up a converted one, each with its view of that."""
-        from tensorlift._frameworks.torch.targets import describe_target, view_for
+        from tensorlift._load.into.torch.targets import describe_target, view_for
 
         tensor, tiles = pair.tensor, pair.source.tiles
         if tensor.device.kind == "meta":
@@ -96,7 +96,7 @@ class Filling:
 
     def _compute(self, pairs: Sequence[ConvertedPair]) -> None:
         """One conversion's tensors are in host memory at a time."""
-        from tensorlift._frameworks.torch.targets import write
+        from tensorlift._load.into.torch.targets import write
 
         results = pairs[0].source.compute()
         self._target.mark_changed(pair.tensor.value for pair in pairs)

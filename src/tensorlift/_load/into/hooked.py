@@ -14,13 +14,13 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from tensorlift._frameworks import Tensor, UnsupportedError
-from tensorlift._frameworks.sources import FromHook, Source
-from tensorlift._frameworks.torch import backup, hooks
-from tensorlift._frameworks.torch.hooks import Outcome, Unread
 from tensorlift._load.into.blanks import allocate_blanks
 from tensorlift._load.into.damage import tell_of_damage
+from tensorlift._load.into.origins import FromHook, Origin
 from tensorlift._load.into.stored import StoredTensors
 from tensorlift._load.into.target import Target
+from tensorlift._load.into.torch import backup, hooks
+from tensorlift._load.into.torch.hooks import HookResult, Unread
 from tensorlift._load.into.unsaved import Place, unsaved
 from tensorlift._load.into.wrappers import prefix_of
 from tensorlift._text import printable, quoted
@@ -63,7 +63,7 @@ class Hooks:
         strip = self._target.names.strip
         return any(strip(name).startswith(strip(prefix)) for prefix, _ in self._late)
 
-    def before_the_load(self, sources: Mapping[str, Source], fits: bool) -> dict[str, Source]:
+    def before_the_load(self, sources: Mapping[str, Origin], fits: bool) -> dict[str, Origin]:
         """Returns what is left to fill. `fits` says that no mismatch is to be expected."""
         target = self._target
         loading = dict(target.module.named_modules()) if self.by_root else {}
@@ -166,7 +166,7 @@ class Hooks:
         names, stored = self._target.names, self._stored
         entries = {names.real.get(n) or prefix + n.removeprefix(start): v for n, v in bare.items()}
         copies = self.by_root or hooks.loads_itself(module)
-        outcome: Outcome
+        outcome: HookResult
         if self.by_root:
             outcome = hooks.let_load_everything(module, entries, stored, self._strict)
         elif copies:
@@ -237,7 +237,7 @@ def _prefixes(name: str) -> Iterator[str]:
         yield name[:end]
 
 
-def _as_source(name: str, value: Tensor) -> Source | None:
+def _as_source(name: str, value: Tensor) -> Origin | None:
     """None for what has no values, such as a default that was taken from the meta device."""
     if isinstance(value, Unread):
         return value.source

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tensorlift._format.dtypes import CODES, DTYPES
 from tensorlift._frameworks import Device, TargetTensor, UnsupportedError, open_device
-from tensorlift._frameworks.sources import Converted, Source
 from tensorlift._load.into.blanks import kept_elsewhere, plan_as_pretrained
 from tensorlift._load.into.naming import Naming
 from tensorlift._load.into.naming import Rename as Rename
+from tensorlift._load.into.origins import Converted, Origin
 from tensorlift._load.into.pairs import ConvertedPair, Pair
 from tensorlift._load.into.stored import StoredTensors
 from tensorlift._load.into.target import Target
@@ -154,7 +154,7 @@ class Matching:
         pairs = [self._pair(name, sources[name]) for name in self._target.state if name in sources]
         return [pair for pair in pairs if pair]
 
-    def _pair(self, name: str, source: Source) -> Pair | ConvertedPair | None:
+    def _pair(self, name: str, source: Origin) -> Pair | ConvertedPair | None:
         pair: Pair | ConvertedPair
         try:
             tensor = self._target.describe(name)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorlift._frameworks import UnsupportedError
-from tensorlift._frameworks.sources import Source
+from tensorlift._load.into.origins import Origin
 from tensorlift._load.into.stored import StoredTensors
 from tensorlift._load.into.target import Target
 from tensorlift._text import listed, printable, quoted
@@ -35,7 +35,7 @@ class Naming:
         self._offered: set[str] = set()  # Recorded ties, of which the hooks have had their pick.
         selected = stored.request.indices
         given = dict(zip(selected, selected, strict=True)) if rename is None else self._renamed()
-        self.sources: dict[str, Source] = dict(given)  # By the target's names.
+        self.sources: dict[str, Origin] = dict(given)  # By the target's names.
         # Where all names are there, only transformers has a rule that a shape could call for.
         is_plain = given.keys() == target.state.keys() and not target.pretrained
         if self._hooks or not (is_plain or self._fits(given, target.state)):
@@ -87,7 +87,7 @@ class Naming:
         self.unexpected = [it for it in given if claims[bare[it]] > 1 and it not in target.state]
         as_given = {bare[it]: it for it in given if claims[bare[it]] == 1 or it in target.state}
         stored = {it: given[name] for it, name in as_given.items()}
-        sources = self._as_transformers(stored) if target.pretrained else dict[str, Source](stored)
+        sources = self._as_transformers(stored) if target.pretrained else dict[str, Origin](stored)
         if self._hooks:
             sources = self._through_hooks(self._hooks, sources)
         real = target.names.real
@@ -99,7 +99,7 @@ class Naming:
             self.unexpected = list(dict.fromkeys([*self.unexpected, *reported]))
             self._leave_loaded({real[name] for name in self._hooks.loaded if name in real})
 
-    def _as_transformers(self, stored: Mapping[str, str]) -> dict[str, Source]:
+    def _as_transformers(self, stored: Mapping[str, str]) -> dict[str, Origin]:
         pretrained, state = self._target.pretrained, self._bare_state()
         assert pretrained
         if not (left_over := self._left_over(stored, state)):
@@ -107,7 +107,7 @@ class Naming:
         routes = pretrained.routes(stored, state)
         # In a file of the older layout, a name that the model has too may mean another tensor.
         is_older = any(routes[name].name in state for name in left_over)
-        sources: dict[str, Source] = {
+        sources: dict[str, Origin] = {
             name: stored[name]
             for name, route in routes.items()
             if name not in left_over and not (is_older and (route.name != name or route.converter))
@@ -130,7 +130,7 @@ class Naming:
         ignored = pretrained.ignored(unexpected=[name for name in sources if name not in state])
         return {name: source for name, source in sources.items() if name not in ignored}
 
-    def _through_hooks(self, hooks: "Hooks", sources: dict[str, Source]) -> dict[str, Source]:
+    def _through_hooks(self, hooks: "Hooks", sources: dict[str, Origin]) -> dict[str, Origin]:
         """They see the state dict that was saved, and so also the ties that the save left out."""
         state, bare = self._bare_state(), self._target.names.bare
         for name, kept in self.recorded_ties().items():
@@ -153,13 +153,13 @@ class Naming:
                 self.sources.pop(name, None)
                 self.loaded.add(name)
 
-    def _fits(self, sources: Mapping[str, Source], state: Mapping[str, Any]) -> bool:
+    def _fits(self, sources: Mapping[str, Origin], state: Mapping[str, Any]) -> bool:
         return not (self._left_over(sources, state) or self._lacking(sources, state))
 
     def _bare_state(self) -> dict[str, Any]:
         return {bare: self._target.state[name] for bare, name in self._target.names.real.items()}
 
-    def _left_over(self, sources: Mapping[str, Source], state: Mapping[str, Any]) -> set[str]:
+    def _left_over(self, sources: Mapping[str, Origin], state: Mapping[str, Any]) -> set[str]:
         """The names that the target does not have, or has in another shape."""
         if self._target.module is None:
             return sources.keys() - state.keys()
@@ -169,7 +169,7 @@ class Naming:
             if name not in state or not self._has_shape(source, state[name])
         }
 
-    def _lacking(self, sources: Mapping[str, Source], state: Mapping[str, Any]) -> list[str]:
+    def _lacking(self, sources: Mapping[str, Origin], state: Mapping[str, Any]) -> list[str]:
         """The names that get nothing, not even through a tie."""
         if not (unnamed := [name for name in state if name not in sources]):
             return []
@@ -178,7 +178,7 @@ class Naming:
         absent = (name for name in unnamed if id(state[name]) not in filled)
         return [name for name in absent if name.rpartition(".")[2] not in optional]
 
-    def _has_shape(self, source: Source, tensor: Any) -> bool:
+    def _has_shape(self, source: Origin, tensor: Any) -> bool:
         request = self._stored.request
         if not isinstance(source, str):
             return True

@@ -3,7 +3,7 @@
 import msgspec
 
 from tensorlift._frameworks import TargetTensor
-from tensorlift._frameworks.sources import Converted
+from tensorlift._load.into.origins import Converted
 from tensorlift._plan.regions import Region
 
 

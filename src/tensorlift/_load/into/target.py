@@ -12,7 +12,7 @@ from tensorlift._load.into.wrappers import Unwrapped
 from tensorlift._plan.spans import Spans
 
 if TYPE_CHECKING:
-    from tensorlift._frameworks.torch.pretrained import Pretrained
+    from tensorlift._load.into.torch.pretrained import Pretrained
 
 
 class Target:
@@ -79,7 +79,7 @@ class Target:
         """The outermost transformers models in it, by the bare prefix of their names."""
         if self.module is None or "transformers.modeling_utils" not in sys.modules:
             return {}
-        from tensorlift._frameworks.torch.pretrained import Pretrained, outermost_models
+        from tensorlift._load.into.torch.pretrained import Pretrained, outermost_models
 
         return {
             self.names.strip(path): Pretrained(it) for path, it in outermost_models(self.module)
@@ -214,6 +214,6 @@ class Target:
 
     @cached_property
     def torch(self) -> Any:
-        from tensorlift._frameworks.torch import targets
+        from tensorlift._load.into.torch import targets
 
         return targets

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from tensorlift._frameworks import TargetTensor, Tensor, is_instance
-from tensorlift._frameworks.sources import Converted, FromHook, Source
+from tensorlift._load.into.origins import Converted, FromHook, Origin
 from tensorlift._load.into.pairs import ConvertedPair, Pair
 from tensorlift._load.into.stored import StoredTensors
 from tensorlift._load.into.target import Target
@@ -18,7 +18,7 @@ _WINDOW_ITEMS = 4 << 20
 class Ties:
     def __init__(self, target: Target, stored: StoredTensors) -> None:
         self._target, self._stored = target, stored
-        self._agreeing: dict[tuple[Source, Source], bool] = {}
+        self._agreeing: dict[tuple[Origin, Origin], bool] = {}
         self._broken: list[str] = []
         self.conflicts: list[str] = []
 
@@ -87,7 +87,7 @@ class Ties:
                 return False
         return True
 
-    def _is_a_box(self, source: Source, rank: int, framework: str) -> bool:
+    def _is_a_box(self, source: Origin, rank: int, framework: str) -> bool:
         if isinstance(source, Converted):
             return False
         region = self._stored.region(source, framework)
@@ -117,6 +117,6 @@ def _is_transpose(one: TargetTensor, other: TargetTensor) -> bool:
 def _same_bits(one: Any, other: Any) -> bool:
     if not is_instance(one, "torch", "Tensor"):
         return bool(one.tobytes() == other.tobytes())
-    from tensorlift._frameworks.torch.targets import same_bits
+    from tensorlift._load.into.torch.targets import same_bits
 
     return same_bits(one, other)

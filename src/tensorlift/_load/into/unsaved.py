@@ -21,7 +21,7 @@ def computed(target: Target, left: dict[str, Tensor]) -> dict[str, Tensor]:
     """Host tensors, for those that the module can initialise. The module stays as it is."""
     if not left:
         return {}
-    from tensorlift._frameworks.torch.initial import values_by_reset
+    from tensorlift._load.into.torch.initial import values_by_reset
 
     # A parameter that `state_dict` leaves out was trained, and would get random values.
     buffers = set(map(id, target.module.buffers()))

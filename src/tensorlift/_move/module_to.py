@@ -11,7 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tensorlift._frameworks import torch as adapter
-from tensorlift._frameworks.torch.moving import Copies, is_plain, request_of
+from tensorlift._frameworks.torch.plain import is_plain
+from tensorlift._move.moving import Copies, request_of
 
 # Starts on those tensors that it can copy, told how many bytes may follow. Its result waits.
 Start: TypeAlias = Callable[

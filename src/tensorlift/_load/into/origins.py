@@ -23,10 +23,10 @@ class FromHook(Converted):
     """A tensor that a module's load hook has made, or has had in its hands."""
 
 
-Source: TypeAlias = str | Converted  # A string is a name in the file.
+Origin: TypeAlias = str | Converted  # A string is a name in the file.
 
 
-class Stored(Protocol):
+class Selection(Protocol):
     """The selected tensors of a checkpoint, for code that has to look at them."""
 
     def region(self, name: str) -> Region: ...

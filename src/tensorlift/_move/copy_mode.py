@@ -7,7 +7,8 @@ from torch.overrides import TorchFunctionMode
 
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.device import Device
-from tensorlift._frameworks.torch.moving import is_plain, request_of
+from tensorlift._frameworks.torch.plain import is_plain
+from tensorlift._move.moving import request_of
 from tensorlift._plan.boxes import windows
 from tensorlift._plan.regions import grid_of
 

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorlift._frameworks.device import UnsupportedError
-from tensorlift._frameworks.sources import Converted, Stored
-from tensorlift._frameworks.torch.initial import initial_values
-from tensorlift._frameworks.torch.tracing import Tracer
+from tensorlift._load.into.origins import Converted, Selection
+from tensorlift._load.into.torch.initial import initial_values
+from tensorlift._load.into.torch.tracing import Tracer
 
 _NO_SUCH_RULE = (AttributeError, ImportError, TypeError)
 
 
-class Route(NamedTuple):
+class NameInModel(NamedTuple):
     """Where a tensor of the checkpoint goes."""
 
     name: str  # In the model. For a conversion with several results, the first.
@@ -38,14 +38,14 @@ class Pretrained:
         self._model = model
         self._is_version_4 = sys.modules["transformers"].__version__.startswith("4.")
 
-    def routes(self, names: Collection[str], state: Mapping[str, Any]) -> dict[str, Route]:
+    def routes(self, names: Collection[str], state: Mapping[str, Any]) -> dict[str, NameInModel]:
         """In the order in which a converter takes its inputs."""
         with contextlib.suppress(*_NO_SUCH_RULE):
             return (self._routes_in_4 if self._is_version_4 else self._routes)(names, state)
-        return {name: Route(name) for name in names}
+        return {name: NameInModel(name) for name in names}
 
     def convert(
-        self, inputs: Mapping[str, Route], dtype: torch.dtype, stored: Stored
+        self, inputs: Mapping[str, NameInModel], dtype: torch.dtype, stored: Selection
     ) -> dict[str, Converted]:
         """The results of one conversion, whose inputs go by their names in the file.
 
@@ -130,7 +130,7 @@ class Pretrained:
         calls = ((module, partial(owner._init_weights, module)) for owner, module in modules)
         return initial_values(calls, wanted)
 
-    def _routes(self, names: Collection[str], state: Mapping[str, Any]) -> dict[str, Route]:
+    def _routes(self, names: Collection[str], state: Mapping[str, Any]) -> dict[str, NameInModel]:
         core, prefix = _module("core_model_loading"), self._model.base_model_prefix
         rules = _module("conversion_mapping").get_model_conversion_mapping(self._model)
         renamings = [rule for rule in rules if isinstance(rule, core.WeightRenaming)]
@@ -141,17 +141,19 @@ class Pretrained:
             new, pattern = core.rename_source_key(name, renamings, converters, prefix, state)
             if new not in state and name in state:
                 new, pattern = name, None
-            routes[name] = Route(new, by_pattern.get(pattern), pattern)
+            routes[name] = NameInModel(new, by_pattern.get(pattern), pattern)
         return routes
 
-    def _routes_in_4(self, names: Collection[str], state: Mapping[str, Any]) -> dict[str, Route]:
+    def _routes_in_4(
+        self, names: Collection[str], state: Mapping[str, Any]
+    ) -> dict[str, NameInModel]:
         model, prefix = self._model, f"{self._model.base_model_prefix}."
         known = {*state, *dict(model.named_buffers())}
         renamed = model._get_key_renaming_mapping(list(names), model._checkpoint_conversion_mapping)
         routes = {}
         for name, new in renamed.items():
             choices = (new, new.removeprefix(prefix), prefix + new, name)
-            routes[name] = Route(next(filter(known.__contains__, choices), new))
+            routes[name] = NameInModel(next(filter(known.__contains__, choices), new))
         return routes
 
 

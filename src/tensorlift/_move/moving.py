@@ -1,42 +1,16 @@
 """What a move of torch tensors asks for, and moving a mapping of them."""
 
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeGuard
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from tensorlift._frameworks import torch as adapter
-from tensorlift._frameworks.borrowed import layout_of
-from tensorlift._frameworks.device import UnsupportedError
-from tensorlift._frameworks.torch.saving import check_has_data
+from tensorlift._frameworks.torch.plain import is_bytes
 
 Copies: TypeAlias = dict[int, Any]  # By the id of their originals.
 # Copies those tensors that it can.
 CopyMany: TypeAlias = Callable[[Sequence[torch.Tensor], adapter.TorchDevice], Copies]
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-
-
-def has_data(value: Any) -> bool:
-    if not isinstance(value, torch.Tensor) or value.is_quantized:
-        return False
-    try:
-        check_has_data(value)
-    except UnsupportedError:
-        return False
-    return True
-
-
-def is_plain(value: Any) -> TypeGuard[torch.Tensor]:
-    """Whether its memory holds its values. Subclasses may do more in their `to`."""
-    return type(value) in _PLAIN and has_data(value) and not (value.is_conj() or value.is_neg())
-
-
-def is_bytes(tensor: torch.Tensor) -> bool:
-    """Whether a copy of one range of memory moves it."""
-    if not is_plain(tensor) or tensor.grad_fn is not None:
-        return False
-    return tensor.is_contiguous() or layout_of(tensor.shape, tensor.stride(), 1)[1]
 
 
 def modules_of(target: Any) -> list[torch.nn.Module]:
@@ -52,25 +26,25 @@ def modules_of(target: Any) -> list[torch.nn.Module]:
     return [part for part in components.values() if isinstance(part, torch.nn.Module)]
 
 
-class Request(NamedTuple):
+class MoveRequest(NamedTuple):
     device: torch.device
     dtype: torch.dtype | None = None
     non_blocking: bool = False
 
 
-def request_of(verb: str, args: Any, kwargs: dict[str, Any]) -> Request | None:
+def request_of(verb: str, args: Any, kwargs: dict[str, Any]) -> MoveRequest | None:
     """What a tensor's `to`, `cuda` or `cpu` asks for, or None where that is no plain move."""
     if verb == "to" and len(args) <= 3 and kwargs.keys() <= {"device", "dtype", "non_blocking"}:
         try:
             device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
         except (RuntimeError, TypeError):
             return None
-        return None if device is None else Request(device, dtype, non_blocking)
+        return None if device is None else MoveRequest(device, dtype, non_blocking)
     if kwargs or len(args) > (verb == "cuda"):
         return None
     named = args[0] if args and args[0] is not None else verb
     device = torch.device("cuda", named) if isinstance(named, int) else torch.device(named)
-    return Request(device) if device.type == verb else None
+    return MoveRequest(device) if device.type == verb else None
 
 
 def move_mapping(tensors: MutableMapping[Any, Any], device: Any, copy_many: CopyMany) -> None:

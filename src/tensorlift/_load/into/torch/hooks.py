@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from tensorlift._frameworks.device import UnsupportedError
-from tensorlift._frameworks.sources import Converted, Stored
 from tensorlift._frameworks.torch.dtensor import is_sharded, local_part, sharded_like
+from tensorlift._load.into.origins import Converted, Selection
 from tensorlift._plan.boxes import index_of
 from tensorlift.errors import SafetensorError
 
@@ -29,12 +29,12 @@ class Unread(NamedTuple):
 
     source: str | Converted
 
-    def read(self, stored: Stored) -> Any:
+    def read(self, stored: Selection) -> Any:
         it = self.source
         return stored.read(it) if isinstance(it, str) else it.compute()[it.key]
 
 
-class Outcome(NamedTuple):
+class HookResult(NamedTuple):
     entries: dict[str, Any]  # As the hooks left them.
     missing: list[str]
     unexpected: list[str]
@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
 class _LazyState(UserDict[str, Any]):
     """A state dict that reads a tensor only when a hook asks for its value."""
 
-    def __init__(self, entries: Mapping[str, Any], stored: Stored | None = None) -> None:
+    def __init__(self, entries: Mapping[str, Any], stored: Selection | None = None) -> None:
         self.data, self._stored = dict(entries), stored
 
     def __getitem__(self, name: str) -> Any:
@@ -103,11 +103,11 @@ def loads_everything(root: Module) -> bool:
 
 
 def run_pre_hooks(
-    module: Module, prefix: str, entries: Mapping[str, Any], stored: Stored
-) -> Outcome:
+    module: Module, prefix: str, entries: Mapping[str, Any], stored: Selection
+) -> HookResult:
     """Copies nothing. Like the next three, it raises UnsupportedError where a hook objects."""
     state = _LazyState(entries, stored)
-    outcome = Outcome(state.data, [], [])
+    outcome = HookResult(state.data, [], [])
     with _objections() as errors:
         for hook in pre_hooks(module):
             hook(state, prefix, {}, True, outcome.missing, outcome.unexpected, errors)
@@ -115,11 +115,11 @@ def run_pre_hooks(
 
 
 def let_load_itself(
-    module: Module, prefix: str, entries: Mapping[str, Any], stored: Stored
-) -> Outcome:
+    module: Module, prefix: str, entries: Mapping[str, Any], stored: Selection
+) -> HookResult:
     """Runs its pre hooks too, and fills its own tensors, but not those of its children."""
     state: Any = _LazyState(entries, stored)
-    outcome = Outcome(state.data, [], [])
+    outcome = HookResult(state.data, [], [])
     with _objections() as errors, _cutting_for_ranks([module]):
         module._load_from_state_dict(
             state, prefix, {}, True, outcome.missing, outcome.unexpected, errors
@@ -128,8 +128,8 @@ def let_load_itself(
 
 
 def let_load_everything(
-    root: Module, entries: Mapping[str, Any], stored: Stored, strict: bool
-) -> Outcome:
+    root: Module, entries: Mapping[str, Any], stored: Selection, strict: bool
+) -> HookResult:
     state = OrderedDict(_LazyState(entries, stored).items())
     arguments = inspect.signature(root.load_state_dict).parameters.values()
     takes_strict = any(it.name == "strict" or it.kind is it.VAR_KEYWORD for it in arguments)
@@ -137,7 +137,7 @@ def let_load_everything(
     with _objections(), _cutting_for_ranks(list(root.modules())):
         keys = root.load_state_dict(state, **options)
     missing, unexpected = (getattr(keys, it, ()) for it in _IncompatibleKeys._fields)
-    return Outcome({}, list(missing), list(unexpected))
+    return HookResult({}, list(missing), list(unexpected))
 
 
 def run_post_hooks(module: Module, missing: list[str], unexpected: list[str]) -> None:
