@@ -162,7 +162,7 @@ def test_load_model_is_checked_although_it_maps_the_file(tmp_path):
 def test_cast_of_a_large_packed_tensor_is_checked_in_one_pass(tmp_path, monkeypatch):
     """Its spans end inside frames, which are therefore read for two of them."""
     monkeypatch.setattr(Verifier, "_read", None)
-    monkeypatch.setattr("tensorlift._plan.unpacking.SPAN_BYTES", 700_000)
+    monkeypatch.setattr("tensorlift._encodings.spans.SPAN_BYTES", 700_000)
     tensors = {"w": weights(1100, 1021)}
     tensorlift.save(tensors, tmp_path, checksums=True, pack=True)
     with tensorlift.open(tmp_path) as checkpoint:

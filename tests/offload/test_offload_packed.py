@@ -12,7 +12,7 @@ from support.offloading import EVERYTHING, LAYER_BYTES, Stack, inputs, resident,
 
 import tensorlift
 import tensorlift.torch
-from tensorlift._codec import Codec
+from tensorlift._encodings import PACKED
 from tensorlift._offload.weights import Weight
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -162,7 +162,7 @@ def test_remove_that_cannot_unpack_leaves_the_model_parked(cuda, monkeypatch, er
     expected = resident(model)
     offload = tensorlift.offload(model, cuda, gpu_bytes=3 * LAYER_BYTES, pack=True)
     with monkeypatch.context() as patch:
-        patch.setattr(Codec, "unpack", Mock(side_effect=error))
+        patch.setattr(PACKED.codec, "decode", Mock(side_effect=error))
         with pytest.raises(error):
             offload.remove()
     assert_same(model.state_dict(), Stack().state_dict())

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support.files import random_tensor, raw
 from support.packed import FRAME, weights
 
-from tensorlift import _numpy_codec
+from tensorlift._encodings.packed import numpy_codec
 from tensorlift._pump import _native, address_of
 
 THREADS = (3, ())
@@ -42,12 +42,12 @@ def unpack(codec, tensor, sizes, frames, first, last):
 @settings(max_examples=50)
 @given(tensor=tensors, data=st.data())
 def test_frames_are_the_native_ones_and_any_part_unpacks(tensor, data):
-    packed = pack(_numpy_codec, tensor)
+    packed = pack(numpy_codec, tensor)
     assert packed == pack(_native, tensor)
-    assert unpack(_numpy_codec, tensor, *packed, 0, len(tensor)) == raw(tensor)
+    assert unpack(numpy_codec, tensor, *packed, 0, len(tensor)) == raw(tensor)
     first = data.draw(st.integers(0, len(tensor) - 1))
     last = data.draw(st.integers(first + 1, len(tensor)))
-    assert unpack(_numpy_codec, tensor, *packed, first, last) == raw(tensor[first:last])
+    assert unpack(numpy_codec, tensor, *packed, first, last) == raw(tensor[first:last])
 
 
 def test_damage_gets_the_native_verdict():
@@ -57,12 +57,12 @@ def test_damage_gets_the_native_verdict():
         damaged = frames.copy()
         damaged[at] ^= 1 << at % 8
         for part in ((0, 3500), (1100, 1200), (3400, 3500)):
-            found = unpack(_numpy_codec, tensor, sizes, damaged, *part)
+            found = unpack(numpy_codec, tensor, sizes, damaged, *part)
             assert found == unpack(_native, tensor, sizes, damaged, *part), (at, part)
             verdicts.add(found is None)
     assert verdicts == {True, False}
 
 
 def test_values_that_changed_after_measuring_are_noticed():
-    sizes, _ = pack(_numpy_codec, torch.ones(5000))
-    assert pack(_numpy_codec, random_tensor((5000,)), sizes) is None
+    sizes, _ = pack(numpy_codec, torch.ones(5000))
+    assert pack(numpy_codec, random_tensor((5000,)), sizes) is None

@@ -14,7 +14,8 @@ from support.packed import FRAME, PACKED_NAMES, StoredFile, weights
 
 import tensorlift
 import tensorlift.torch
-from tensorlift import IO, Part, _codec
+from tensorlift import IO, Part
+from tensorlift._encodings import PACKED
 from tensorlift._pump import _native
 
 
@@ -32,9 +33,9 @@ def unpacked_on(monkeypatch):
 @pytest.fixture
 def small_scratch(monkeypatch):
     """So that small tensors take many spans and steps."""
-    for module in ("_plan.unpacking", "_load.unpack"):
+    for module in ("_encodings.spans", "_load.decode"):
         monkeypatch.setattr(f"tensorlift.{module}.SPAN_BYTES", 200_000)
-    monkeypatch.setattr("tensorlift._plan.unpacking._STRAIGHT_SPAN_BYTES", 4 * FRAME)
+    monkeypatch.setattr("tensorlift._encodings.spans._STRAIGHT_SPAN_BYTES", 4 * FRAME)
     monkeypatch.setattr("tensorlift._load.plan.SLAB_BYTES", 8 * FRAME)
 
 
@@ -194,7 +195,7 @@ def test_a_gpu_without_the_kernel_gets_values_from_the_host(
         with pytest.warns(RuntimeWarning, match="cannot unpack on this GPU"):
             assert_same(tensorlift.load(packed_file, device="cuda:1"), model)
     finally:
-        _codec.kernel_runs_on.cache_clear()
+        PACKED.codec.runs_on.cache_clear()
     assert unpacked_on == {"host"}
 
 

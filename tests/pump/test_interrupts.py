@@ -12,7 +12,7 @@ from support import jobs
 from support.files import open_descriptors
 from support.jobs import each_of, on_disk, reading
 
-from tensorlift import _numpy_codec
+from tensorlift._encodings.packed import numpy_codec
 from tensorlift._frameworks.torch import ring
 from tensorlift._pump import address_of
 from tensorlift._pump.portable import job as portable_job
@@ -133,9 +133,9 @@ def test_a_second_ctrl_c_does_not_cut_the_wait_for_a_copy_short(kind, path, monk
 
 
 def test_ctrl_c_does_not_cut_the_wait_for_the_codecs_threads_short(monkeypatch):
-    with copy_held_through_two_ctrl_cs(monkeypatch, _numpy_codec, "_measure"):
-        values = bytes(2 * 4 * _numpy_codec._FRAME_VALUES)
-        _numpy_codec.measure_frames(address_of(values), len(values) // 2, 2, 2, ())
+    with copy_held_through_two_ctrl_cs(monkeypatch, numpy_codec, "_measure"):
+        values = bytes(2 * 4 * numpy_codec._FRAME_VALUES)
+        numpy_codec.measure_frames(address_of(values), len(values) // 2, 2, 2, ())
 
 
 @each_of(["portable"])

@@ -95,7 +95,7 @@ def _prepare(set_up: _SetUp, task: Task) -> None:
     model = task.state["model"] = task.state["load"]()
     inputs = task.state["inputs"] = _inputs(model, task.device)
     gpu: Any = open_device("torch", task.device)
-    managers = (Manager({"": model}, gpu, None, it) for it in (False, True))
+    managers = (Manager({"": model}, gpu, None, it) for it in (None, PACKED))
     task.state["least_bytes"] = [manager.least_bytes for manager in managers]
     details = task.state["details"] = {}
 

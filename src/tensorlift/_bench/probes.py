@@ -4,8 +4,8 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 
-from tensorlift._load.plan import ReadSettings
 from tensorlift._load.run import open_job
+from tensorlift._load.settings import ReadSettings
 from tensorlift._os import memory
 from tensorlift._pump import Access, CopyTable, address_of
 from tensorlift._storage.tree import Shard

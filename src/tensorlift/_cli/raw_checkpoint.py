@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorlift._cli.output import Flags, advising, with_flags
+from tensorlift._encodings import EncodedEntry
+from tensorlift._encodings.packed.record import FRAME_START_BYTES, PACKING_KEY, looks_packed
 from tensorlift._format.checksums import LIKELY_CAUSES
 from tensorlift._format.dtypes import DTYPES, item_bytes
 from tensorlift._format.entries import Entry
 from tensorlift._format.header import Header
-from tensorlift._format.packing import FRAME_START_BYTES, PACKING_KEY, PackedEntry, looks_packed
 from tensorlift._frameworks import open_device
 from tensorlift._load.checkpoint import Checkpoint
 from tensorlift._load.plan import Planner, Read
@@ -107,7 +108,7 @@ class RawCheckpoint:
         return found
 
     def is_packed(self, name: str) -> bool:
-        return isinstance(self._shards.holding[name].header.entries[name], PackedEntry)
+        return isinstance(self._shards.holding[name].header.entries[name], EncodedEntry)
 
     def lost_packing(self) -> list[str]:
         """A sentence for each file that holds frames, but no record of them."""
@@ -121,16 +122,16 @@ class RawCheckpoint:
         ]
 
     def sum_as_stored(self, names: Sequence[str]) -> dict[str, int]:
-        """A packed tensor's checksum covers its frames, which `read` does not show."""
+        """An encoded tensor's checksum covers its frames, which `read` does not show."""
         sums = dict.fromkeys(names, 0)
-        with closing(self.read(names, unpack=False)) as read:
+        with closing(self.read(names, decode=False)) as read:
             for name, pieces in zip(names, read, strict=True):
                 for piece in pieces:
                     sums[name] = extend_checksum(sums[name], crc32c(piece.data), len(piece))
         return sums
 
     def read(
-        self, names: Sequence[str], unpack: bool = True
+        self, names: Sequence[str], decode: bool = True
     ) -> Generator[Iterator[Bytes], None, None]:
         """For each name, its bytes in pieces. Use those up before going on to the next.
 
@@ -139,17 +140,17 @@ class RawCheckpoint:
         planner = Planner(IO())
         for first in range(0, len(names), _TENSORS_PLANNED):
             window = names[first : first + _TENSORS_PLANNED]
-            reads = [list(self._reads(name, planner, unpack)) for name in window]
+            reads = [list(self._reads(name, planner, decode)) for name in window]
             pieces = list(itertools.chain(*reads))
             plan = planner.plan(pieces, verify=False, read_ahead=_READ_AHEAD_BYTES)
             with closing(LoadRun(plan)) as run:
                 for of_one in reads:
                     yield (taken[1].view(np.uint8) for _ in of_one if (taken := run.take()))
 
-    def _reads(self, name: str, planner: Planner, unpack: bool) -> Iterable[Read]:
+    def _reads(self, name: str, planner: Planner, decode: bool) -> Iterable[Read]:
         shard, host = self._shards.holding[name], open_device("numpy", None)
-        entry, straight = shard.header.entries[name], planner.route(host) == "host"
-        if unpack and isinstance(entry, PackedEntry):
+        entry, straight = shard.header.entries[name], planner.route(host).lands
+        if decode and isinstance(entry, EncodedEntry):
             flat = msgspec.structs.replace(entry, shape=(math.prod(entry.shape),))
             for at in range(0, flat.shape[0], _PIECE_VALUES):
                 region = region_of(

@@ -3,14 +3,15 @@
 import errno
 import functools
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
 from tensorlift._compat import arguments
 from tensorlift._compat.handle import Handle
+from tensorlift._encodings import RECORD_KEYS
 from tensorlift._format.header import LENGTH_BYTES, MAX_HEADER_BYTES
-from tensorlift._format.packing import PACKING_KEY
 from tensorlift._frameworks import Outgoing, Tensor, UnsupportedError
 from tensorlift._save.api import save_plainly
 from tensorlift._storage.resolve import local_path, open_shard
@@ -18,7 +19,7 @@ from tensorlift._storage.tree import Shard
 from tensorlift._text import printable, quoted, without_secrets
 from tensorlift.errors import TransferError, _both
 
-_QUOTED_PACKING_KEY = f'"{PACKING_KEY}"'.encode()
+_RECORD_KEY = re.compile("|".join(re.escape(f'"{key}"') for key in RECORD_KEYS).encode())
 
 
 def open_file(filename: str | os.PathLike[str]) -> Shard:
@@ -30,23 +31,23 @@ def open_file(filename: str | os.PathLike[str]) -> Shard:
         raise _worded(errno.ENOENT, path, f"No such file or directory: {path}", False) from None
 
 
-def is_packed_file(filename: Any) -> bool:
+def is_encoded_file(filename: Any) -> bool:
     """A quick look that parses nothing. What cannot be opened is left for the caller to refuse."""
     with suppress(OSError, TypeError, ValueError):
         if os.path.isfile(path := os.fspath(filename)):
             with open(path, "rb") as file:
                 length = int.from_bytes(file.read(LENGTH_BYTES), "little")
-                return length <= MAX_HEADER_BYTES and _QUOTED_PACKING_KEY in file.read(length)
+                return length <= MAX_HEADER_BYTES and bool(_RECORD_KEY.search(file.read(length)))
     return False
 
 
-def is_packed_content(data: object) -> bool:
+def is_encoded_content(data: object) -> bool:
     """The same for a file's bytes."""
     if not isinstance(data, bytes):
         return False
     length = int.from_bytes(data[:LENGTH_BYTES], "little")
     end = LENGTH_BYTES + length
-    return length <= MAX_HEADER_BYTES and data.find(_QUOTED_PACKING_KEY, LENGTH_BYTES, end) >= 0
+    return length <= MAX_HEADER_BYTES and bool(_RECORD_KEY.search(data, LENGTH_BYTES, end))
 
 
 def open_content(data: bytes) -> Shard:

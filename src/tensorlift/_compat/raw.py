@@ -91,7 +91,7 @@ def deserialize(bytes: bytes) -> list[tuple[str, dict[str, Any]]]:
     reader = TensorReader(shard)
 
     def data_of(name: str, entry: Entry) -> bytearray:
-        if reader.is_packed(name):
+        if reader.is_encoded(name):
             return bytearray(reader.read(name, open_device("numpy", None)).reshape(-1).view("u1"))
         expected = reader.checksum_of(name)
         data = source.read(header.data_start + entry.data_offsets[0], entry.nbytes)

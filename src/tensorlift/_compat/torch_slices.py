@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tensorlift._compat.handle import Handle
-from tensorlift._format.packing import FRAME_VALUES
+from tensorlift._encodings import EncodedEntry
 from tensorlift._frameworks.torch import INTEGERS, device_of
 from tensorlift._plan.regions import Region
 
@@ -17,7 +17,7 @@ _MOST_ROWS_SHARE = 0.25
 
 
 def slice_of(handle: Handle, name: str, index: Any) -> Any:
-    if handle.lazy and not handle.reader.is_packed(name):
+    if handle.lazy and not handle.reader.is_encoded(name):
         return _indexed(handle.tensor(name), index)
     reader, device = handle.reader, handle.device
     shape = reader.shape_of(name, device)
@@ -31,10 +31,9 @@ def slice_of(handle: Handle, name: str, index: Any) -> Any:
     first, *rest = (index or (...,)) if isinstance(index, tuple) else (index,)
     if (rows := _rows(first, shape)) is not None:
         needed, places = torch.unique(rows, return_inverse=True)
-        # A packed row costs a whole frame.
-        units = (
-            min(shape[0], math.prod(shape) // FRAME_VALUES) if reader.is_packed(name) else shape[0]
-        )
+        entry, units = reader.header.entries[name], shape[0]
+        if isinstance(entry, EncodedEntry):  # A row then costs a whole frame.
+            units = min(units, math.prod(shape) // entry.frame_values)
         if len(needed) <= _MOST_ROWS_SHARE * units:
             source = reader.read_rows(name, device, needed.tolist())
             return _owning(_indexed(source, (places, *rest)))

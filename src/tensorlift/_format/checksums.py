@@ -74,7 +74,7 @@ class Checksums:
     def __init__(
         self, file: str, entries: Mapping[str, Entry], metadata: Mapping[str, str]
     ) -> None:
-        """The entries and the metadata are as stored, also where the file is packed."""
+        """The entries and the metadata are as stored, also where the file is encoded."""
         self._file, self._entries, self._metadata = file, entries, metadata
 
     def check_header(self) -> None:

@@ -37,7 +37,7 @@ class Entry(msgspec.Struct, frozen=True, gc=False, forbid_unknown_fields=True):
 
     @property
     def stored_nbytes(self) -> int:
-        """Differs from `nbytes` for a `PackedEntry`."""
+        """Differs from `nbytes` for an `EncodedEntry`."""
         return self.data_offsets[1] - self.data_offsets[0]
 
 

@@ -5,13 +5,12 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import NoReturn
+from typing import NoReturn, TypeAlias
 
 from tensorlift._format.checksums import CHECKSUM_KEYS, Checksums
 from tensorlift._format.dtypes import DTYPES
-from tensorlift._format.entries import U64_END, Entry, InvalidJSONError, decode_entries
+from tensorlift._format.entries import U64_END, Entry, InvalidJSONError, Metadata, decode_entries
 from tensorlift._format.lookalikes import SNIFF_BYTES, recognise
-from tensorlift._format.packing import PACKING_KEY, InvalidRecordError, read_record
 from tensorlift._text import printable, quoted
 from tensorlift.errors import FormatError
 
@@ -22,11 +21,18 @@ MAX_HEADER_BYTES = 100_000_000
 _CUT_SHORT = "The file looks cut short; download or copy it again."
 _DAMAGED = "The header is damaged, or the program that wrote it has a fault."
 
+_RecordReader: TypeAlias = Callable[
+    [Metadata, Mapping[str, Entry]], tuple[Metadata | None, dict[str, Entry]]
+]
+
+
+class InvalidRecordError(Exception):
+    """A record of ours does not describe the file. It takes the kind of fault and its cause."""
+
 
 class Header:
     """Holding one proves that its tensors tile the file's data exactly.
 
-    It describes a packed file as the plain one, except that each packed tensor is a `PackedEntry`.
     Errors open with safetensors' words, because programs match on them.
     """
 
@@ -44,11 +50,14 @@ class Header:
         self.checksums: Checksums | None = None
         if metadata and not CHECKSUM_KEYS.isdisjoint(metadata):
             self.checksums = Checksums(name, self._entries, metadata)
-        if metadata and PACKING_KEY in metadata:
+
+    def apply_record(self, key: str, read_record: _RecordReader) -> None:
+        """Lets the record under a key, if there is one, say what the stored tensors really are."""
+        if self._metadata and key in self._metadata:
             try:
-                self._metadata, entries = read_record(metadata, self._entries)
+                self._metadata, entries = read_record(self._metadata, self._entries)
             except InvalidRecordError as error:
-                self._refuse("invalid packing", str(error))
+                self._refuse(*error.args)
             self._entries = MappingProxyType(entries)
 
     @property

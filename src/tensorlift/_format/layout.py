@@ -17,7 +17,6 @@ from tensorlift._format.checksums import (
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.entries import METADATA_KEY, Entry
 from tensorlift._format.header import LENGTH_BYTES, MAX_HEADER_BYTES
-from tensorlift._format.packing import PACKING_KEY, Packed, encode_record
 from tensorlift.errors import FormatError
 
 _WRITE_ORDER = {code: place for place, code in enumerate(DTYPES)}
@@ -67,15 +66,11 @@ class Layout:
                 f"the limit is {MAX_HEADER_BYTES:,}. Use less metadata, or more shards."
             )
 
-    def packed(self, tensors: Mapping[str, Packed]) -> "Layout":
-        """The same file, with those of these tensors that it holds stored as their frames."""
-        if not (own := {name: tensors[name] for name in self.entries if name in tensors}):
-            return self
+    def storing(self, stored: Mapping[str, Spec], records: Mapping[str, str]) -> "Layout":
+        """The same file, with some tensors stored in another form, which `records` describe."""
         specs = {name: Spec(it.dtype, it.shape) for name, it in self.entries.items()}
-        specs |= {name: Spec("U8", (sum(it.frames),)) for name, it in own.items()}
-        empty = self.metadata == {} and not self.checksums
-        metadata = {**(self.metadata or {}), PACKING_KEY: encode_record(own, empty)}
-        return Layout(specs, metadata, self.checksums, self._files, self._ties)
+        metadata = {**(self.metadata or {}), **records}
+        return Layout({**specs, **stored}, metadata, self.checksums, self._files, self._ties)
 
     def digest(self, checksums: Mapping[str, int]) -> str:
         """What the seal will hold for this file."""

@@ -1,4 +1,4 @@
-"""safetensors: calls with a GPU or a packed file, whoever makes them. All others stay its own."""
+"""safetensors: calls with a GPU or an encoded file, whoever makes them. All others stay its own."""
 
 import functools
 import importlib
@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from tensorlift._compat import raw
-from tensorlift._compat.files import is_packed_content, is_packed_file
+from tensorlift._compat.files import is_encoded_content, is_encoded_file
 from tensorlift._integrations.handles import (
     IntegratedOpen,
     catchable,
@@ -24,7 +24,7 @@ def attach(module: ModuleType, patches: Patches) -> None:
 
     @functools.wraps(parse)
     def deserialize(bytes: Any) -> Any:
-        ours = patches.active and is_packed_content(bytes)
+        ours = patches.active and is_encoded_content(bytes)
         return (catchable(raw.deserialize) if ours else parse)(bytes)
 
     class Either(type):
@@ -32,7 +32,7 @@ def attach(module: ModuleType, patches: Patches) -> None:
             ours = patches.active and (
                 slices_recorded_by.get()
                 or _is_for_a_gpu(*args, **kwargs)
-                or _is_packed(*args, **kwargs)
+                or _is_encoded(*args, **kwargs)
             )
             return (IntegratedOpen if ours else reference)(*args, **kwargs)
 
@@ -72,8 +72,8 @@ def _is_for_a_gpu(
     return is_torch and device != "cpu" and more.keys() <= {"backend"} and bool(pumped_gpu(named))
 
 
-def _is_packed(filename: object = None, *_: object, **__: object) -> bool:
-    return is_packed_file(filename)
+def _is_encoded(filename: object = None, *_: object, **__: object) -> bool:
+    return is_encoded_file(filename)
 
 
 def _has_gpu_tensors(tensors: Any) -> bool:

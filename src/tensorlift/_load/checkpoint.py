@@ -13,9 +13,11 @@ from tensorlift._load.into.fill import Filling
 from tensorlift._load.into.match import IncompatibleKeys, Matching, Rename
 from tensorlift._load.into.stored import StoredTensors
 from tensorlift._load.into.target import Target
-from tensorlift._load.plan import CacheUse, LoadPlan, Planner, Route
+from tensorlift._load.plan import LoadPlan, Planner
 from tensorlift._load.request import Request, Select
+from tensorlift._load.route import RouteName, reported_route
 from tensorlift._load.run import LoadRun, Run, direct_route_for
+from tensorlift._load.settings import CacheUse
 from tensorlift._progress import Progress, Reporter, progress_bar
 from tensorlift._pump import IO, DirectRoute
 from tensorlift._pump.native import pinning_ring
@@ -65,7 +67,7 @@ class Report:
         direct_bytes: How many of `bytes_read` the GPU copied straight from the page cache.
     """
 
-    route: Route
+    route: RouteName
     bytes_read: int
     seconds: float
     cache: CacheUse
@@ -259,7 +261,7 @@ def _pinning_early(
 ) -> AbstractContextManager[None]:
     """Planning takes 5 to 20 ms, which is time enough to pin the ring."""
     for device in (*more_devices, *request.devices.used):
-        if planner.route(device) == "gpu":
+        if planner.route(device).name == "gpu":
             if (nbytes := request.estimated_bytes()) < _LEAST_BYTES_TO_PIN_EARLY:
                 break
             settings = choose_settings(planner.io, nbytes, gpu=True, from_disk=False)
@@ -278,6 +280,6 @@ def _report_of(
     started: float,
     direct: DirectRoute | None = None,
 ) -> Report:
-    route = planner.main_route(plan.devices or request.devices.used)
+    route = reported_route({it: planner.route(it) for it in plan.devices or request.devices.used})
     seconds, direct_bytes = time.perf_counter() - started, direct.copied_bytes() if direct else 0
     return Report(route, plan.nbytes, seconds, plan.settings.cache, direct_bytes)

@@ -6,28 +6,23 @@ A plan is plain data. Making one allocates no tensor, and reads none of the file
 import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import msgspec
 
-from tensorlift._codec import kernel_runs_on
+from tensorlift._encodings import Codec, EncodedEntry
+from tensorlift._encodings.spans import SLAB_BYTES, Span, buffered_spans, straight_spans
 from tensorlift._format.dtypes import header_shape, item_bytes, item_shape
 from tensorlift._format.entries import Entry
-from tensorlift._format.header import Header
-from tensorlift._format.packing import PackedEntry
 from tensorlift._frameworks import Device, Tensor
+from tensorlift._load.route import Route, route_to
+from tensorlift._load.settings import ReadSettings, read_settings
 from tensorlift._plan.batches import Batcher, Piece, Sizes, aligned, fill_slabs
 from tensorlift._plan.regions import Region
-from tensorlift._plan.unpacking import SLAB_BYTES, Span, buffered_spans, straight_spans
 from tensorlift._pump import IO, Access, CopyTable, Pattern
-from tensorlift._pump.settings import Settings, choose_access, choose_settings, pump_enabled
 from tensorlift._storage.tree import Shard
 from tensorlift._text import listed, printable
 from tensorlift.errors import ChecksumError
-
-Route: TypeAlias = Literal["gpu", "host", "framework"]
-CacheUse: TypeAlias = Literal["read", "filled", "bypassed"]
-Way: TypeAlias = Literal["straight", "scratch", "packed"]
 
 # Host arrays that wait to be copied into a framework are memory beyond the tensors.
 _UNCOPIED_BYTES = 128 << 20
@@ -57,7 +52,11 @@ class Read(msgspec.Struct, eq=False, gc=False, kw_only=True):
     device: Device
     straight: bool  # Whether the file's values land in the tensor, or the framework copies them.
     into: Into | None = None
-    spans: Sequence[Span] = ()  # Of a packed tensor. `nbytes` counts their frames.
+    spans: Sequence[Span] = ()  # Of an encoded tensor. `nbytes` counts their frames.
+
+    @property
+    def codec(self) -> type[Codec] | None:
+        return self.entry.codec if self.spans and isinstance(self.entry, EncodedEntry) else None
 
     @property
     def as_stored(self) -> bool:
@@ -95,11 +94,7 @@ class Step(NamedTuple):
     on_gpu: bool  # Whether the bytes land there, or in host memory.
     new_bytes: int
     pieces: Sequence[Piece] = ()  # Through scratch: the part of each read that this step takes.
-    spans: Sequence[Span] = ()  # The same for packed reads, one of which may come several times.
-
-    @property
-    def way(self) -> Way:
-        return "packed" if self.spans else "scratch" if self.pieces else "straight"
+    spans: Sequence[Span] = ()  # The same for encoded reads, of which one may come several times.
 
     @property
     def reads_by_row(self) -> Sequence[Read]:
@@ -109,16 +104,6 @@ class Step(NamedTuple):
     def new_table(self) -> CopyTable:
         gpu = self.reads[0].device.gpu_stream() if self.on_gpu else None
         return CopyTable("load", self.reads[0].shard.source.file, self.access, gpu)
-
-
-class ReadSettings(NamedTuple):
-    """How a load reads its files."""
-
-    io: IO
-    job: Literal["pump", "ring", "remote", "inline"]
-    pump: Settings
-    access: Mapping[Header, Access]
-    cache: CacheUse
 
 
 class LoadPlan(NamedTuple):
@@ -139,38 +124,17 @@ class Planner:
     def __init__(self, io: IO, gpu_slab_bytes: int | None = None) -> None:
         self.io = io
         self._gpu_slab_bytes = gpu_slab_bytes or _GPU_SLAB_BYTES
-        self._reached: dict[Device, bool] = {}
-
-    def reaches(self, device: Device) -> bool:
-        """Whether the pump fills this device's memory, or the framework copies from the host."""
-        if device not in self._reached:
-            on_host = device.kind == "host"
-            self._reached[device] = (
-                pump_enabled(self.io) if on_host else device.pump_reaches(self.io)
-            )
-        return self._reached[device]
-
-    def reaches_gpu(self, device: Device) -> bool:
-        return device.kind == "gpu" and self.reaches(device)
+        self._routes: dict[Device, Route] = {}
 
     def route(self, device: Device) -> Route:
-        """What a report calls it. On the portable ring, the copies are the framework's too."""
-        if not self.reaches(device):
-            return "framework"
-        return "host" if device.kind == "host" else "gpu" if device.has_driver else "framework"
-
-    def main_route(self, devices: Iterable[Device]) -> Route:
-        """The one route that a report names."""
-        routes = {"framework" if device.copies else self.route(device) for device in devices}
-        return "gpu" if "gpu" in routes else "framework" if "framework" in routes else "host"
-
-    def unpacks_on_gpu(self, device: Device) -> bool:
-        return self.route(device) == "gpu" and kernel_runs_on(device.ordinal)
+        if device not in self._routes:
+            self._routes[device] = route_to(device, self.io)
+        return self._routes[device]
 
     def casts_in_place(self, device: Device, stored: str, wanted: str | None) -> bool:
         """Whether a cast needs no scratch. On the host, scratch is the faster: it stays cached."""
         same_width = {stored, wanted} == {"F16", "BF16"}
-        return same_width and device.casts_in_place and self.reaches_gpu(device)
+        return same_width and device.casts_in_place and self.route(device).on_gpu
 
     def read(
         self,
@@ -188,16 +152,12 @@ class Planner:
         result = _result_of(entry, region, cast) if region or cast else entry
         if region and region.nbytes == entry.nbytes and region.shape == entry.shape:
             region = None
-        fits = not cast or self.casts_in_place(device, entry.dtype, cast)
-        fits = fits and (not into or into.address is not None)
         nbytes = 0 if device.kind == "meta" else (region or entry).nbytes
-        packed = entry if nbytes and isinstance(entry, PackedEntry) else None
-        if packed:
-            reached = not self.reaches_gpu(device) or self.unpacks_on_gpu(device)
-            fits = fits and reached and not (region and region.levels)
-        device = device.serving(result, fits and self.reaches_gpu(device))
-        straight = fits and self.reaches(device)
-        spans = (straight_spans if straight else buffered_spans)(packed, region) if packed else ()
+        encoded = entry if nbytes and isinstance(entry, EncodedEntry) else None
+        fits = self._fits_tensor(device, entry.dtype, cast, into, region, encoded)
+        device = device.serving(result, fits and self.route(device).on_gpu)
+        straight = fits and self.route(device).lands
+        spans = (straight_spans if straight else buffered_spans)(encoded, region) if encoded else ()
         return Read(
             shard=shard,
             name=name,
@@ -213,37 +173,7 @@ class Planner:
 
     def settings(self, sizes: Mapping[Shard, int], devices: Collection[Device]) -> ReadSettings:
         """`sizes` gives the bytes that may be read from each shard."""
-        # Remote bytes always come by threads, though without the pump only as far as the host.
-        remote = any(shard.source.remote for shard in sizes)
-        threaded = remote or pump_enabled(self.io)
-        accesses = [Access.READ] * len(sizes)
-        if threaded:
-            files = [(shard.source.file, size) for shard, size in sizes.items()]
-            on_host = any(device.shares_host_memory() for device in devices)
-            accesses = choose_access(files, self.io, tensors_in_host_memory=on_host)
-        cache = _cache_use(accesses)
-        gpus = list(filter(self.reaches_gpu, devices))
-        by_framework = not all(gpu.has_driver for gpu in gpus)
-        pump = choose_settings(
-            self.io,
-            sum(sizes.values()),
-            gpu=bool(gpus),
-            from_disk=cache != "read",
-            by_framework=by_framework,
-        )
-        return ReadSettings(
-            io=self.io,
-            job="remote"
-            if remote
-            else "ring"
-            if by_framework
-            else "pump"
-            if threaded
-            else "inline",
-            pump=pump,
-            access={shard.header: it for shard, it in zip(sizes, accesses, strict=True)},
-            cache=cache,
-        )
+        return read_settings(self.io, sizes, {device: self.route(device) for device in devices})
 
     def plan(
         self,
@@ -267,13 +197,10 @@ class Planner:
         batcher = Batcher(step_bytes)
         steps: list[Step] = []
         for group in groups:
-            access, on_gpu = (
-                settings.access[group[0].shard.header],
-                self.reaches_gpu(group[0].device),
-            )
+            access = settings.access[group[0].shard.header]
+            on_gpu = self._lands_on_gpu(group[0].device, group[0].codec)
             if group[0].spans:
-                on_gpu = self.unpacks_on_gpu(group[0].device)
-                steps += _packed_steps(group, access, on_gpu, step_bytes, slab_bytes)
+                steps += _encoded_steps(group, access, on_gpu, step_bytes, slab_bytes)
             elif group[0].straight:
                 steps += _straight_steps(group, access, on_gpu, batcher)
             else:
@@ -290,13 +217,39 @@ class Planner:
             verifies=verify is None or bool(verify),
         )
 
+    def _fits_tensor(
+        self,
+        device: Device,
+        stored: str,
+        cast: str | None,
+        into: Into | None,
+        region: Region | None,
+        encoded: EncodedEntry | None,
+    ) -> bool:
+        """Whether the values can be put end to end into the tensor, with no scratch between."""
+        if into and into.address is None:
+            return False
+        if cast and not self.casts_in_place(device, stored, cast):
+            return False
+        if not encoded:
+            return True
+        # A codec writes one run of values, on the device where it works.
+        if region and region.levels:
+            return False
+        return self._lands_on_gpu(device, encoded.codec) == self.route(device).on_gpu
+
+    def _lands_on_gpu(self, device: Device, codec: type[Codec] | None) -> bool:
+        """Where the stored bytes go. Frames go to the host unless their codec runs on the GPU."""
+        route = self.route(device)
+        return route.name == "gpu" and codec.runs_on(device.ordinal) if codec else route.on_gpu
+
     def _slab_bytes(self, groups: Sequence[Sequence[Read]], devices: Iterable[Device]) -> int:
         if not groups:
             return 0
         needed = sum(aligned(read.nbytes) for read in itertools.chain(*groups))
         if any(group[0].spans for group in groups):
             return min(needed, SLAB_BYTES)
-        on_gpu = any(map(self.reaches_gpu, devices))
+        on_gpu = any(self.route(device).on_gpu for device in devices)
         return min(max(needed, aligned(1)), self._gpu_slab_bytes if on_gpu else _HOST_SLAB_BYTES)
 
 
@@ -310,7 +263,7 @@ def _result_of(entry: Entry, region: Region | None, code: str | None) -> Entry:
 
 def _kind(read: Read) -> object:
     """Neighbours of one kind can share a step."""
-    return read.shard.header, read.device, read.straight, not read.spans, read.wave
+    return read.shard.header, read.device, read.straight, read.codec, read.wave
 
 
 def _bytes_by_shard(groups: Iterable[Sequence[Read]]) -> dict[Shard, int]:
@@ -347,12 +300,6 @@ def _demand_checksums(group: Sequence[Read], found: Collection[Read]) -> None:
         raise ChecksumError(f"{printable(source.name)}: it has no checksum for {listed(absent)}.")
 
 
-def _cache_use(accesses: Sequence[Access]) -> CacheUse:
-    if Access.BYPASS_CACHE in accesses:
-        return "bypassed"
-    return "filled" if Access.FILL_CACHE in accesses else "read"
-
-
 def _straight_steps(
     reads: Sequence[Read], access: Access, on_gpu: bool, batcher: Batcher
 ) -> Iterator[Step]:
@@ -368,7 +315,7 @@ def _scratch_steps(
         yield Step([reads[it.tensor] for it in pieces], access, on_gpu, new_bytes, pieces)
 
 
-def _packed_steps(
+def _encoded_steps(
     reads: Sequence[Read], access: Access, on_gpu: bool, most_bytes: float, slab_bytes: int
 ) -> Iterator[Step]:
     """Each fits one slab, and allocates up to `most_bytes` or one tensor."""

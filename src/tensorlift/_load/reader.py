@@ -4,14 +4,15 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tensorlift._encodings import EncodedEntry
 from tensorlift._format.dtypes import item_bytes
-from tensorlift._format.packing import PackedEntry
 from tensorlift._frameworks import PLACING_ERRORS, Device, Tensor, cannot_place
 from tensorlift._load.finish import allocate, hand_out
-from tensorlift._load.plan import Into, LoadPlan, Planner, Read, ReadSettings
+from tensorlift._load.plan import Into, LoadPlan, Planner, Read
 from tensorlift._load.prefetch import Prefetcher, stop_all
 from tensorlift._load.request import shape_on, warn_of_narrowing
 from tensorlift._load.run import LoadRun, direct_route_for, open_job, verifier_of
+from tensorlift._load.settings import ReadSettings
 from tensorlift._load.verify import mismatch
 from tensorlift._plan.regions import Region, region_of
 from tensorlift._pump import IO, Access, CopyTable, DirectRoute, crc32c, view_at
@@ -42,8 +43,8 @@ class TensorReader:
         size = item_bytes(self.header.entries[name].dtype)
         return region_of(self.shape_of(name, device), size, index)
 
-    def is_packed(self, name: str) -> bool:
-        return isinstance(self.header.entries[name], PackedEntry)
+    def is_encoded(self, name: str) -> bool:
+        return isinstance(self.header.entries[name], EncodedEntry)
 
     def checksum_of(self, name: str) -> int | None:
         """Raises where the header is damaged."""
@@ -74,7 +75,7 @@ class TensorReader:
         read = self._planner.read(self.shard, name, device, region)
         warn_of_narrowing([read], [device])
         settings = self._settings_for(device)
-        prefetcher = self._prefetcher if self._planner.reaches_gpu(device) else None
+        prefetcher = self._prefetcher if self._planner.route(device).on_gpu else None
         if prefetcher and (tensor := prefetcher.take(read)) is not None:
             return tensor
         try:
@@ -107,16 +108,16 @@ class TensorReader:
         return tensor
 
     def views(self, names: Sequence[str], device: Device) -> dict[str, Tensor]:
-        """torch tensors on the CPU that, unless packed, are views of one private mapping."""
+        """torch tensors on the CPU that, unless encoded, are views of one private mapping."""
         from tensorlift._frameworks.torch import view_of_mapping
 
         mapping, entries, data_start = self._mapped(), self.header.entries, self.header.data_start
         views: dict[str, Tensor] = dict.fromkeys(names)
-        if packed := dict.fromkeys(filter(self.is_packed, names)):
+        if encoded := dict.fromkeys(filter(self.is_encoded, names)):
             views.update(
-                zip(packed, LoadRun(self.plan(packed, device, IO())).take_all(), strict=True)
+                zip(encoded, LoadRun(self.plan(encoded, device, IO())).take_all(), strict=True)
             )
-        for name in (name for name in names if name not in packed):
+        for name in (name for name in names if name not in encoded):
             try:
                 views[name] = view_of_mapping(mapping, data_start, entries[name])
             except PLACING_ERRORS as error:

@@ -9,11 +9,12 @@ from functools import partial
 from typing import Protocol, TypeAlias
 
 from tensorlift._frameworks import Tensor
+from tensorlift._load.decode import DecodedCopies
 from tensorlift._load.direct import direct_route
 from tensorlift._load.finish import Outputs, allocate
-from tensorlift._load.plan import LoadPlan, Read, ReadSettings, Step, Way
+from tensorlift._load.plan import LoadPlan, Read, Step
 from tensorlift._load.scratch import ScratchCopies, Slabs
-from tensorlift._load.unpack import PackedCopies
+from tensorlift._load.settings import ReadSettings
 from tensorlift._load.verify import Verifier
 from tensorlift._progress import Reporter
 from tensorlift._pump import Copy, CopyTable, DirectRoute, InlineJob, Job, open_pump_job
@@ -125,12 +126,11 @@ class LoadRun:
         self._outputs = Outputs(plan)
         self.unreliable = self._outputs.unreliable
 
-        self._landings: dict[Way, Landing] = {"straight": StraightCopies(self._outputs)}
+        self._landings: dict[type, Landing] = {StraightCopies: StraightCopies(self._outputs)}
         if plan.slab_bytes:
             slabs = Slabs(plan)
-            self._landings["scratch"] = ScratchCopies(self._outputs, slabs)
-            if any(step.spans for step in plan.steps):
-                self._landings["packed"] = PackedCopies(plan, self._outputs, slabs)
+            self._landings[ScratchCopies] = ScratchCopies(self._outputs, slabs)
+            self._landings[DecodedCopies] = DecodedCopies(plan, self._outputs, slabs)
 
         self._waiting = deque(plan.steps)
         self._running: deque[tuple[Step, CopyTable]] = deque()
@@ -199,12 +199,17 @@ class LoadRun:
     def _begin_steps(self, asked: bool = False) -> None:
         """`asked` says that the caller is waiting for the next tensor."""
         while self._waiting and self._may_begin(step := self._waiting[0], asked):
-            table = self._landings[step.way].begin(step)
+            table = self._landing_of(step).begin(step)
             if table is None:
                 return
             self._ahead_bytes += step.new_bytes
             self._running.append((self._waiting.popleft(), table))
             self._job.submit(table)
+
+    def _landing_of(self, step: Step) -> Landing:
+        return self._landings[
+            DecodedCopies if step.spans else ScratchCopies if step.pieces else StraightCopies
+        ]
 
     def _may_begin(self, step: Step, asked: bool) -> bool:
         if step.new_bytes > self._alone_above and not asked:
@@ -217,7 +222,7 @@ class LoadRun:
         return fits or not (self._running or self._ready)
 
     def _end_step(self, step: Step, table: CopyTable) -> None:
-        filled = self._landings[step.way].end(step, table)
+        filled = self._landing_of(step).end(step, table)
         for take_sum in self._sum_takers:
             sums = self._job.checksums(self._ended_steps)
             for read, row, checksum in zip(step.reads_by_row, table.rows, sums, strict=True):

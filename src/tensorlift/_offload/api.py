@@ -3,6 +3,7 @@
 import operator
 from typing import TYPE_CHECKING, Any, Self
 
+from tensorlift._encodings import PACKED
 from tensorlift._frameworks import device_for
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def offload(
 
     from tensorlift._offload.manager import Manager
 
-    manager = Manager(components, opened, host_bytes, pack)
+    manager = Manager(components, opened, host_bytes, PACKED if pack else None)
     manager.resize(gpu_bytes)
     return Offload(manager, opened.name)
 

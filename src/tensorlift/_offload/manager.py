@@ -6,11 +6,11 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorlift._codec import kernel_runs_on
+from tensorlift._encodings import Encoding
 from tensorlift._frameworks import torch as adapter
+from tensorlift._offload.encoded import EncodedUnit, staging_bytes
 from tensorlift._offload.home import plain_mode
 from tensorlift._offload.offloaded_model import OffloadedModel
-from tensorlift._offload.packed import PackedUnit, staging_bytes
 from tensorlift._offload.schedule import least_budget, place
 from tensorlift._offload.sources import InPlace, pin_units
 from tensorlift._offload.streamer import Streamer
@@ -24,6 +24,7 @@ from tensorlift._offload.weights import (
 )
 from tensorlift._os.machine import available_memory
 from tensorlift._plan.batches import gpu_aligned
+from tensorlift._pump import IO
 
 # With no budget given, the share of the GPU's free memory and of the host's that weights take.
 _GPU_SHARE, _HOST_SHARE = 0.75, 0.5
@@ -39,7 +40,7 @@ class Manager:
         components: Mapping[str, Any],
         gpu: adapter.TorchGpu,
         host_bytes: int | None,
-        pack: bool = False,
+        encoding: Encoding | None = None,
     ) -> None:
         """Changes nothing in the model yet."""
         check_movable(components)
@@ -47,8 +48,10 @@ class Manager:
             self._units = units = find_units(components)
         # Only the driver pins memory of an exact size, and runs the kernel.
         self._gpu, self._host_bytes = gpu, host_bytes if gpu.has_driver else 0
-        pack = pack and gpu.has_driver and kernel_runs_on(gpu.ordinal)
-        self._staging_bytes = staging_bytes(units) if pack else 0
+        self._codec, self._staging_bytes = None, 0
+        if encoding and gpu.has_driver and encoding.codec.runs_on(gpu.ordinal):
+            self._codec = encoding.codec(IO())
+            self._staging_bytes = staging_bytes(units, self._codec)
         experts = {number for number, unit in enumerate(units) if _is_expert(unit)}
         self._streamer = Streamer(units, experts, gpu)
         self._model = OffloadedModel(components, units, gpu, self._streamer)
@@ -147,7 +150,7 @@ class Manager:
         """As many as `host_bytes` allows, the first ones first."""
         sources = self._streamer.sources
         for unit in units:
-            if isinstance(source := sources[unit], PackedUnit) and source.is_outdated:
+            if isinstance(source := sources[unit], EncodedUnit) and source.is_outdated:
                 self._unpin(unit)
         pinned, limit = self.pinned_bytes, self._host_bytes
         if limit is None:
@@ -160,18 +163,18 @@ class Manager:
                 continue
             if _is_held_on_host(unit):
                 continue
-            packed = PackedUnit(unit) if self._staging_bytes else None
-            if not (packed and packed.shrinks):
+            encoded = EncodedUnit(unit, self._codec) if self._codec else None
+            if not (encoded and encoded.shrinks):
                 if pinned + unit.weight_bytes <= limit:
                     plain.append(unit)
                     pinned += unit.weight_bytes
-            elif pinned + packed.pinned_bytes <= limit:
+            elif pinned + encoded.pinned_bytes <= limit:
                 try:
-                    packed.pin(self._gpu.ordinal)
+                    encoded.pin(self._gpu.ordinal)
                 except (MemoryError, OSError):
                     break
-                sources[unit] = packed
-                pinned += packed.pinned_bytes
+                sources[unit] = encoded
+                pinned += encoded.pinned_bytes
         for unit, source in pin_units(plain, self._gpu.ordinal):
             sources[unit] = source
 

@@ -12,13 +12,12 @@ from collections.abc import Iterator
 import msgspec
 import torch
 
-from tensorlift._codec import Unpacking
-from tensorlift._format.packing import PackedEntry
+from tensorlift._encodings import Decoding, EncodedEntry
 from tensorlift._frameworks import Device
 from tensorlift._frameworks import torch as adapter
+from tensorlift._load.decode import Decoder, frames_table
 from tensorlift._load.plan import Into, Read, Step
 from tensorlift._load.scratch import Slab, new_slab, scratch_table
-from tensorlift._load.unpack import Unpacker, packed_table
 from tensorlift._plan.views import whole_view
 from tensorlift._pump import CopyTable
 from tensorlift._record.feed import Feed, Wave
@@ -30,7 +29,7 @@ _MOST_STEPS = 12
 _WAVE_BYTES, _WAVE_READS = 128 << 20, 128
 # A loader's threads ask a little out of order, so what was passed over is kept for so many steps.
 _STEPS_KEPT = 2
-# Plain bytes always wait in a slab. Packed ones are cut otherwise if they unpack into their target.
+# Plain bytes always wait in a slab. Frames are cut otherwise if they decode into their target.
 _ANY_TARGET, _PLAIN_TARGET = Into(None, None), Into(None, 0)
 
 
@@ -53,7 +52,7 @@ class ReadAhead:
         self._feed, self._forecast, self._gpu = feed, forecast, gpu
         self._stream = gpu.gpu_stream()
         self._expected: Iterator[Request] = forecast.starting_at(first)
-        self._unpacker = Unpacker(feed.planner.io)
+        self._decoder = Decoder(feed.planner.io)
         self._stages_of: dict[Request, list[_Stage]] = {}
         self._waiting: deque[_Stage] = deque()
         self._started: deque[_Stage] = deque()
@@ -82,7 +81,7 @@ class ReadAhead:
                 self._drop_oldest()
                 self._start_more()
             self._feed.wait_for(stage.number)
-            copy = self._unpack if read.spans else self._copy
+            copy = self._decode if read.spans else self._copy
             copy(stage, stage.places.pop(request), request[0].dtype, target)
             if not stage.places or self._started[0].number < stage.number - _STEPS_KEPT:
                 self._move_on(stage)
@@ -113,7 +112,7 @@ class ReadAhead:
             shape, strides, _ = whole_view(tuple(window.shape))
             window.copy_(typed.as_strided(shape, strides, piece.start // dtype.itemsize))
 
-    def _unpack(
+    def _decode(
         self, stage: _Stage, places: list[int], dtype: torch.dtype, target: torch.Tensor
     ) -> None:
         assert stage.slab
@@ -124,11 +123,11 @@ class ReadAhead:
             source = stage.slab.address + stage.table.rows[2 * place].start
             if read.straight:
                 address, room = target.data_ptr() + span.position, target.nbytes - span.position
-                in_place.append(Unpacking(read.name, span.frames, source, address, room))
+                in_place.append(Decoding(read.name, span.frames, source, address, room))
             else:
-                content = self._unpacker.values_of(read, span, source, device)
+                content = self._decoder.values_of(read, span, source, device)
                 target[span.window].copy_(content.view(dtype).squeeze(-1))
-        self._unpacker.unpack(read.shard, in_place, device)
+        self._decoder.decode(read, in_place, device)
 
     def _move_on(self, stage: _Stage) -> None:
         while self._started[0].number < stage.number - _STEPS_KEPT:
@@ -167,7 +166,7 @@ class ReadAhead:
         # torch's allocator hands back the slab that was just released, and the table then waits for
         # the copies out of it.
         stage.slab = new_slab(device, wave.slab_bytes, step.reads[0])
-        stage.table = (packed_table if step.spans else scratch_table)(step, stage.slab)
+        stage.table = (frames_table if step.spans else scratch_table)(step, stage.slab)
         stage.number = self._feed.start(wave, step, stage.table)
         self._started.append(stage)
         self._slab_bytes += wave.slab_bytes
@@ -178,8 +177,8 @@ class ReadAhead:
         plan_read, nbytes = self._feed.planner.read, 0
         for request in self._expected:
             stored, region = request
-            packed = isinstance(stored.shard.header.entries[stored.name], PackedEntry)
-            into = _PLAIN_TARGET if packed and self._forecast.plain_targets else _ANY_TARGET
+            encoded = isinstance(stored.shard.header.entries[stored.name], EncodedEntry)
+            into = _PLAIN_TARGET if encoded and self._forecast.plain_targets else _ANY_TARGET
             read = plan_read(stored.shard, stored.name, self._gpu, region, into=into)
             requests[read] = request
             nbytes += read.nbytes

@@ -11,9 +11,10 @@ from tensorlift._format.dtypes import CODES
 from tensorlift._frameworks import Device, name_of_dtype
 from tensorlift._frameworks import torch as adapter
 from tensorlift._load.direct import direct_route
-from tensorlift._load.plan import Into, Planner, Read, ReadSettings
+from tensorlift._load.plan import Into, Planner, Read
 from tensorlift._load.reader import TensorReader
 from tensorlift._load.run import LoadRun, verifier_of
+from tensorlift._load.settings import ReadSettings
 from tensorlift._plan.regions import Region
 from tensorlift._pump import IO, DirectRoute
 from tensorlift._pump.native import pinning_ring
@@ -82,7 +83,7 @@ class Copier:
         """When this returns, the target has its values, or will have them in its stream's order."""
         device = adapter.device_of(target)
         try:
-            if self.planner.reaches_gpu(device):
+            if self.planner.route(device).on_gpu:
                 with self._lock:
                     self._copy_to_gpu((stored, region), target, device)
             else:

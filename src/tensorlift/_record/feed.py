@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorlift._load.plan import Planner, Read, ReadSettings, Step
+from tensorlift._load.plan import Planner, Read, Step
 from tensorlift._load.run import open_job, verifier_of
+from tensorlift._load.settings import ReadSettings
 from tensorlift._load.verify import Verifier
 from tensorlift._pump import CopyTable, DirectRoute
 

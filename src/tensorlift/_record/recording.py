@@ -138,7 +138,7 @@ class Recording:
         real = None
         if lazy := tensor._lazy:
             device = gpu or lazy.memory.device
-            if self.copier.planner.reaches_gpu(device):
+            if self.copier.planner.route(device).on_gpu:
                 real = lazy.new_tensor(device, self._copy_later)
         return real_tensor(tensor) if real is None else real
 
@@ -164,7 +164,7 @@ class Recording:
         """For a log, after `finish`."""
         seconds, moved = time.perf_counter() - self._started, self.copier.bytes_to
         total = sum(moved.values())
-        pumped = sum(moved[it] for it in moved if self.copier.planner.reaches_gpu(it))
+        pumped = sum(moved[it] for it in moved if self.copier.planner.route(it).on_gpu)
         direct = min(self.copier.direct_bytes, pumped)
         return (
             f"tensorlift loaded {total / 1e9:.2f} GB in {seconds:.2f} s "
@@ -187,7 +187,7 @@ class Recording:
     def mapped(self, stored: Stored, whole: bool) -> torch.Tensor | None:
         reader, name = self.copier.readers[stored.shard], stored.name
         if not self._mapping:
-            if stored.nbytes <= _MOST_BYTES_HELD or reader.is_packed(name):
+            if stored.nbytes <= _MOST_BYTES_HELD or reader.is_encoded(name):
                 return None
             self._unrecorded.add(stored)
             self.copier.check([stored] if whole else [])

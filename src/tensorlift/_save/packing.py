@@ -10,9 +10,17 @@ from contextlib import closing
 from functools import cached_property
 from mmap import mmap
 
-from tensorlift._codec import Codec, changed_meanwhile
-from tensorlift._format.layout import Spec
-from tensorlift._format.packing import FRAME_VALUES, WIDTHS, Packed, may_shrink, worth_packing
+from tensorlift._encodings.packed.codec import PackingCodec, changed_meanwhile
+from tensorlift._encodings.packed.record import (
+    FRAME_VALUES,
+    PACKING_KEY,
+    WIDTHS,
+    Packed,
+    encode_record,
+    may_shrink,
+    worth_packing,
+)
+from tensorlift._format.layout import Layout, Spec
 from tensorlift._frameworks import Block, Outgoing
 from tensorlift._os import memory
 from tensorlift._pump import IO, File, address_of
@@ -26,7 +34,7 @@ class Packer:
     """Packs tensors of any framework and device, on the CPU. `location` is for errors."""
 
     def __init__(self, io: IO, location: str) -> None:
-        self._io, self._location, self._codec = io, location, Codec(io)
+        self._io, self._location, self._codec = io, location, PackingCodec(io)
         self._copier = Copier(io)
         self._spare: list[mmap] = []
 
@@ -54,7 +62,9 @@ class Packer:
             sizes, done = packed.frames[done : done + count], done + count
             part = self._new_part(sum(sizes))
             target = address_of(part)
-            if not self._codec.pack(window.address, window.nbytes, width, sizes, target, len(part)):
+            if not self._codec.encode(
+                window.address, window.nbytes, width, sizes, target, len(part)
+            ):
                 raise changed_meanwhile(self._location, name)
             yield Block(part, target, len(part), scratch=True)
 
@@ -109,7 +119,15 @@ def packed_plan(
             for name, it in plain.items()
         }
 
-    return plan._replace(layouts=[layout.packed(packed) for layout in plan.layouts]), as_stored
+    return plan._replace(layouts=[_packed(layout, packed) for layout in plan.layouts]), as_stored
+
+
+def _packed(layout: Layout, tensors: Mapping[str, Packed]) -> Layout:
+    if not (own := {name: tensors[name] for name in layout.entries if name in tensors}):
+        return layout
+    record = encode_record(own, layout.metadata == {} and not layout.checksums)
+    stored = {name: Spec("U8", (sum(it.frames),)) for name, it in own.items()}
+    return layout.storing(stored, {PACKING_KEY: record})
 
 
 class _PackedTensor(Outgoing):

@@ -4,10 +4,10 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
+from tensorlift._encodings import RECORD_KEYS
 from tensorlift._format.checksums import CHECKSUM_KEYS
 from tensorlift._format.entries import METADATA_KEY
 from tensorlift._format.layout import Layout, Spec
-from tensorlift._format.packing import PACKING_KEY
 from tensorlift._format.state import STATE_KEY, tensors_of_tree
 from tensorlift._frameworks import Outgoing, UnsupportedError, borrow
 from tensorlift._plan.shards import split_into_shards
@@ -19,7 +19,7 @@ from tensorlift._text import listed, printable, quoted
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
 
-_KEYS_OF_A_FILE = CHECKSUM_KEYS | {PACKING_KEY}
+_KEYS_OF_A_FILE = CHECKSUM_KEYS | RECORD_KEYS
 
 
 class SavePlan(NamedTuple):
@@ -51,7 +51,7 @@ def check_names(names: Collection[object], location: str) -> None:
 
 
 def copy_metadata(metadata: Mapping[str, str] | None, location: str) -> dict[str, str] | None:
-    """Without checksums and packing, which describe the file that they came from."""
+    """Without checksums and encodings, which describe the file that they came from."""
     if metadata is None:
         return None
     if not isinstance(metadata, Mapping):

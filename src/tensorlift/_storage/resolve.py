@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, TypeAlias, cast
 
+from tensorlift._encodings import read_header
 from tensorlift._format.header import Header
 from tensorlift._format.index import MISSING_SHARD
 from tensorlift._format.names import USUAL_STEMS, Naming
@@ -124,7 +125,7 @@ def open_shard(file: Path | Buffer) -> Shard:
     """Exactly one local safetensors file, whatever its name."""
     source = _open_locally(file)
     try:
-        return Shard(source, Header(source.name, source.size, source.read))
+        return Shard(source, read_header(source.name, source.size, source.read))
     except BaseException:
         source.close()
         raise
@@ -292,7 +293,7 @@ class _Resolver:
 
     def _shard(self, source: Source) -> Shard:
         self._opened.callback(source.close)
-        return Shard(source, self._parse(source.name, source.size, source.read))
+        return Shard(source, read_header(source.name, source.size, source.read, self._parse))
 
 
 def _named(

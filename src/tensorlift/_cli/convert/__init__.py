@@ -10,8 +10,8 @@ import typer
 from tensorlift._cli.convert.edits import OWN_PREFIX, Renaming, code_of
 from tensorlift._cli.options import AsJson, Variant
 from tensorlift._cli.output import count, on_terminal, say, say_json, size, warn
+from tensorlift._encodings import PACKED
 from tensorlift._format.checksums import CHECKSUM_KEYS
-from tensorlift._format.packing import PACKING_KEY
 from tensorlift._format.state import STATE_KEY
 from tensorlift._text import listed, without_secrets
 
@@ -48,7 +48,7 @@ def _unsetting(glob: str) -> str:
 def _check_not_ours(key: str) -> None:
     if key in CHECKSUM_KEYS:
         raise typer.BadParameter("that key is written by --checksums, and --no-checksums drops it")
-    if key == PACKING_KEY:
+    if key == PACKED.key:
         raise typer.BadParameter("that key is written by --pack, and --unpack drops it")
     if key.startswith(OWN_PREFIX):
         raise typer.BadParameter(

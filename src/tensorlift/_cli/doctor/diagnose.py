@@ -60,7 +60,7 @@ def diagnose(stored: RawCheckpoint | None) -> Diagnosis:
     found = Diagnosis(usable_cpus(), available_memory(), driver=nvidia_driver_version())
     device = _examine_gpu(found) or open_device("numpy", None)
     with warnings.catch_warnings(action="ignore"):
-        found.route = Planner(IO()).route(device)
+        found.route = Planner(IO()).route(device).name
         if NATIVE_PROBLEM and sys.platform == "linux":
             found.notes.append(without_native_module())
         if not pump_enabled(IO()):

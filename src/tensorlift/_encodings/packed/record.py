@@ -1,6 +1,5 @@
 """The record of a file's packed tensors. docs/packing.md fixes this format for good."""
 
-import itertools
 import math
 import struct
 from collections.abc import Mapping, Sequence
@@ -9,6 +8,7 @@ from typing import Annotated
 import msgspec
 
 from tensorlift._format.entries import MAX_RANK, Entry, Metadata
+from tensorlift._format.header import InvalidRecordError
 from tensorlift._text import printable, quoted
 
 PACKING_KEY = "tensorlift.packed"
@@ -17,6 +17,7 @@ WIDTHS = {"BF16": 2, "F32": 4}  # The dtypes that can be packed, and the bytes o
 FRAME_VALUES = 1 << 18
 FRAME_START_BYTES = 8 + 4 * 256  # The table and the counts of a whole frame.
 
+_INVALID = "invalid packing"
 _BLOCK_VALUES = 1024
 _ALIGNMENT = 16
 _MOST_SHARE = 0.95
@@ -43,49 +44,7 @@ class _Record(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     empty_metadata: bool = False  # Whether the plain file has `{}` for metadata, and not none.
 
 
-class Frames(msgspec.Struct, gc=False):
-    """Neighbouring frames of a tensor, and which of their values are wanted."""
-
-    offset: int  # From the start of the tensor's stored bytes.
-    nbytes: int
-    sizes: Sequence[int]
-    values: int
-    width: int
-    first: int  # These two count from the start of the first of these frames.
-    last: int
-
-
-class PackedEntry(Entry, frozen=True, gc=False):
-    """A packed tensor as it really is. Only `data_offsets` tell of the stored bytes."""
-
-    frames: Sequence[int]
-    starts: Sequence[int]  # Of each frame, and the end of the last.
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * WIDTHS[self.dtype]
-
-    def frames_of(self, first: int, last: int) -> Frames:
-        """Those that hold the values from `first` up to `last`, in row-major order."""
-        begin, end = first // FRAME_VALUES, -(-last // FRAME_VALUES)
-        skipped = begin * FRAME_VALUES
-        return Frames(
-            offset=self.starts[begin],
-            nbytes=self.starts[end] - self.starts[begin],
-            sizes=self.frames[begin:end],
-            values=min(math.prod(self.shape), end * FRAME_VALUES) - skipped,
-            width=WIDTHS[self.dtype],
-            first=first - skipped,
-            last=last - skipped,
-        )
-
-
-class InvalidRecordError(Exception):
-    """The record cannot be read, or does not describe the file's tensors."""
-
-
 def may_shrink(dtype: str, shape: Sequence[int]) -> bool:
-    """Whether a tensor is worth measuring."""
     values = math.prod(shape)
     return dtype in WIDTHS and _least_bytes(values, WIDTHS[dtype]) < values * WIDTHS[dtype]
 
@@ -104,23 +63,25 @@ def encode_record(tensors: Mapping[str, Packed], empty_metadata: bool) -> str:
 
 def read_record(
     metadata: Metadata, entries: Mapping[str, Entry]
-) -> tuple[Metadata | None, dict[str, Entry]]:
-    """The metadata and the entries of the real tensors, from those that a packed file stores."""
+) -> tuple[Metadata | None, dict[str, Packed]]:
+    """The rest of the metadata, and the record's tensors, checked against the stored ones."""
     try:
         version = msgspec.json.decode(metadata[PACKING_KEY], type=_Versioned).version
         if version > VERSION:
             raise InvalidRecordError(
+                _INVALID,
                 f"it is packed in version {version} of the format, and this tensorlift reads "
-                f"version {VERSION}. Upgrade tensorlift."
+                f"version {VERSION}. Upgrade tensorlift.",
             )
         record = msgspec.json.decode(metadata[PACKING_KEY], type=_Record)
     except (msgspec.DecodeError, RecursionError) as error:
         raise _damaged(printable(str(error)[:200])) from None
     if version != VERSION:
         raise _damaged(f"there is no version {version}")
-    real = {name: _entry(name, it, entries.get(name)) for name, it in record.tensors.items()}
+    for name, packed in record.tensors.items():
+        _check(name, packed, entries.get(name))
     rest = {key: value for key, value in metadata.items() if key != PACKING_KEY}
-    return (rest if rest or record.empty_metadata else None), {**entries, **real}
+    return (rest if rest or record.empty_metadata else None), record.tensors
 
 
 def looks_packed(start: bytes | bytearray, nbytes: int) -> bool:
@@ -138,7 +99,7 @@ def looks_packed(start: bytes | bytearray, nbytes: int) -> bool:
     return nbytes > min(sizes) and nbytes % _ALIGNMENT == 0  # More frames follow.
 
 
-def _entry(name: str, packed: Packed, stored: Entry | None) -> PackedEntry:
+def _check(name: str, packed: Packed, stored: Entry | None) -> None:
     frames, values = packed.frames, math.prod(packed.shape)
     if stored is None or stored.dtype != "U8" or len(stored.shape) != 1:
         raise _damaged(f"it names {quoted(name)}, which the file does not hold as flat U8")
@@ -152,8 +113,6 @@ def _entry(name: str, packed: Packed, stored: Entry | None) -> PackedEntry:
         possible = range(least, least + _rounded(count, _BLOCK_VALUES) + 1, _ALIGNMENT)
         if not all(map(possible.__contains__, set(sizes))):
             raise _damaged(f"a frame of {quoted(name)} has an impossible size")
-    starts = tuple(itertools.accumulate(frames, initial=0))
-    return PackedEntry(packed.dtype, packed.shape, stored.data_offsets, tuple(frames), starts)
 
 
 def _least_bytes(values: int, width: int) -> int:
@@ -168,6 +127,7 @@ def _rounded(number: int, step: int) -> int:
 
 def _damaged(cause: str) -> InvalidRecordError:
     return InvalidRecordError(
+        _INVALID,
         f"its record of packed tensors, {PACKING_KEY}, is not valid: {cause}. The file is damaged, "
-        "or was edited by a program that does not know packing."
+        "or was edited by a program that does not know packing.",
     )

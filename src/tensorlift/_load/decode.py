@@ -1,22 +1,21 @@
-"""Copies of packed tensors: a step's frames land in a slab, and are unpacked from there.
+"""Copies of encoded tensors: a step's frames land in a slab, and are decoded from there.
 
 That happens on the GPU where the tensors are on one, while the pump copies the following steps.
 """
 
 from typing import Any, cast
 
-from tensorlift._codec import Codec, Unpacking
+from tensorlift._encodings import Codec, Decoding
+from tensorlift._encodings.spans import SPAN_BYTES, Span
 from tensorlift._frameworks import Device, Tensor
 from tensorlift._load.finish import Outputs, allocate
 from tensorlift._load.plan import LoadPlan, Read, Step
 from tensorlift._load.scratch import Slab, Slabs, new_slab
-from tensorlift._plan.unpacking import SPAN_BYTES, Span
 from tensorlift._pump import IO, CopyTable, DriverStream, prefer_huge_pages
-from tensorlift._storage.tree import Shard
 from tensorlift.errors import ChecksumError, FormatError, _both
 
 
-def packed_table(step: Step, slab: Slab) -> CopyTable:
+def frames_table(step: Step, slab: Slab) -> CopyTable:
     """Two rows for each span."""
     table, start = step.new_table(), 0
     for read, span in zip(step.reads, step.spans, strict=True):
@@ -38,11 +37,12 @@ def packed_table(step: Step, slab: Slab) -> CopyTable:
     return table
 
 
-class Unpacker:
-    """Unpacks frames that have landed on a device, there."""
+class Decoder:
+    """Decodes frames that have landed on a device, there."""
 
     def __init__(self, io: IO) -> None:
-        self._codec = Codec(io)
+        self._io = io
+        self._codecs: dict[type[Codec], Codec] = {}
         self._buffers: dict[Device, Slab] = {}
 
     def values_of(self, read: Read, span: Span, source: int, device: Device) -> Any:
@@ -55,15 +55,18 @@ class Unpacker:
         if not buffer or buffer.nbytes < needed:
             size = SPAN_BYTES if buffer else needed
             buffer = self._buffers[device] = new_slab(device, size, read)
-        work = Unpacking(read.name, frames, source, buffer.address, buffer.nbytes)
-        self.unpack(read.shard, [work], device)
+        work = Decoding(read.name, frames, source, buffer.address, buffer.nbytes)
+        self.decode(read, [work], device)
         return device.strided(buffer.content, (*span.shape, frames.width), (*span.strides, 1))
 
-    def unpack(self, shard: Shard, work: list[Unpacking], device: Device) -> None:
-        source, header = shard
+    def decode(self, read: Read, work: list[Decoding], device: Device) -> None:
+        """All of the work has the file and the codec of `read`."""
+        (source, header), kind = read.shard, read.codec
+        assert kind
+        codec = self._codecs[kind] = self._codecs.get(kind) or kind(self._io)
         source.check_unchanged()  # Or a file that is being overwritten would pass for damaged.
         try:
-            self._codec.unpack(source.name, work, cast(DriverStream | None, device.gpu_stream()))
+            codec.decode(source.name, work, cast(DriverStream | None, device.gpu_stream()))
         except FormatError as error:
             if not header.checksums:
                 raise
@@ -71,10 +74,10 @@ class Unpacker:
             raise _both(ChecksumError, FormatError)(*error.args) from None
 
 
-class PackedCopies:
+class DecodedCopies:
     def __init__(self, plan: LoadPlan, outputs: Outputs, slabs: Slabs) -> None:
         self._outputs, self._slabs = outputs, slabs
-        self._unpacker = Unpacker(plan.settings.io)
+        self._decoder = Decoder(plan.settings.io)
         self._tensors: dict[Read, tuple[Tensor, int, int]] = {}  # Those that wait for spans.
 
     def begin(self, step: Step) -> CopyTable | None:
@@ -85,7 +88,7 @@ class PackedCopies:
                 _, address, capacity = self._tensors[read] = allocate(read)
                 if read.straight and not step.on_gpu and not read.into:
                     prefer_huge_pages(address, capacity)
-        return packed_table(step, slab)
+        return frames_table(step, slab)
 
     def end(self, step: Step, table: CopyTable) -> list[tuple[Read, Tensor]]:
         slab, in_place, filled = self._slabs.oldest(), [], []
@@ -94,15 +97,15 @@ class PackedCopies:
             source = slab.address + row.start
             if read.straight:
                 target, room = address + span.position, capacity - span.position
-                in_place.append(Unpacking(read.name, span.frames, source, target, room))
+                in_place.append(Decoding(read.name, span.frames, source, target, room))
                 if read.into:
                     self._outputs.unreliable.add(read)
             else:
-                values = self._unpacker.values_of(read, span, source, slab.device)
+                values = self._decoder.values_of(read, span, source, slab.device)
                 self._outputs.write(read, tensor, span.window, values)
             if span is read.spans[-1]:
                 filled.append((read, tensor))
                 del self._tensors[read]
-        self._unpacker.unpack(step.reads[0].shard, in_place, slab.device)
+        self._decoder.decode(step.reads[0], in_place, slab.device)
         self._slabs.free_oldest()
         return filled

@@ -1,12 +1,13 @@
-"""Packing values into frames and unpacking them, between addresses that the caller keeps alive."""
+"""Packing's `Codec`: that of native/packing/, or without the native module its twin in NumPy."""
 
 import contextlib
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from tensorlift._format.packing import Frames
+from tensorlift._encodings.encoding import Codec, Decoding
+from tensorlift._encodings.packed.record import Packed, may_shrink, worth_packing
 from tensorlift._os.machine import cpus_beyond_binding, usable_cpus
 from tensorlift._pump import IO, DriverStream
 from tensorlift._pump.compiled import NATIVE_PROBLEM, Failure, _native
@@ -19,50 +20,53 @@ from tensorlift.errors import FormatError, TransferError
 _MOST_THREADS = 16
 
 
-class Unpacking(NamedTuple):
-    """Frames at one address, whose wanted values go to another of the same device."""
-
-    tensor_name: str
-    frames: Frames
-    source: int  # On a GPU, a multiple of 16.
-    target: int
-    capacity: int
-
-
-class Codec:
-    """Its work on the CPU takes as many threads as `io` allows."""
-
+class PackingCodec(Codec):
     def __init__(self, io: IO) -> None:
         threads = io.threads or min(_MOST_THREADS, usable_cpus())
         self._threads = (threads if pump_enabled(io) else 1, cpus_beyond_binding())
         self._host = _native
         if NATIVE_PROBLEM and not TYPE_CHECKING:
-            from tensorlift import _numpy_codec
+            from tensorlift._encodings.packed import numpy_codec
 
-            self._host = _numpy_codec
+            self._host = numpy_codec
+
+    @staticmethod
+    @functools.cache
+    def runs_on(gpu: int) -> bool:
+        """Loads the kernel, and warns once where that fails."""
+        try:
+            _native.load_kernel(gpu)
+        except Failure as failure:
+            message = f"tensorlift cannot unpack on this GPU ({failure.args[1]}), so the CPU does."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return False
+        return True
+
+    def may_shrink(self, dtype: str, shape: Sequence[int]) -> bool:
+        return may_shrink(dtype, shape)
+
+    def pays(self, name: str, dtype: str, shape: Sequence[int], sizes: Sequence[int]) -> bool:
+        return worth_packing(name, Packed(dtype, tuple(shape), sizes))
 
     def measure(self, source: int, nbytes: int, width: int) -> list[int]:
-        """The size of each frame that these values in host memory will make."""
         return self._host.measure_frames(source, nbytes // width, width, *self._threads)
 
-    def pack(
+    def encode(
         self, source: int, nbytes: int, width: int, sizes: Sequence[int], target: int, capacity: int
     ) -> bool:
-        """False where the values have changed since `measure` gave these sizes."""
         values = nbytes // width
         return self._host.pack_frames(
             source, values, width, sizes, target, capacity, *self._threads
         )
 
-    def unpack(
+    def decode(
         self,
         file: str,
-        work: Sequence[Unpacking],
+        work: Sequence[Decoding],
         gpu: DriverStream | None = None,
         *,
         wait: bool = True,
     ) -> None:
-        """The kernel runs on the stream `gpu`. Without `wait`, damage there is safe but unseen."""
         if not work:
             return
         runs = [
@@ -86,18 +90,6 @@ def changed_meanwhile(file: str, tensor_name: str) -> TransferError:
         f"{printable(file)}: cannot save tensor {quoted(tensor_name)}: its values changed while "
         "it was being packed."
     )
-
-
-@functools.cache
-def kernel_runs_on(gpu: int) -> bool:
-    """For a GPU whose driver we call. Loads the kernel, and warns once where that fails."""
-    try:
-        _native.load_kernel(gpu)
-    except Failure as failure:
-        message = f"tensorlift cannot unpack on this GPU ({failure.args[1]}), so the CPU does."
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return False
-    return True
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Cutting what is read of a packed tensor into spans of frames, each of which fits scratch."""
+"""Cutting what is read of an encoded tensor into spans of frames, each of which fits scratch."""
 
 import itertools
 import operator
@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from tensorlift._format.packing import FRAME_VALUES, WIDTHS, Frames, PackedEntry
+from tensorlift._encodings.encoding import EncodedEntry, Frames
+from tensorlift._format.dtypes import item_bytes
 from tensorlift._plan.regions import Region, region_of
 
 SLAB_BYTES = 32 << 20
-# The real bytes of a span. It fits a slab even where packing grew it, which is by under a fifth.
+# The real bytes of a span. It fits a slab even where its frames grew, which is by under a fifth.
 SPAN_BYTES = 16 << 20  # Through the buffer.
 _STRAIGHT_SPAN_BYTES = 22 << 20  # Two of these fill a slab, as bf16 weights usually pack.
 
@@ -26,19 +27,19 @@ class Span(msgspec.Struct, gc=False):
     strides: tuple[int, ...] = ()
 
 
-def straight_spans(entry: PackedEntry, region: Region | None) -> list[Span]:
-    """For one run of values that is unpacked in place. No frame is in two spans."""
-    width = WIDTHS[entry.dtype]
+def straight_spans(entry: EncodedEntry, region: Region | None) -> list[Span]:
+    """For one run of values that is decoded in place. No frame is in two spans."""
+    width = item_bytes(entry.dtype)
     first = region.start // width if region else 0
     last = first + (region or entry).nbytes // width
-    step = _STRAIGHT_SPAN_BYTES // width // FRAME_VALUES * FRAME_VALUES
-    cuts = [first, *range(first - first % FRAME_VALUES + step, last, step), last]
+    step = _STRAIGHT_SPAN_BYTES // width // entry.frame_values * entry.frame_values
+    cuts = [first, *range(first - first % entry.frame_values + step, last, step), last]
     return [Span(entry.frames_of(a, b), (a - first) * width) for a, b in itertools.pairwise(cuts)]
 
 
-def buffered_spans(entry: PackedEntry, region: Region | None) -> list[Span]:
-    """For values that are unpacked into a buffer, from which the framework takes its part."""
-    width = WIDTHS[entry.dtype]
+def buffered_spans(entry: EncodedEntry, region: Region | None) -> list[Span]:
+    """For values that are decoded into a buffer, from which the framework takes its part."""
+    width = item_bytes(entry.dtype)
     region = region or region_of(entry.shape, width, ...)
     strides = _strides_of(region, width)
     spans = []

@@ -1,0 +1,31 @@
+"""Every `Encoding`, and reading the header of a file that may use any."""
+
+from collections.abc import Callable
+
+from tensorlift._encodings.encoding import Codec, Decoding, EncodedEntry, Encoding, Frames
+from tensorlift._encodings.packed import PACKED
+from tensorlift._format.header import Header
+
+__all__ = [
+    "PACKED",
+    "RECORD_KEYS",
+    "Codec",
+    "Decoding",
+    "EncodedEntry",
+    "Encoding",
+    "Frames",
+    "read_header",
+]
+
+_ENCODINGS: tuple[Encoding, ...] = (PACKED,)
+RECORD_KEYS = frozenset(encoding.key for encoding in _ENCODINGS)
+
+
+def read_header(
+    name: str, size: int, read: Callable[[int, int], bytearray], parse: type[Header] = Header
+) -> Header:
+    """The header of the real tensors, in which each encoded one is an `EncodedEntry`."""
+    header = parse(name, size, read)
+    for encoding in _ENCODINGS:
+        header.apply_record(encoding.key, encoding.read_record)
+    return header
