@@ -14,6 +14,7 @@ import torch
 import tensorlift
 from tensorlift._bench.contenders import Contender, Task, Tensors
 from tensorlift._bench.libraries import import_library
+from tensorlift._encodings import PACKED
 from tensorlift._frameworks import open_device
 from tensorlift._offload.manager import Manager
 
