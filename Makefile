@@ -54,10 +54,10 @@ lint: .venv/with-dev
 packages:
 	PYTHON=$(PYTHON) .ci/check-packages
 
-# The GPU kernel's PTX is committed, so that building needs no CUDA. An old compiler suits old drivers.
+# The GPU kernels' PTX is committed, so that building needs no CUDA. An old compiler suits old drivers.
 kernel:
 	$(PYTHON) -m pip install --quiet --upgrade --target build/nvrtc nvidia-cuda-nvrtc-cu12==12.0.140
-	LD_LIBRARY_PATH=build/nvrtc/nvidia/cuda_nvrtc/lib $(PYTHON) native/packing/compile_kernel.py libnvrtc.so.12
+	LD_LIBRARY_PATH=build/nvrtc/nvidia/cuda_nvrtc/lib $(PYTHON) native/cuda/compile_kernels.py libnvrtc.so.12
 
 clean:
 	rm -rf .venv build dist

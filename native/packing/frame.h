@@ -1,23 +1,10 @@
 // A frame of packed values, as docs/packing.md lays it out, and the code that decodes 32 of them.
-// The GPU kernel is compiled from this too, so it includes nothing there.
+// The GPU kernel is compiled from this too.
 #pragma once
 
-#ifdef __CUDACC__
-#define TENSORLIFT_SHARED __device__ __forceinline__
-#define TENSORLIFT_UNROLL _Pragma("unroll")
-#else
-#include <cstring>
-#define TENSORLIFT_SHARED inline
-#define TENSORLIFT_UNROLL _Pragma("GCC unroll 32")
-static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
-#endif
+#include "cuda/shared_code.h"
 
 namespace tensorlift::packing {
-
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned;
-using u64 = unsigned long long;
 
 constexpr u32 group_values = 32;  // One word of each bit plane.
 constexpr u32 block_values = 1024;
@@ -47,35 +34,6 @@ struct Frame {
     u32 width;        // The bytes of a value: 2 or 4.
     u32 first, last;  // The values that are wanted.
 };
-
-struct alignas(16) Words {
-    u32 at[4];
-};
-
-#ifdef __CUDACC__
-// On a GPU every address is aligned to its type, which the host has checked.
-template <class T>
-TENSORLIFT_SHARED T load(const u8* from) {
-    return *reinterpret_cast<const T*>(from);
-}
-template <class T>
-TENSORLIFT_SHARED void store(u8* to, T value) {
-    *reinterpret_cast<T*>(to) = value;
-}
-TENSORLIFT_SHARED u32 count_bits(u32 word) { return __popc(word); }
-#else
-template <class T>
-T load(const u8* from) {
-    T value;
-    std::memcpy(&value, from, sizeof value);
-    return value;
-}
-template <class T>
-void store(u8* to, const T& value) {
-    std::memcpy(to, &value, sizeof value);
-}
-inline u32 count_bits(u32 word) { return __builtin_popcount(word); }
-#endif
 
 struct Block {
     u64 table;  // Byte c is the exponent that code c stands for.

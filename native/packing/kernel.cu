@@ -1,5 +1,5 @@
 // The GPU kernel. `make kernel` compiles it to kernel_ptx.inc, which the library embeds.
-#include "kernel.h"
+#include "packing/kernel.h"
 
 using namespace tensorlift::packing;
 

@@ -1,7 +1,7 @@
 // What one thread of the GPU kernel does. Threads share nothing, so a CPU can run them in a loop.
 #pragma once
 
-#include "frame.h"
+#include "packing/frame.h"
 
 namespace tensorlift::packing {
 

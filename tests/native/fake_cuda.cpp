@@ -20,7 +20,7 @@
 #include <thread>
 #include <vector>
 
-#include "../../native/packing/kernel.h"
+#include "fake_kernels.h"
 
 namespace {
 
@@ -60,12 +60,24 @@ struct Device {
     Stream* default_stream = nullptr;
 };
 
+struct Module {
+    Device* device;
+    const char* ptx;
+};
+
+struct Function {
+    Device* device;
+    std::string name;
+};
+
 struct State {
     std::mutex mutex;
     std::condition_variable changed;
     Device devices[2];
     Ranges blocks, pinned, windows;  // Windows are pinned too.
     std::deque<std::vector<unsigned char>> mapped;
+    std::deque<Module> modules;
+    std::deque<Function> functions;
     std::vector<Stream*> streams;
     std::multiset<Address> in_use;  // Both ends of every pending copy.
     std::map<std::string, long> counts;
@@ -392,54 +404,44 @@ int cuMemHostGetDevicePointer_v2(Address* address, void* memory, unsigned) {
     return 0;
 }
 
-// A module and its function both stand for the context that loaded them.
-int cuModuleLoadData(Device** module, const char* image) {
+int cuModuleLoadData(Module** module, const char* ptx) {
     ENTER(true);
-    if (!std::strstr(image, ".entry tensorlift_unpack(")) return violate("an unknown module");
-    *module = contexts.back();
+    *module = &state.modules.emplace_back(Module{contexts.back(), ptx});
     return 0;
 }
 
-int cuModuleGetFunction(Device** function, Device* module, const char* name) {
+int cuModuleGetFunction(Function** function, Module* module, const char* name) {
     ENTER(true);
-    if (std::strcmp(name, "tensorlift_unpack") != 0) return violate("an unknown function");
-    *function = module;
+    std::string entry = std::string(".entry ") + name + "(";
+    if (!std::strstr(module->ptx, entry.c_str()) || !fake::kernels.count(name)) {
+        return violate("an unknown function");
+    }
+    *function = &state.functions.emplace_back(Function{module->device, name});
     return 0;
 }
 
-// Runs the unpacking kernel's own code, one thread after the other.
-int cuLaunchKernel(Device* function, unsigned columns, unsigned rows, unsigned, unsigned threads,
+int cuLaunchKernel(Function* function, unsigned columns, unsigned rows, unsigned, unsigned threads,
                    unsigned, unsigned, unsigned, Stream* stream, void** arguments, void**) {
-    using namespace tensorlift::packing;
     ENTER(true);
+    if (int code = enter(function->name.c_str(), true)) return code;
     stream = resolve(stream);
-    if (function != contexts.back() || stream->device != current_device()) {
+    if (function->device != contexts.back() || stream->device != current_device()) {
         return violate("a function or a stream of another context");
     }
-    if (!rows || rows > frames_per_launch || threads > 1024) return violate("a bad grid");
-    Launch launch = *static_cast<const Launch*>(arguments[0]);
+    if (!columns || !rows || rows > 65535 || threads > 1024) return violate("a bad grid");
+    fake::Run run = fake::kernels.at(function->name)({columns, rows, threads}, arguments[0]);
     std::vector<std::multiset<Address>::iterator> uses;
-    for (unsigned row = 0; row < rows; ++row) {
-        const Frame& frame = launch.frames[row];
-        auto source = reinterpret_cast<Address>(frame.source);
-        auto target = reinterpret_cast<Address>(frame.target);
-        if (!holds(state.blocks, source, frame.bytes) || !holds(function->segments, source, 1) ||
-            !holds(state.blocks, target, (frame.last - frame.first) * frame.width) ||
-            !holds(function->segments, target, 1)) {
+    for (auto [pointer, bytes] : run.memory) {
+        auto address = reinterpret_cast<Address>(pointer);
+        if (!holds(state.blocks, address, bytes) || !holds(contexts.back()->segments, address, 1)) {
             return violate("a kernel outside live tensors of its device");
         }
-        uses.insert(uses.end(), {state.in_use.insert(source), state.in_use.insert(target)});
+        uses.push_back(state.in_use.insert(address));
     }
     ++state.counts["pending_copies"];
     enqueue(stream, [=, delay = state.copy_delay] {
         std::this_thread::sleep_for(std::chrono::microseconds(delay));
-        for (unsigned row = 0; row < rows; ++row) {
-            for (unsigned thread = columns * threads; thread--;) {
-                if (!run_thread(launch.frames[row], thread) && launch.damaged) {
-                    *launch.damaged = launch.first_number + row + 1;
-                }
-            }
-        }
+        run.work();
         Lock done(state.mutex);
         for (auto use : uses) state.in_use.erase(use);
         --state.counts["pending_copies"];
@@ -539,6 +541,7 @@ void fake_reset() {
             name == "large_copies" || name == "peak_window_bytes" || name == "window_copied_bytes")
             count = 0;
     }
+    for (const auto& [name, twin] : fake::kernels) state.counts[name] = 0;
 }
 
 long fake_count(const char* name) {

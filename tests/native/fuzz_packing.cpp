@@ -6,6 +6,7 @@
 #include "packing/codec.h"
 #include "packing/kernel.h"
 
+using namespace tensorlift;
 using namespace tensorlift::packing;
 using Bytes = std::vector<u8>;
 

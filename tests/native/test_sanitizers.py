@@ -6,9 +6,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.fake_gpu import NATIVE_TESTS, build_driver, compile_cpp
-
-NATIVE = NATIVE_TESTS.parent.parent / "native"
+from support.fake_gpu import NATIVE, NATIVE_TESTS, build_driver, compile_cpp
 
 
 def outcomes_of(*command):
@@ -23,7 +21,7 @@ def outcomes_of(*command):
 
 @pytest.mark.slow
 def test_damaged_frames_keep_every_decoder_in_bounds(tmp_path):
-    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1", f"-I{NATIVE}"]
+    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
     sources = [NATIVE / it for it in ("packing/pack.cpp", "packing/unpack.cpp", "os/threads.cpp")]
     compile_cpp(*flags, NATIVE_TESTS / "fuzz_packing.cpp", *sources, "-o", tmp_path / "fuzz")
     outcomes = outcomes_of(tmp_path / "fuzz", "5000")
@@ -34,12 +32,12 @@ def test_damaged_frames_keep_every_decoder_in_bounds(tmp_path):
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 def test_random_jobs_with_faults_and_cancellations(tmp_path, sanitizer):
     flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g1"]
-    of_the_pump = set(NATIVE.glob("*/*.cpp")) - set(NATIVE.glob("packing/*"))
+    of_the_pump = [it for name in ("core", "cuda", "os") for it in (NATIVE / name).glob("*.cpp")]
     sources = [NATIVE_TESTS / "stress.cpp", *of_the_pump]
     objects = [tmp_path / f"{source.stem}.o" for source in sources]
 
     def compile_one(source, target):
-        compile_cpp(*flags, "-Wall", "-Wextra", f"-I{NATIVE}", "-c", source, "-o", target)
+        compile_cpp(*flags, "-Wall", "-Wextra", "-c", source, "-o", target)
 
     with ThreadPoolExecutor(4) as pool:
         driver = pool.submit(build_driver, tmp_path, *flags)

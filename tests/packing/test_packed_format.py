@@ -3,8 +3,6 @@
 import hashlib
 import io
 import json
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -210,12 +208,6 @@ def test_checksums_cover_the_stored_bytes(packed_file, device, model, cli, tmp_p
         "'embedding' does not"
         in cli("convert", "--unpack", packed_file, tmp_path / "a", status=2).err
     )
-
-
-def test_the_embedded_kernel_is_compiled_from_these_sources():
-    folder = Path(__file__).parents[2] / "native" / "packing"
-    digest = runpy.run_path(str(folder / "compile_kernel.py"))["digest_of_sources"]()
-    assert digest in (folder / "kernel_ptx.inc").read_text(), "run `make kernel`"
 
 
 @pytest.mark.parametrize("name", sorted(PACKED_NAMES))

@@ -21,6 +21,7 @@ from tensorlift._frameworks.torch import ring
 from tensorlift._pump import DriverStream, driver_reaches
 
 NATIVE_TESTS = Path(__file__).parent.parent / "native"
+NATIVE = NATIVE_TESTS.parent.parent / "native"
 # Other libraries would call CUDA for "cuda". To them these names are the CPU.
 ALIAS = "cpu:7"
 ALIASES = {ALIAS}
@@ -31,7 +32,8 @@ OUT_OF_MEMORY = 2
 
 def compile_cpp(*arguments):
     compiler = os.environ.get("CXX", "c++")
-    subprocess.run([compiler, "-std=c++17", "-O1", "-pthread", *map(str, arguments)], check=True)
+    flags = ["-std=c++17", "-O1", "-pthread", f"-I{NATIVE}"]
+    subprocess.run([compiler, *flags, *map(str, arguments)], check=True)
 
 
 def build_driver(folder, *flags):
