@@ -17,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # A compiler's error must stop the build, and not give a pure-Python package.
 export TENSORLIFT_REQUIRE_NATIVE ?= 1
 
-.PHONY: demo quick test libraries servers windows lint kernel packages clean
+.PHONY: demo quick test libraries servers windows lint docs kernel packages clean
 
 demo: .venv/with-demo
 	$(BIN)/tensorlift bench --repeats 2
@@ -50,6 +50,9 @@ lint: .venv/with-dev
 	$(MYPY_OS) --platform win32 --exclude '/(linux|macos|posix)/' --cache-dir .mypy_cache/win32
 	$(MYPY_OS) --platform darwin --exclude '/(linux|windows)/' --cache-dir .mypy_cache/darwin
 	$(BIN)/lint-imports
+
+docs: .venv/with-docs
+	$(BIN)/mkdocs build --strict
 
 packages:
 	PYTHON=$(PYTHON) .ci/check-packages

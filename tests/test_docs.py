@@ -13,6 +13,7 @@ import tensorlift
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 
 
 def blocks(page, language):
@@ -86,7 +87,30 @@ def test_examples_run(page, example_files, fork_server, tmp_path, request):
         assert result.returncode == 0, f"{arguments}\n{result.stderr}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.slow
+@pytest.mark.parametrize("program", EXAMPLES, ids=lambda program: program.stem)
+def test_example_programs_run(program, fork_server, tmp_path):
+    def output():
+        result = fork_server.run(program, environments=[{"USE_TF": "0"}], cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    assert f"]({program.name})" in (program.parent / "README.md").read_text()
+    assert output()
+    if program.stem == "resume_training":
+        assert output().startswith("Starting after step 50")
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(
+        r"^::: tensorlift\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE
+    )
+    assert {*tensorlift.__all__, "open", "distributed"} <= set(listed)
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "SECURITY.md", ROOT / "examples/README.md"], ids=lambda page: page.stem
+)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

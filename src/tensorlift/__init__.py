@@ -83,7 +83,7 @@ def __getattr__(name: str) -> object:
 def release() -> None:
     """Frees the pinned ring, the threads and `save_state`'s snapshot, once no call is using them.
 
-    The next call makes them again.
+    The next call makes them again. The ring takes up to 96 MiB, or two chunks if those are larger.
     """
     _stop_prefetching()
     _release_snapshot()

@@ -8,23 +8,27 @@ __all__ = ["ChecksumError", "FormatError", "MismatchError", "SafetensorError", "
 
 
 class SafetensorError(Exception):
-    """The base of every error that tensorlift defines."""
+    """The base of every error that tensorlift defines. Using a closed checkpoint raises it."""
 
 
 class FormatError(SafetensorError):
-    """A file, an index or a folder is not a valid checkpoint."""
+    """A file or an index is invalid or cut short, or a folder has no checkpoint to choose."""
 
 
 class ChecksumError(SafetensorError):
-    """A tensor's checksum is wrong or absent."""
+    """A checksum is wrong, shards are of different saves, or `verify=True` finds no checksum."""
 
 
 class MismatchError(SafetensorError):
-    """The checkpoint does not hold what the call asks for."""
+    """A name, a slice or a dtype is not available, or a tensor does not fit its destination."""
 
 
 class TransferError(SafetensorError):
-    """Bytes could not be moved between a file and a device."""
+    """A file changed after it was opened, a copy failed, or a device is absent or full.
+
+    One that stands for another error is an instance of that type too, so
+    `except torch.OutOfMemoryError` and `except OSError` work.
+    """
 
 
 @functools.cache

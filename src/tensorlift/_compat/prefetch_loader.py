@@ -43,7 +43,7 @@ class PrefetchLoader:
         return self._untaken_tensors()
 
     def names(self) -> list[str]:
-        """In the order of the data."""
+        """The tensors' names, in the order of the data."""
         return list(self._names)
 
     def take(self, name: str) -> Tensor:

@@ -16,7 +16,7 @@ class PySafeSlice:
         self._name = name
 
     def get_shape(self) -> list[int]:
-        """As the header gives it."""
+        """The shape, as the header gives it."""
         return list(self._handle.entries[self._name].shape)
 
     def get_dtype(self) -> str:

@@ -25,9 +25,10 @@ def open(
 
     Args:
         location: A safetensors file, a shard index, a model folder, a list of files, or a file's
-            content as `bytes`, `bytearray` or `memoryview`. A path may be a URL: s3://, gs://, az://,
-            https://, http:// or hf://org/repo[@revision][/path].
-        variant: Picks one of a folder's checkpoints, such as "fp16".
+            content as `bytes`, `bytearray` or `memoryview`. A path may be a URL: `s3://`, `gs://`,
+            `az://`, `https://`, `http://` or `hf://org/repo[@revision][/path]`.
+        variant: Picks one of a folder's checkpoints: "fp16" means `model.fp16.safetensors` or its
+            index.
         stem: Picks one by what its file names start with, such as "consolidated".
         store: An obstore store, in which the location is then a key.
         io: Tuning. The defaults are the fast settings.
@@ -50,20 +51,27 @@ def load(
     store: Any = None,
     io: IO | None = None,
 ) -> dict[str, Tensor]:
-    """Loads a checkpoint. The tensors are complete on return, and each owns its memory.
+    """Loads a checkpoint into a dict of tensors, or raises. Ctrl-C stops it.
+
+    Each tensor is complete, owns its memory and is ready for use on any CUDA stream.
 
     Args:
         location: As for `open`, and so are `variant`, `stem`, `store` and `io`.
-        device: Whatever the framework takes for a device, or a map from prefixes of names to
-            devices. The default is the CPU.
-        dtype: Casts floating tensors of 16 bits and more. All others stay as they are.
-        select: The names to load, or a mapping of each to `...`, an index or a `Part`. The default
-            is all, in the order of the data.
-        framework: "torch", "numpy" or "jax".
+        device: Whatever `torch.device` takes, or for JAX a `jax.Device` or a name. The default is
+            the CPU. A map such as `{"": "cuda:0", "lm_head": "cpu"}` places each tensor by the
+            longest key that is its name or a dotted prefix of it, and `""` matches the rest. Every
+            tensor needs a device, and "disk" is refused.
+        dtype: A floating dtype, or a name such as "bfloat16". Floats of 16 bits and more are cast
+            as by `.to(dtype)`, apart from those that quantised weights depend on.
+        select: The names to load, or a mapping of each to a `Part` or to a NumPy index of integers,
+            slices with a positive step, `None` and `...`. The result keeps that order. The default
+            is every tensor, in the order of the data.
+        framework: "torch", "numpy" or "jax". NumPy gets bf16 and fp8 through ml_dtypes.
         verify: By default, checks each tensor that is read whole and has a checksum. True also
             checks parts, and raises where there is no checksum. False checks nothing.
-        progress: True shows a bar on standard error. A function is called with the bytes done and
-            the bytes in all.
+        progress: True shows a bar on standard error. A function is called as
+            `progress(done, total)`, in bytes and on the calling thread: first with 0, and then
+            whenever `done` has grown. If it raises, the call stops.
     """
     with open(location, variant=variant, stem=stem, store=store, io=io) as checkpoint:
         return checkpoint.load(

@@ -58,8 +58,8 @@ class Report:
     """How a call went.
 
     Attributes:
-        route: "gpu" is the native pump into GPU memory, "host" the pump into host memory, and
-            "framework" a host read followed by the framework's own copy.
+        route: "gpu" is the native route to an NVIDIA GPU, "framework" means that the framework did
+            the copies, and "host" is a read into host memory. Of several, the first is given.
         bytes_read: The tensor data that was read, as the files store it.
         seconds: How long the call took.
         cache: "filled" or "bypassed" where a file came from disk into or past the page cache,

@@ -64,17 +64,17 @@ class Offload:
 
     @property
     def resident_bytes(self) -> int:
-        """Of the weights and buffers that stay on the GPU."""
+        """The size of the weights and buffers that stay on the GPU."""
         return self._manager.resident_bytes if self._manager else 0
 
     @property
     def streamed_bytes(self) -> int:
-        """Of the weights that are copied to the GPU for each use."""
+        """The size of the weights that are copied to the GPU for each use."""
         return self._manager.streamed_bytes if self._manager else 0
 
     @property
     def pinned_bytes(self) -> int:
-        """Of the weights that are in pinned host memory."""
+        """The size of the weights that are in pinned host memory."""
         return self._manager.pinned_bytes if self._manager else 0
 
     def resize(self, gpu_bytes: int | None) -> None:

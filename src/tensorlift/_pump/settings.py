@@ -25,11 +25,12 @@ _USABLE_SHARE = 0.9
 
 @dataclass(frozen=True, kw_only=True)
 class IO:
-    """Tuning that nobody should need: None means choose, and the choices are the fast ones.
+    """Tuning for loads and saves, passed as `io=`. The defaults are the fast settings.
 
     Attributes:
-        threads: How many threads read at once, 1 to 256.
-        chunk_bytes: The size of the largest read and of one pinned buffer, 64 KiB to 256 MiB.
+        threads: How many threads read or write at once, 1 to 256. The default is up to 16.
+        chunk_bytes: The size of the largest read or write and of one pinned buffer, 64 KiB to
+            256 MiB. The default is 4 MiB, or 8 for cached files on the portable ring.
         cache: "keep" leaves the file in the page cache and "bypass" reads past it. "auto" keeps
             it where it fits in free memory.
         pump: False reads on the calling thread and lets the framework do every device copy.

@@ -53,12 +53,12 @@ class History:
 
     @property
     def steps(self) -> list[int]:
-        """Those of the sound checkpoints, from the lowest."""
+        """The step numbers of the undamaged checkpoints, in rising order."""
         return sorted(self._timeline.sound_steps(recheck=None))
 
     @property
     def latest(self) -> int | None:
-        """The sound step that was saved last. Raises where there are only damaged ones."""
+        """The undamaged step that was saved last, or None. Raises if all are damaged."""
         return next(iter(self._timeline.sound_steps(recheck=1)), None)
 
     @overload
