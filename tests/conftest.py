@@ -30,7 +30,8 @@ settings.load_profile("seeded")
 # Whatever URL a test names, its client has keys and stays on this machine. Nothing listens on port
 # 1, and the tests that start a server point these at that.
 NOWHERE = "http://127.0.0.1:1"
-for variable in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+THE_USERS = ("AWS_", "AZURE_", "GOOGLE_", "TENSORLIFT_DOWNLOAD_")
+for variable in [name for name in os.environ if name.startswith(THE_USERS)]:
     del os.environ[variable]
 os.environ.update(
     AWS_ENDPOINT_URL=NOWHERE,

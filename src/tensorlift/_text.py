@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from decimal import Decimal
 from itertools import islice
 
 # With one slash, since `Path` leaves only one of the two, and on Windows turns that round.
@@ -26,6 +27,14 @@ def listed(names: Collection[str]) -> str:
     text = ", ".join(map(quoted, islice(names, _LONGEST_LIST)))
     rest = len(names) - _LONGEST_LIST
     return f"{text} and {rest:,} more" if rest > 0 else text
+
+
+def byte_count(text: str) -> int:
+    """Of a size such as 500MB or 2GiB. 0 for any other text."""
+    found = re.fullmatch(r"([0-9]*\.?[0-9]+) ?(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not found:
+        return 0
+    return int(Decimal(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
 
 
 def without_secrets(text: str) -> str:

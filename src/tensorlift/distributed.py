@@ -244,7 +244,7 @@ def _read_together(
         own = [location, _at_its_commit(location)] if on_the_hub and ranks.rank == 0 else None
         if (first := ranks.gather(own)[0]) and first[0] == location:
             location = first[1]
-        opening = Requests(1).submit(lambda: resolve(location, variant, store, stem=stem))
+        opening = Requests(1).submit(lambda: resolve(location, variant, store, stem=stem, io=io))
         with SharedCheckpoint(result_of(opening, ranks.look_around), io, ranks) as checkpoint:
             return read(checkpoint)
 

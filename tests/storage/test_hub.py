@@ -1,7 +1,11 @@
 """`hf://`, against a small Hub of our own and against the real one."""
 
+import hashlib
 import json
 import re
+import shutil
+import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub.constants
@@ -12,6 +16,8 @@ from support.files import assert_same, write_sharded
 from support.proxy import Server, reply
 
 import tensorlift
+
+pytestmark = pytest.mark.filterwarnings("error:.*downloads cannot be kept")
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -27,15 +33,23 @@ def hub(tmp_path, tensors, monkeypatch):
     folder = write_sharded(tmp_path / "repository", tensors).parent
     state = SimpleNamespace(asked=[], fetched=[], signature=0, folder=folder, info={})
     state.refusal = lambda path: None  # Or a status and its headers, or "hang up".
-    state.pauses = []
+    state.pauses, state.downloading = [], lambda name: None
     monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=state.pauses.append))
 
     def send_range(handler, name):
         content = (folder / name).read_bytes()
+        if not handler.headers["range"]:
+            state.downloading(name)
+            return reply(handler, 200, body=content)
         first, last = map(int, re.findall("[0-9]+", handler.headers["range"]))
         part = content[first : last + 1]
-        described = f"bytes {first}-{first + len(part) - 1}/{len(content)}"
-        reply(handler, 206, {"content-range": described, "etag": '"of storage"'}, part)
+        span = f"bytes {first}-{first + len(part) - 1}/{len(content)}"
+        reply(handler, 206, {"content-range": span, "etag": '"of storage"'}, part)
+
+    def described(name):
+        content = (folder / name).read_bytes()
+        tag, commit = hashlib.sha256(content).hexdigest(), state.info.get("sha", COMMIT)
+        return {"x-linked-etag": f'"{tag}"', "x-linked-size": len(content), "x-repo-commit": commit}
 
     def storage(handler):
         state.fetched.append(SimpleNamespace(path=handler.path, headers=handler.headers))
@@ -61,9 +75,11 @@ def hub(tmp_path, tensors, monkeypatch):
             reply(handler, 200, body=json.dumps(info).encode())
         elif name.endswith(".safetensors"):
             location = f"{state.storage}/{name}?signature={state.signature}"
-            reply(handler, 302, {"location": location, "x-linked-etag": '"of the hub"'})
+            reply(handler, 302, {"location": location, **described(name)})
+        elif handler.command == "GET":
+            send_range(handler, name)
         else:
-            send_range(handler, name) if handler.command == "GET" else reply(handler, 200)
+            reply(handler, 200, described(name))
 
     with Server(site) as front, Server(storage) as back:
         state.storage = back.url.replace("127.0.0.1", "localhost")
@@ -90,11 +106,90 @@ def test_one_commit_and_no_token_for_storage(hub, tensors, tmp_path, device):
     assert resolved.endswith("revision/refs%2Fpr%2F7")
     assert all(COMMIT in path for path in others)
     assert {request.headers["authorization"] for request in hub.fetched} == {None}
+
+
+def downloaded(hub):
+    return sorted(it.path[7:12] for it in hub.fetched if not it.headers["range"])
+
+
+def test_whole_load_fills_the_cache_for_every_library(hub, tensors, device, monkeypatch):
+    (hub.folder / "config.json").write_text("{}")
+    assert_same(tensorlift.load("hf://org/model/sub", device=device), tensors)
+    assert downloaded(hub) == ["00001", "00002", "00003"]
+    assert len(hub.fetched) <= 3 * 3  # And two requests for each header.
+    for file in hub.folder.iterdir():
+        found = huggingface_hub.try_to_load_from_cache("org/model", f"sub/{file.name}")
+        assert Path(found).read_bytes() == file.read_bytes()
+    hub.fetched.clear()
+    for offline in (False, True):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+        assert_same(tensorlift.load("hf://org/model/sub", device=device), tensors)
+    assert not hub.fetched
+
+
+def test_each_shard_loads_as_it_lands(hub, tensors):
+    first_is_out, waited = threading.Event(), []
+    hub.downloading = lambda name: "00001-of" in name or waited.append(first_is_out.wait(20))
+    stream = tensorlift.stream("hf://org/model/sub")
+    loaded = dict([next(stream)])
+    first_is_out.set()
+    assert_same(loaded | dict(stream), tensors)
+    assert waited == [True] * 3  # The other shards, and the index.
+
+
+def test_parts_and_loads_that_keep_nothing_stream(hub, tensors, tmp_path):
+    select = {"head": tensorlift.Part(0, 0, 8)}
+    head = tensorlift.load("hf://org/model/sub", select=select)
+    assert_same(head, {"head": tensors["head"][: len(tensors["head"]) // 8]})
+    io = tensorlift.IO(download_dir=False)
+    assert_same(tensorlift.load("hf://org/model/sub", io=io), tensors)
     assert not (tmp_path / "cache").exists()
 
 
-def test_expired_location_is_renewed(hub, tensors):
+def test_download_folder_takes_the_place_of_the_cache(hub, tensors, tmp_path):
+    for _ in range(2):
+        hub.fetched.clear()
+        hub.signature += 1
+        io = tensorlift.IO(download_dir=tmp_path / "kept")
+        assert_same(tensorlift.load("hf://org/model/sub", io=io), tensors)
+    assert [it.headers["range"] for it in hub.fetched] == ["bytes=0-511"] * 3
+    assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize("cause", ["too full", "Not a directory", "client failed"])
+def test_model_that_cannot_be_cached_streams(hub, tensors, tmp_path, monkeypatch, cause):
+    if cause == "too full":  # Any one of its shards would fit.
+        largest = max(it.stat().st_size for it in hub.folder.iterdir())
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=0, free=largest))
+    elif cause == "Not a directory":
+        (tmp_path / "cache").touch()
     with tensorlift.open("hf://org/model/sub") as checkpoint:
+        hub.refusal = lambda path: cause == "client failed" and (400, {})
+        with pytest.warns(UserWarning, match=f"only streamed: .*{cause}") as caught:
+            assert_same(checkpoint.load(), tensors)
+    assert (len(caught), downloaded(hub)) == (1, [])
+
+
+def test_load_joins_the_download_of_warm(hub, tensors):
+    hub.downloading = lambda name: threading.Event().wait(0.2)
+    warming = tensorlift.warm("hf://org/model/sub")
+    assert_same(tensorlift.load("hf://org/model/sub"), tensors)
+    assert warming.result() is None
+    assert downloaded(hub) == ["00001", "00002", "00003"]
+
+
+def test_name_of_a_model_points_to_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(FileNotFoundError, match=r"pass 'hf://org/name-1\.5B'"):
+        tensorlift.load("org/name-1.5B")
+    for path in ("org/model.safetensors", "./name", "a/b/c"):
+        with pytest.raises(FileNotFoundError) as caught:
+            tensorlift.load(path)
+        assert "hf://" not in str(caught.value)
+
+
+def test_expired_location_is_renewed(hub, tensors):
+    with tensorlift.open("hf://org/model/sub", io=tensorlift.IO(download_dir=False)) as checkpoint:
         hub.signature += 1
         assert_same(checkpoint.load(), tensors)
 
@@ -142,7 +237,8 @@ def test_reply_that_lacks_the_files_or_the_commit(hub, tensors):
     absent = ("/sub", "/model.safetensors")
     hub.refusal = lambda path: path.endswith(absent) and (404, {"x-error-code": "EntryNotFound"})
     hub.info = {"siblings": None}
-    assert_same(tensorlift.load("hf://org/model/sub"), tensors)
+    io = tensorlift.IO(download_dir=False)
+    assert_same(tensorlift.load("hf://org/model/sub", io=io), tensors)
     hub.info = {"sha": None}
     with pytest.raises(tensorlift.TransferError, match=r"org/model.*names no commit"):
         tensorlift.open("hf://org/model/sub")

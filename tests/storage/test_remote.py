@@ -1,5 +1,6 @@
 """Loading from real servers."""
 
+import contextlib
 import json
 import os
 import signal
@@ -144,7 +145,7 @@ def test_read_resumes_however_often_it_breaks(web, device, hidden):
         assert_same(opened.load(device=device), tensors)
     starts = starts_of_ranges(web.proxy)
     if "last-modified" in hidden:
-        del starts[-2:]  # A sample of the header, and one of the data.
+        return  # It is read twice, in whole blocks.
     # The first answer may be lost whole.
     assert starts[-9:] == list(range(starts[0] + 150_000, starts[0] + 1_500_000, 150_000))
     assert len(starts) <= 11
@@ -241,6 +242,22 @@ def test_change_is_noticed_on_a_server_that_names_no_version(web, requests_befor
         web.proxy.fault = fault
         with pytest.raises(TransferError, match="changed after it was opened"):
             opened.load()
+
+
+@pytest.mark.parametrize("requests_before", range(1, 9))
+def test_small_change_is_never_mixed_in_on_a_server_that_names_no_version(web, requests_before):
+    old = {name: torch.zeros(40_000) for name in "ab"}
+    new = {name: it.index_fill(0, torch.tensor(30_000), 1) for name, it in old.items()}
+    write_file(path := web.root / "w.safetensors", old)
+    web.proxy.hidden_headers = ["etag", "last-modified"]
+    io = IO(threads=1, chunk_bytes=64 << 10)
+    with tensorlift.open(f"{web.url}/w.safetensors", io=io) as opened:
+        web.proxy.requests.clear()
+        web.proxy.fault = lambda _: (
+            len(web.proxy.requests) > requests_before and not write_file(path, new)
+        )
+        with contextlib.suppress(TransferError):
+            assert_same(opened.load(), old)
 
 
 def test_new_header_is_noticed_on_a_server_that_names_no_version(web):

@@ -10,6 +10,8 @@ from typing import Annotated
 import typer
 
 from tensorlift._os.process import become, python_command
+from tensorlift._storage.downloads.warmed import start_of_names
+from tensorlift._storage.resolve import is_url
 
 # Everything after the program is its own.
 CONTEXT = {"allow_interspersed_args": False}
@@ -26,7 +28,7 @@ def run(
     warm: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="PATH", help="Read a checkpoint into the page cache meanwhile; repeatable."
+            metavar="LOCATION", help="Read or download a checkpoint meanwhile; repeatable."
         ),
     ] = None,
 ) -> None:
@@ -34,10 +36,13 @@ def run(
     start = ["-m", program] if module else [] if program in _PYTHONS else ["--", _script(program)]
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    if warm:
-        for path in warm:
+    if local := [it for it in warm or () if not is_url(it)]:
+        for path in local:
             os.stat(os.path.expanduser(path))  # A mistyped path shows now.
-        environment["TENSORLIFT_WARM"] = json.dumps(warm)
+        environment["TENSORLIFT_WARM"] = json.dumps(local)
+    if urls := list(filter(is_url, warm or ())):
+        environment["TENSORLIFT_WARM_URLS"] = json.dumps(urls)
+        environment["TENSORLIFT_WARMED"] = json.dumps(list(map(start_of_names, urls)))
     become([sys.executable, *start, *(arguments or ())], environment)
 
 

@@ -26,7 +26,6 @@ from tensorlift._plan.sharing import Piece, Sharing, Wanted
 from tensorlift._progress import Reporter
 from tensorlift._pump import IO, DirectRoute, prefer_huge_pages
 from tensorlift._storage.local.source import LocalSource
-from tensorlift._storage.remote.source import RemoteSource
 from tensorlift._storage.resolve import Shards
 from tensorlift._storage.tree import Shard
 from tensorlift._text import printable
@@ -224,14 +223,16 @@ class Exchange:
 
 def _fingerprint(shards: Sequence[Shard]) -> list[Any]:
     """Ranks may have copies of one file under different paths."""
-    remote = [it.version for it, _ in shards if isinstance(it, RemoteSource) and it.may_change]
+    remote = [it.remote_version for it, _ in shards if it.remote_version]
     return [list(map(_sum_of, (shard.header for shard in shards))), remote]
 
 
 def _stamps(shards: Sequence[Shard]) -> list[Any]:
     """Equal where the ranks surely have the same files. Bytes in memory never are."""
     return [
-        [it.name, it.modified_ns or os.urandom(8).hex()] if isinstance(it, LocalSource) else it.name
+        [it.name, it.modified_ns or os.urandom(8).hex()]
+        if isinstance(it, LocalSource) and it.remote_version is None
+        else it.name
         for it, _ in shards
     ]
 

@@ -31,10 +31,10 @@ def open(
             index.
         stem: Picks one by what its file names start with, such as "consolidated".
         store: An obstore store, in which the location is then a key.
-        io: Tuning. The defaults are the fast settings.
+        io: A download folder, and tuning. The defaults are the fast settings.
     """
     io = checked_io(io)
-    return Checkpoint(resolve(location, variant, store, stem=stem), io)
+    return Checkpoint(resolve(location, variant, store, stem=stem, io=io), io)
 
 
 def load(

@@ -68,6 +68,7 @@ class Decoder:
         try:
             codec.decode(source.name, work, cast(DriverStream | None, device.gpu_stream()))
         except FormatError as error:
+            source.suspect_damage()
             if not header.checksums:
                 raise
             # It comes before the sums are compared, and its caller expects them to find damage.

@@ -26,6 +26,8 @@ class ReadSettings(NamedTuple):
 def read_settings(
     io: IO, sizes: Mapping[Shard, int], routes: Mapping[Device, Route]
 ) -> ReadSettings:
+    for shard, nbytes in sizes.items():
+        shard.source.expect(nbytes)
     # Remote bytes always come by threads, though without the pump only as far as the host.
     remote = any(shard.source.remote for shard in sizes)
     threaded = remote or pump_enabled(io)

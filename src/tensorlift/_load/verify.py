@@ -72,6 +72,7 @@ class Verifier:
         if self._damaged:
             shard = self._damaged[0].shard
             names = dict.fromkeys(read.name for read in self._damaged if read.shard is shard)
+            shard.source.suspect_damage()
             raise mismatch(shard.source.name, names)
 
     def _sum_of(self, read: Read, ranges: Mapping[int, tuple[int, int]]) -> int:

@@ -1,4 +1,4 @@
-"""`warm`, which fills the page cache in the background while a program is still starting."""
+"""`warm`, which fills the page cache or downloads, while a program is still starting."""
 
 import os
 import threading
@@ -6,62 +6,94 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 
-from tensorlift._pump import File
-from tensorlift._pump.settings import fits_in_cache
-from tensorlift._storage.local.source import LocalSource, LocalTree
+from tensorlift._pump import IO, File
+from tensorlift._pump.settings import checked_io, fits_in_cache
+from tensorlift._storage.downloads.warmed import note_warming
+from tensorlift._storage.local.source import LocalSource
+from tensorlift._storage.remote.client import obstore
+from tensorlift._storage.remote.source import RemoteSource
 from tensorlift._storage.remote.threads import side_by_side
 from tensorlift._storage.repository import Repository
-from tensorlift._storage.resolve import Location, Shards, locate, resolve
+from tensorlift._storage.resolve import Location, Shards, is_url, locate, resolve
 
 # Of one call to the system. A thread needs Python between two, and may wait 5 ms for it.
 _RANGE_BYTES = 64 << 20
+_DOWNLOAD_THREADS = 32
+_PIPELINE = "model_index.json"
 
 
 def warm(
-    location: Location, *, variant: str | None = None, stem: str | None = None
+    location: Location,
+    *,
+    variant: str | None = None,
+    stem: str | None = None,
+    io: IO | None = None,
 ) -> Future[None]:
-    """Starts to read a checkpoint into the page cache, and returns at once.
+    """Starts to read a checkpoint into the page cache, or to download it, and returns at once.
 
-    A later load then runs at the speed of a cached one. This imports no framework, touches no GPU,
-    and does not delay the exit of the program. It reads nothing if the files do not fit in free
-    memory, or are remote. The arguments are those of `open`, and its errors go to the future.
-    The folder of a diffusers pipeline stands for all of its components.
+    A later load then runs at the speed of a cached one, and one that comes early joins the
+    download. This imports no framework, touches no GPU, and does not delay the exit of the program.
+    It reads no local files that do not fit in free memory. A URL goes to the download folder or the
+    Hub's cache, and without either to ~/.cache/tensorlift. The arguments are those of `open`, and
+    its errors go to the future. The folder of a diffusers pipeline stands for all its components.
     """
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()
 
-    def run() -> None:
+    def run(io: IO) -> None:
         try:
             with ExitStack() as held:
-                opened = (
-                    held.enter_context(closing(it)) for it in _checkpoints(location, variant, stem)
-                )
-                _fill(
-                    [
-                        it
-                        for shards in opened
-                        for it, _ in shards.files
-                        if isinstance(it, LocalSource)
-                    ]
-                )
+                checkpoints = _checkpoints(location, variant, stem, io)
+                opened = (held.enter_context(closing(it)) for it in checkpoints)
+                sources = [it for shards in opened for it, _ in shards.files]
+                _download([it for it in sources if isinstance(it, RemoteSource)], io)
+                _fill([it for it in sources if isinstance(it, LocalSource)])
         except Exception as error:
             future.set_exception(error)
         else:
             future.set_result(None)
 
-    threading.Thread(target=run, name="tensorlift warm", daemon=True).start()
+    try:
+        io = checked_io(io)
+        for url in location if isinstance(location, list | tuple) else [location]:
+            if isinstance(url, str) and is_url(url):
+                note_warming(url, io)
+                _import_clients(url)
+    except Exception as error:
+        future.set_exception(error)
+    else:
+        threading.Thread(target=run, args=[io], name="tensorlift warm", daemon=True).start()
     return future
 
 
-def _checkpoints(location: Location, variant: str | None, stem: str | None) -> Iterator[Shards]:
+def _import_clients(url: str) -> None:
+    """On the caller's thread. Two threads that import one package can each see half of it."""
+    obstore()
+    if url.lower().startswith("hf://"):
+        from tensorlift._storage.remote.hub_requests import import_client
+
+        import_client()
+
+
+def _checkpoints(
+    location: Location, variant: str | None, stem: str | None, io: IO
+) -> Iterator[Shards]:
     """The one that a load would take, or else those of a pipeline's components."""
     if isinstance(location, str | os.PathLike):
         tree, key = locate(location)
-        if isinstance(tree, LocalTree) and tree.exists(tree.inside(key, "model_index.json")):
+        if not tree.is_file(key) and _PIPELINE in (tree.names(key) or ()):
             pipeline = Repository(tree, key, variant, stem)
             parts = (it for it in pipeline.all_members() if pipeline.is_component(it.folder))
-            return (it.open() for it in parts if it.is_default)
-    return iter([resolve(location, variant, stem=stem, warn=False)])
+            return (it.open(io=io) for it in parts if it.is_default)
+    return iter([resolve(location, variant, stem=stem, warn=False, io=io)])
+
+
+def _download(sources: Sequence[RemoteSource], io: IO) -> None:
+    for source in sources:
+        source.expect(source.size)
+    for _ in range(2):  # The first pass ends by checking what was there before.
+        requests = [it for source in sources for it in source.keeper.remaining()]
+        side_by_side(lambda it: it(), requests, io.threads or _DOWNLOAD_THREADS)
 
 
 def _fill(sources: Sequence[LocalSource]) -> None:

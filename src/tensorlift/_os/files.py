@@ -17,6 +17,10 @@ set_mode = names.set_mode
 open_files_limit = names.open_files_limit
 open_lock_file = names.open_lock_file
 lock = names.lock
+lock_range = names.lock_range
+unlock_range = names.unlock_range
+user_id = names.user_id
+is_own_folder = names.is_own_folder
 
 rename = names.rename
 replace = names.replace

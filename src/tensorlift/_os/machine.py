@@ -8,6 +8,7 @@ total_memory = machine.total_memory
 cpu_model = machine.cpu_model
 nvidia_driver_version = machine.nvidia_driver_version
 kernel_id = machine.kernel_id
+boot_id = machine.boot_id  # Changes when the machine restarts. Empty where nothing does.
 
 CAN_RESTRICT_CPUS = binding.CAN_RESTRICT
 restrict_to_cpus = binding.restrict_to_cpus

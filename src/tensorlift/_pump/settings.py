@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from tensorlift._os.machine import available_memory, cpus_beyond_binding, usable_cpus
 from tensorlift._pump.table import Access, FileLike
+from tensorlift._text import URL_START
 
 _LIMITS = {"threads": (1, 256), "chunk_bytes": (64 << 10, 256 << 20)}
 
@@ -25,7 +26,7 @@ _USABLE_SHARE = 0.9
 
 @dataclass(frozen=True, kw_only=True)
 class IO:
-    """Tuning for loads and saves, passed as `io=`. The defaults are the fast settings.
+    """A download folder and tuning, passed as `io=`. The defaults are the fast settings.
 
     Attributes:
         threads: How many threads read or write at once, 1 to 256. The default is up to 16.
@@ -36,6 +37,11 @@ class IO:
         pump: False reads on the calling thread and lets the framework do every device copy.
         direct: Whether the GPU may copy straight from the page cache. None takes that route where
             it is safe and faster, and True wherever it works.
+        download_dir: A folder that keeps what remote loads fetch, so that the next load is a local
+            one. None takes `TENSORLIFT_DOWNLOAD_DIR`, or else the Hub's cache for hf:// and nothing
+            for other URLs. False keeps nothing.
+        download_limit_bytes: The most that this folder holds. None takes
+            `TENSORLIFT_DOWNLOAD_LIMIT`, or else half the size of its disk.
     """
 
     threads: int | None = None
@@ -43,6 +49,8 @@ class IO:
     cache: Literal["auto", "keep", "bypass"] | None = "auto"
     pump: bool | None = None
     direct: bool | None = None
+    download_dir: str | os.PathLike[str] | Literal[False] | None = None
+    download_limit_bytes: int | None = None
 
     def __post_init__(self) -> None:
         for field, (least, most) in _LIMITS.items():
@@ -54,6 +62,14 @@ class IO:
         for field in ("pump", "direct"):
             if not isinstance(value := getattr(self, field), bool | None):
                 raise ValueError(f"{field} must be True, False or None, not {value!r}")
+        folder, limit = self.download_dir, self.download_limit_bytes
+        if folder is not None and folder is not False:
+            if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+                raise ValueError(f"download_dir must be a path, False or None, not {folder!r}")
+            if URL_START.match(os.fsdecode(folder)):
+                raise ValueError("download_dir must be a local folder, not a URL")
+        if limit is not None and (type(limit) is not int or limit < 1):
+            raise ValueError(f"download_limit_bytes must be 1 or more, not {limit!r}")
 
 
 class Settings(NamedTuple):

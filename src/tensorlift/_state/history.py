@@ -94,7 +94,7 @@ class History:
         """`load_state` of a step, by default the latest. It first waits for a background save."""
         wait_for_saves(self._series.prefix)
         found = self.latest if step is None else _whole_number("step", step, least=0)
-        if found is None or not (shards := self._series.open(found)):
+        if found is None or not (shards := self._series.open(found, self._io)):
             which = "" if step is None else f" of step {found}"
             raise _os_error(errno.ENOENT, f"It holds no checkpoint{which}", self._series.name)
         with Checkpoint(shards, self._io) as checkpoint:

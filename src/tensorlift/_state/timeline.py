@@ -137,7 +137,7 @@ class Timeline:
         series = self._series
         problem: Exception
         try:
-            if series.entry(files) and (shards := series.open(number)):
+            if series.entry(files) and (shards := series.open(number, self._io)):
                 # A handler may wait for a thread that checks records too, and in Python 3.11 all
                 # objects share the lock of a `cached_property`.
                 with Checkpoint(shards, self._io) as checkpoint, deferring_signals():

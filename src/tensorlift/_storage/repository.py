@@ -19,6 +19,7 @@ from tensorlift._format.choice import (
 from tensorlift._format.header import Header
 from tensorlift._format.index import MAX_INDEX_BYTES
 from tensorlift._format.names import HIDDEN_PREFIX, Naming, usual_pickle
+from tensorlift._pump import IO
 from tensorlift._storage.resolve import Shards, locate, resolve_entry
 from tensorlift._storage.tree import Tree
 from tensorlift._text import listed, printable, quoted
@@ -125,9 +126,9 @@ class Member(NamedTuple):
     def key(self) -> str:
         return self.folder.tree.inside(self.folder.key, self.candidate.entry)
 
-    def open(self, parse: type[Header] = Header) -> Shards:
+    def open(self, parse: type[Header] = Header, io: IO | None = None) -> Shards:
         known_as = self.folder.key if self.is_default else self.key
-        return resolve_entry(self.folder.tree, self.key, known_as, parse)
+        return resolve_entry(self.folder.tree, self.key, known_as, parse, io)
 
 
 class Repository:

@@ -14,9 +14,11 @@ from typing import Any, TypeAlias, cast
 from tensorlift._encodings import read_header
 from tensorlift._format.header import Header
 from tensorlift._format.index import MISSING_SHARD
-from tensorlift._format.names import USUAL_STEMS, Naming
+from tensorlift._format.names import SUFFIX, USUAL_STEMS, Naming
 from tensorlift._format.one_save import check_indexed, check_listed
 from tensorlift._os.files import open_files_limit
+from tensorlift._pump import IO
+from tensorlift._storage.downloads import keeping
 from tensorlift._storage.local.source import LocalSource, LocalTree
 from tensorlift._storage.remote.threads import side_by_side
 from tensorlift._storage.tree import Shard, Source, Tree, read_index
@@ -28,6 +30,7 @@ Buffer: TypeAlias = bytes | bytearray | memoryview
 Location: TypeAlias = Path | Buffer | Sequence[Path | Buffer]
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _COMPARED_BYTES = 16 << 20
 
 
@@ -90,15 +93,16 @@ def resolve(
     *,
     stem: str | None = None,
     warn: bool = True,
+    io: IO | None = None,
 ) -> Shards:
     """Reads headers and indexes, and no tensor that is stored once. If it raises, nothing is open.
 
-    Without `warn`, the result's `warnings` are the caller's to show.
+    Without `warn`, the result's `warnings` are the caller's to show. `io` names a download folder.
     """
     if stem is not None:
         Naming.checked(stem, None)
     with ExitStack() as opened:
-        resolver = _Resolver(variant, stem, store, parse, opened)
+        resolver = _Resolver(variant, stem, store, parse, opened, io)
         if not isinstance(location, str | os.PathLike):
             shards = resolver.open_list(location)
         elif is_url(location) or store is not None:
@@ -112,10 +116,12 @@ def resolve(
     return shards
 
 
-def resolve_entry(tree: Tree, key: str, known_as: str, parse: type[Header] = Header) -> Shards:
+def resolve_entry(
+    tree: Tree, key: str, known_as: str, parse: type[Header] = Header, io: IO | None = None
+) -> Shards:
     """`resolve` for a file or an index that was found in a tree. Messages call it `known_as`."""
     with ExitStack() as opened:
-        resolver = _Resolver(None, None, None, parse, opened)
+        resolver = _Resolver(None, None, None, parse, opened, io)
         (shards,) = tree.each(lambda it: resolver.open_entry(tree, it, known_as), [key])
         opened.pop_all()
     return shards
@@ -161,6 +167,15 @@ def local_path(path: Path) -> str:
     return text
 
 
+def _check_no_hub_name(location: Path) -> None:
+    """Other libraries take "org/name" for a model on the Hub."""
+    if not isinstance(location, str) or not _HUB_NAME.fullmatch(location):
+        return
+    if not location.endswith((SUFFIX, ".json")) and not os.path.lexists(location):
+        cause = f"No such file or folder. For the model on the Hub, pass 'hf://{location}'"
+        raise FileNotFoundError(errno.ENOENT, cause, location)
+
+
 def _open_locally(file: Path | Buffer) -> Source:
     if isinstance(file, bytes | bytearray | memoryview):
         return LocalSource.from_bytes(file)
@@ -177,12 +192,15 @@ class _Resolver:
         store: Any,
         parse: type[Header],
         opened: ExitStack,
+        io: IO | None,
     ) -> None:
-        self._variant, self._stem = variant, stem
+        self._variant, self._stem, self._io = variant, stem, io or IO()
         self._store, self._parse, self._opened = store, parse, opened
 
     def open_checkpoint(self, location: Path) -> Shards:
         tree, key = locate(location, self._store)
+        if isinstance(tree, LocalTree):
+            _check_no_hub_name(location)
         if tree.is_file(key):
             self._check_no_choice(tree.name(key))
             return self.open_entry(tree, key, key)
@@ -292,6 +310,7 @@ class _Resolver:
         return shards
 
     def _shard(self, source: Source) -> Shard:
+        source = keeping(source, self._io)
         self._opened.callback(source.close)
         return Shard(source, read_header(source.name, source.size, source.read, self._parse))
 

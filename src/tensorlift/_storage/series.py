@@ -18,6 +18,7 @@ from tensorlift._format.entries import METADATA_KEY
 from tensorlift._format.header import LENGTH_BYTES, MAX_HEADER_BYTES
 from tensorlift._format.names import HIDDEN_PREFIX
 from tensorlift._os.paths import absolute
+from tensorlift._pump import IO
 from tensorlift._storage.destination import find_destination
 from tensorlift._storage.local.folder import Folder
 from tensorlift._storage.remote.client import attempt, obstore
@@ -78,13 +79,13 @@ class Series:
             return self.entry(files) is None
         return any(name.startswith(HIDDEN_PREFIX) for name in files)
 
-    def open(self, number: int) -> Shards | None:
+    def open(self, number: int, io: IO | None = None) -> Shards | None:
         """None where no checkpoint is there. Raises for one that is damaged, or lacks a shard."""
         folder = self._folder(number)
         for name in (self.naming.single, self.naming.index):
             key = self.tree.inside(folder, name)
             try:
-                return resolve_entry(self.tree, key, folder)
+                return resolve_entry(self.tree, key, folder, io=io)
             except (FileNotFoundError, NotADirectoryError):
                 if name == self.naming.index and self.tree.exists(key):
                     raise

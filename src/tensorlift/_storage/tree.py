@@ -25,6 +25,8 @@ class Source(ABC):
     size: int
     file: FileLike  # What a table of copies takes.
     remote: bool
+    # Of a remote file or a download of one, and equal on every machine. None for a local file.
+    remote_version: str | None = None
 
     @abstractmethod
     def read(self, offset: int, length: int) -> bytearray:
@@ -36,6 +38,12 @@ class Source(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def expect(self, nbytes: int) -> None:  # noqa: B027
+        """A load may read so many of its bytes. That decides whether a remote file is kept."""
+
+    def suspect_damage(self) -> None:  # noqa: B027
+        """Its data has failed a checksum. If it is a download, the next load mends that."""
 
 
 class Shard(NamedTuple):

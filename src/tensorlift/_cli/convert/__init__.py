@@ -1,8 +1,6 @@
 """`tensorlift convert`, which reshards, casts or repairs a checkpoint, or converts a pickle."""
 
-import re
 from dataclasses import asdict
-from decimal import Decimal
 from typing import Annotated
 
 import typer
@@ -13,7 +11,7 @@ from tensorlift._cli.output import count, on_terminal, say, say_json, size, warn
 from tensorlift._encodings import PACKED
 from tensorlift._format.checksums import CHECKSUM_KEYS
 from tensorlift._format.state import STATE_KEY
-from tensorlift._text import listed, without_secrets
+from tensorlift._text import byte_count, listed, without_secrets
 
 _SUMMED = ("files", "tensors", "bytes")
 
@@ -25,10 +23,8 @@ def _dtype_code(name: str) -> str:
 
 
 def _byte_count(text: str) -> int:
-    if found := re.fullmatch(r"([0-9]*\.?[0-9]+) ?(?:([kmgt])(i?))?b?", text.strip().lower()):
-        power = " kmgt".index(found[2] or " ")
-        if nbytes := int(Decimal(found[1]) * (1024 if found[3] else 1000) ** power):
-            return nbytes
+    if nbytes := byte_count(text):
+        return nbytes
     raise typer.BadParameter("it takes a size such as 500MB, 5GB or 2GiB")
 
 

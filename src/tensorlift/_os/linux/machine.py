@@ -54,6 +54,9 @@ def kernel_id() -> str:
     return _text(Path("/proc/sys/kernel/random/boot_id")).strip()
 
 
+boot_id = kernel_id
+
+
 @functools.cache
 def _cpu_quota() -> int:
     quotas = [os.cpu_count() or 1]

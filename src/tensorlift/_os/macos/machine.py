@@ -44,6 +44,9 @@ def kernel_id() -> str:
     return _sysctl("kern.bootsessionuuid").rstrip(b"\0").decode()
 
 
+boot_id = kernel_id
+
+
 @functools.cache
 def _host_of(process: int) -> int:
     """Each call takes a new reference to the port, and a forked child needs its own."""

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import stat
 
 from tensorlift._os.refusals import NOT_SUPPORTED
 
@@ -70,6 +71,37 @@ def lock(descriptor: int, *, wait: bool) -> bool:
             raise
         return False
     return True
+
+
+def lock_range(descriptor: int, begin: int, length: int, *, shared: bool = False) -> bool:
+    """Never waits. False where another process has part of it, and True where there are no locks.
+
+    It does not keep out this process's other threads, and ends when they close the same file.
+    """
+    try:
+        kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        fcntl.lockf(descriptor, kind | fcntl.LOCK_NB, length, begin)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EAGAIN, *_NO_LOCKS):
+            raise
+        return error.errno in _NO_LOCKS
+    return True
+
+
+def unlock_range(descriptor: int, begin: int, length: int) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.lockf(descriptor, fcntl.LOCK_UN, length, begin)
+
+
+def user_id() -> str:
+    return str(os.geteuid())
+
+
+def is_own_folder(path: str) -> bool:
+    """Whether it is no link, and no other user can put files into it."""
+    status = os.lstat(path)
+    is_own = stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
+    return is_own and not status.st_mode & stat.S_IWOTH
 
 
 def rename(source: str, target: str) -> None:

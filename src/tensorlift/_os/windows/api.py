@@ -64,6 +64,7 @@ write_file = _bind("WriteFile", BOOL, HANDLE, c_void_p, DWORD, c_void_p, c_void_
 get_overlapped_result = _bind("GetOverlappedResult", BOOL, HANDLE, c_void_p, c_void_p, BOOL)
 flush_file_buffers = _bind("FlushFileBuffers", BOOL, HANDLE)
 lock_file = _bind("LockFileEx", BOOL, HANDLE, DWORD, DWORD, DWORD, DWORD, c_void_p)
+unlock_file = _bind("UnlockFileEx", BOOL, HANDLE, DWORD, DWORD, DWORD, c_void_p)
 move_file = _bind("MoveFileExW", BOOL, LPCWSTR, LPCWSTR, DWORD)
 set_file_information = _bind("SetFileInformationByHandle", BOOL, HANDLE, DWORD, c_void_p, DWORD)
 get_final_path = _bind("GetFinalPathNameByHandleW", DWORD, HANDLE, LPWSTR, DWORD, DWORD)

@@ -53,6 +53,10 @@ def kernel_id() -> str:
     return os.environ.get("COMPUTERNAME", "")
 
 
+def boot_id() -> str:
+    return ""
+
+
 def _memory_status() -> _MemoryStatus:
     status = _MemoryStatus(size=ctypes.sizeof(_MemoryStatus))
     api.get_memory_status(ctypes.byref(status))

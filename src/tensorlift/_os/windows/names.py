@@ -116,6 +116,34 @@ def lock(descriptor: int, *, wait: bool) -> bool:
         time.sleep(_POLL_SECONDS)
 
 
+def lock_range(descriptor: int, begin: int, length: int, *, shared: bool = False) -> bool:
+    """Never waits. False where another process has part of it, and True without locks."""
+    handle, place = msvcrt.get_osfhandle(descriptor), api.Overlapped(offset=_LOCKED_BYTE + begin)
+    flags = _LOCK_NOW | (0 if shared else _LOCK_EXCLUSIVE)
+    try:
+        api.lock_file(handle, flags, 0, length & 0xFFFF_FFFF, length >> 32, ctypes.byref(place))
+    except OSError as error:
+        if error.errno not in NOT_SUPPORTED and error.winerror != api.LOCK_VIOLATION:
+            raise
+        return error.errno in NOT_SUPPORTED
+    return True
+
+
+def unlock_range(descriptor: int, begin: int, length: int) -> None:
+    handle, place = msvcrt.get_osfhandle(descriptor), api.Overlapped(offset=_LOCKED_BYTE + begin)
+    with contextlib.suppress(OSError):
+        api.unlock_file(handle, 0, length & 0xFFFF_FFFF, length >> 32, ctypes.byref(place))
+
+
+def user_id() -> str:
+    return os.environ.get("USERNAME", "user")
+
+
+def is_own_folder(path: str) -> bool:
+    """Windows has no modes. Python makes a folder of mode 0o700 private from 3.11.10 on."""
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
 def rename(source: str, target: str) -> None:
     _patiently(source, lambda: os.rename(source, target))
 

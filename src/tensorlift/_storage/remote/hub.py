@@ -9,11 +9,13 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
+from tensorlift._format.choice import CONFIG
 from tensorlift._format.names import SUFFIX
 from tensorlift._os.paths import is_ordinary
 from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.remote.client import needs
-from tensorlift._storage.remote.hub_requests import RefusedError, describe, locate
+from tensorlift._storage.remote.hub_cache import HubDownloads, HubKeeper
+from tensorlift._storage.remote.hub_requests import RefusedError, describe, download, locate
 from tensorlift._storage.remote.source import Address, RemoteSource
 from tensorlift._storage.remote.trees import RemoteTree, WebTree
 from tensorlift._storage.tree import Source
@@ -30,7 +32,6 @@ _SECTIONS = {
     **{it: f"the Hub's {it} hold no checkpoint" for it in ("collections", "papers")},
     **{it: f"write hf://{it}/org/repo" for it in ("models", "datasets", "spaces")},
 }
-_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 class HubTree(RemoteTree):
@@ -52,11 +53,15 @@ class HubTree(RemoteTree):
         self._type, self._repository = (found[1] or "model").lower(), found[2]
         self.key = (found[4] or "").strip("/")
         self._root = f"hf://{f'{self._type}s/' if found[1] else ''}{self._repository}"
-        folder = f"{self._type}s--{self._repository.replace('/', '--')}"
+        self._rules = needs("huggingface_hub.file_download", "hub")
+        folder = self._rules.repo_folder_name(repo_id=self._repository, repo_type=self._type)
         self._cache = Path(self._constants.HF_HUB_CACHE, folder)
         self._files: list[str] | None = None  # None where only the cache is used.
         self._refusal: RefusedError | None = None  # Why, unless that is by choice.
-        self.commit = self._resolve(revision)
+        self._revision, self.commit = revision, self._resolve(revision)
+        self._download = partial(download, self._type, self._repository, self.commit)
+        self._downloads = HubDownloads(self._constants.HF_HUB_CACHE, self._download, self._finish)
+        self._indexes: list[str] = []  # That were opened.
 
     def name(self, key: str) -> str:
         return f"{self._root}@{self.commit}/{key}"
@@ -85,7 +90,21 @@ class HubTree(RemoteTree):
             return LocalSource.from_path(str(self._cached(key)))
         if self._files is None and not self._is_only_busy():
             raise self._not_cached(self.name(key))
-        return RemoteSource(self.name(key), self._address(key), partial(self._address, key))
+        renew = partial(self._address, key)
+        source = RemoteSource(self.name(key), self._address(key), renew, place="")
+        source.keeper = HubKeeper(self._downloads, source, key)
+        if ".safetensors.index." in key:
+            self._indexes.append(key)
+        return source
+
+    def _finish(self, shards: list[str]) -> None:
+        """Adds what an offline load needs beside its shards, and then points the branch at them."""
+        configs = {self.beside(it, CONFIG) for it in shards}.intersection(self._files or ())
+        for key in {*self._indexes, *configs}:
+            self._download(key)
+        # The library does this itself only when it is given the branch, which may have moved.
+        note = self._rules._cache_commit_hash_for_specific_revision
+        note(str(self._cache), self._revision, self.commit)
 
     def _cached(self, key: str) -> Path:
         return self._cache / "snapshots" / self.commit / key
@@ -109,7 +128,7 @@ class HubTree(RemoteTree):
                         "the latest.",
                         *map(printable, (name, error.cause, known)),
                     )
-        if not _COMMIT.fullmatch(known):
+        if not self._rules.REGEX_COMMIT_HASH.fullmatch(known):
             raise self._not_cached(name)
         return known
 
@@ -117,7 +136,7 @@ class HubTree(RemoteTree):
         cached = snapshot / self.key
         has_weights = cached.is_file() or any(cached.rglob(f"*{SUFFIX}"))
         info = describe(self._type, self._repository, revision, patient=not has_weights)
-        if not _COMMIT.fullmatch(commit := str(info.get("sha"))):
+        if not self._rules.REGEX_COMMIT_HASH.fullmatch(commit := str(info.get("sha"))):
             raise RefusedError("its answer names no commit")
         # Some mirrors list no files. The usual names are then tried.
         files = [it["rfilename"] for it in info.get("siblings") or ()]

@@ -6,6 +6,7 @@ the cache is not `patient`.
 
 import errno
 import inspect
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,6 +26,7 @@ class RefusedError(Exception):
 
     def __init__(self, kind: str, status: int = 0) -> None:
         self.kind, self.status = kind, status
+        self.of_the_system: OSError | None = None
         self.denied = status in (401, 403, 404)
         self.cause = f"it answers {status}" if status else kind
         if status == 429:
@@ -67,6 +69,20 @@ def locate(url: str, *, patient: bool) -> tuple[str, dict[str, str]]:
     return location, {"Authorization": token} if token and _gets_the_token(url, location) else {}
 
 
+def download(kind: str, repository: str, commit: str, key: str) -> str:
+    """Puts a file into the cache, and gives its path. A fault of the disk is an OSError."""
+    fetch = _part("file_download").hf_hub_download
+    try:
+        with _refusing():
+            return str(fetch(repository, key, repo_type=kind, revision=commit))
+    except RefusedError as error:
+        raise error.of_the_system or error from None
+
+
+def import_client() -> None:
+    _part("file_download")
+
+
 def _gets_the_token(url: str, target: str) -> bool:
     """The client has no public name for its rule. Older versions trust only the server asked."""
     rule = getattr(_part("utils._http"), "_is_same_or_hub_host", None)
@@ -83,4 +99,7 @@ def _refusing() -> Iterator[None]:
         yield
     except Exception as error:
         status = getattr(getattr(error, "response", None), "status_code", 0)
-        raise RefusedError(type(error).__name__, status) from None
+        refusal = RefusedError(type(error).__name__, status)
+        if isinstance(error, OSError) and isinstance(error.errno, int):
+            refusal.of_the_system = OSError(error.errno, os.strerror(error.errno))
+        raise refusal from None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 from tensorlift._os import memory
 from tensorlift._os.interrupts import Bell, see_through
@@ -43,6 +44,9 @@ class _Batch:
     table: CopyTable | None  # None once it is complete, which lets its tensors go.
     checksums: list[int]
     unfinished: int
+
+
+_Serve: TypeAlias = Callable[[_Batch, RemoteSource, list[Segment]], None]
 
 
 class RemoteJob:
@@ -123,7 +127,15 @@ class RemoteJob:
         rows = ((row.offset, row.nbytes, row.pattern) for row in table.rows)
         serve = self._fetch_straight if straight else self._fetch_through_buffer
         fetches = plan_fetches(rows, self._io.chunk_bytes or size)
-        return [partial(serve, batch, table.file, fetch) for fetch in fetches]
+        return [partial(self._serve, serve, batch, table.file, fetch) for fetch in fetches]
+
+    def _serve(
+        self, by_request: _Serve, batch: _Batch, source: RemoteSource, fetch: list[Segment]
+    ) -> None:
+        if whole := source.keeper.whole_file():
+            self._copy_from(whole.file, batch, fetch)
+        else:
+            by_request(batch, source, fetch)
 
     def _run(self, batch: _Batch, task: Callable[[], None]) -> None:
         try:
@@ -191,13 +203,16 @@ class RemoteJob:
             ctypes.memmove(address_of(buffer) + filled, piece, len(piece))
             filled += len(piece)
         file = File.in_memory(source.name, memoryview(buffer)[:filled], begin)
+        self._copy_from(file, batch, fetch)
+        self._buffers.append(buffer)
+
+    def _copy_from(self, file: File, batch: _Batch, fetch: list[Segment]) -> None:
         with self._writing(batch, sum(segment.nbytes for segment in fetch)) as table:
             sums = self._pump(_table_of_fetch(table, file, fetch))
             with self._lock:
                 for segment, checksum in zip(fetch, sums, strict=False):
                     after = table.rows[segment.row].nbytes - segment.position - segment.nbytes
                     batch.checksums[segment.row] ^= crc32c_share(checksum, after)
-        self._buffers.append(buffer)
 
     def _read_locally(self, batch: _Batch) -> None:
         with self._writing(batch, batch.table.nbytes if batch.table else 0) as table:
@@ -218,7 +233,7 @@ class RemoteJob:
 
 
 def _table_of_fetch(table: CopyTable, fetched: File, fetch: list[Segment]) -> CopyTable:
-    """The part of a table that one request serves, from the buffer that holds its answer."""
+    """The part of a table that one request serves, from its answer or from a download."""
     part = CopyTable(table.verb, fetched, Access.READ, table.gpu)
     for segment in fetch:
         part.add_part(table.rows[segment.row], segment.position, segment.nbytes)

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from tensorlift._format.lookalikes import SNIFF_BYTES
 from tensorlift._storage.remote.client import (
@@ -13,11 +13,15 @@ from tensorlift._storage.remote.client import (
     changed,
     obstore,
 )
-from tensorlift._storage.remote.samples import Samples
+from tensorlift._storage.remote.fingerprints import Fingerprints
+from tensorlift._storage.remote.keeper import Keeper
 from tensorlift._storage.tree import Source
 from tensorlift._text import printable
 from tensorlift.errors import TransferError
 
+Fetch: TypeAlias = Callable[[int, int], Iterator[bytes]]
+
+_MOST_START_BYTES = 16 << 20
 _PIECE_BYTES = 512 << 10  # Stays in a core's cache on its way to the tensor.
 # For asking again after a broken answer. Each byte that arrives starts the count anew.
 _MOST_FRUITLESS_TRIES = 6
@@ -33,17 +37,28 @@ class RemoteSource(Source):
     remote = True
 
     def __init__(
-        self, name: str, address: Address, renew: Callable[[], Address] | None = None
+        self,
+        name: str,
+        address: Address,
+        renew: Callable[[], Address] | None = None,
+        *,
+        place: str | None = None,
     ) -> None:
-        """`name` holds no secret. `renew` gives a new address where a signed one has expired."""
+        """`name` holds no secret. `renew` gives a new address where a signed one has expired.
+
+        `place` tells it from other files of the same name, such as on another server. Without
+        that, no download folder keeps it.
+        """
         self.name, self.file = name, self  # A remote job takes it in place of an open file.
         self._address, self._renew = address, renew
         self.may_change = renew is None  # Only the Hub renews, and its commits do not change.
         self._renewing = threading.Lock()
         self._version: dict[str, Any] = {}
         self._piece_bytes = _PIECE_BYTES
-        self.size, self._start = 0, b""
-        self._samples: Samples | None = None
+        self.size, self.start = 0, b""  # What has been read of its start, which is the header.
+        self.keeper = Keeper()
+        self.identity: str | None = None  # Equal only for the same bytes.
+        self._fingerprints: Fingerprints | None = None
         try:
             answer = self._get({"range": (0, SNIFF_BYTES)})
         except EmptyRangeError:
@@ -53,8 +68,13 @@ class RemoteSource(Source):
         if self.may_change and not (
             answer.meta["e_tag"] or answer.meta["last_modified"].timestamp()
         ):
-            self._samples = Samples()
-        self._start = b"".join(self._taking(answer, 0, min(self.size, SNIFF_BYTES)))
+            self._fingerprints = Fingerprints(name, self.size)
+        elif place is not None:
+            self.identity = repr((place, name, self.version))
+        self.remote_version = self.version if self.may_change else ""
+        self.start = b"".join(self._resuming(answer, 0, min(self.size, SNIFF_BYTES)))
+        if self._fingerprints:
+            self._fingerprints.remember(0, self.start)
 
     @property
     def version(self) -> str:
@@ -67,30 +87,38 @@ class RemoteSource(Source):
         return False
 
     def close(self) -> None:
-        """It holds nothing open."""
+        self.keeper.close()
+
+    def expect(self, nbytes: int) -> None:
+        self.keeper.expect(nbytes)
+
+    def suspect_damage(self) -> None:
+        self.keeper.suspect_damage()
 
     def check_unchanged(self) -> None:
-        """Where the server names a version, every answer has been checked already."""
-
-        def fetch_again(begin: int, end: int) -> Iterator[bytes]:
-            return self._resuming(self._ask(begin, end), begin, end)
-
-        if self._samples and not self._samples.still_match(fetch_again):
-            raise changed(self.name)
+        """Every answer of the server has been checked already."""
+        self.keeper.check_unchanged()
 
     def read(self, offset: int, length: int) -> bytearray:
-        content = bytearray(self._start[offset : offset + length])
+        start = self.start
+        content = bytearray(start[offset : offset + length])
         if len(content) < length:
-            for piece in self.fetch(offset + len(content), offset + length):
+            for piece in self.from_server(offset + len(content), offset + length):
                 content += piece
+            if self._fingerprints:
+                self._fingerprints.remember(offset, content)
+            if offset <= len(start) and offset + length <= _MOST_START_BYTES:
+                self.start = start[:offset] + content
         return content
 
     def fetch(self, begin: int, end: int) -> Iterator[bytes]:
-        return self._taking(self._ask(begin, end), begin, end)
+        """For tensors. The pieces come by way of the keeper, if there is one."""
+        if self._fingerprints:
+            return self._fingerprints.fetch(begin, end, self.from_server)
+        return self.keeper.fetch(begin, end) or self.from_server(begin, end)
 
-    def _taking(self, answer: Any, begin: int, end: int) -> Iterator[bytes]:
-        pieces = self._resuming(answer, begin, end)
-        return self._samples.watching(begin, pieces) if self._samples else pieces
+    def from_server(self, begin: int, end: int) -> Iterator[bytes]:
+        return self._resuming(self._ask(begin, end), begin, end)
 
     def _ask(self, begin: int, end: int) -> Any:
         options: dict[str, Any] = {"range": (begin, end)}

@@ -63,9 +63,11 @@ def result_of(future: Future[_Result], idle: Idle = None) -> _Result:
         return future.result()
 
 
-def side_by_side(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+def side_by_side(
+    function: Callable[[_Item], _Result], items: Iterable[_Item], threads: int = _OPENING_THREADS
+) -> list[_Result]:
     """Ctrl-C ends the wait, which it could not inside a request."""
-    requests = Requests(_OPENING_THREADS)
+    requests = Requests(threads)
     try:
         futures = [requests.submit(functools.partial(function, item)) for item in items]
         return list(map(result_of, futures))

@@ -18,7 +18,7 @@ from tensorlift._storage.remote.source import Address, RemoteSource
 from tensorlift._storage.remote.threads import side_by_side
 from tensorlift._storage.remote.web_pages import refuse_if_a_page
 from tensorlift._storage.tree import Source, Tree
-from tensorlift._text import printable
+from tensorlift._text import printable, without_secrets
 from tensorlift.errors import TransferError
 
 _Item = TypeVar("_Item")
@@ -35,6 +35,14 @@ _CLIENT_KEYS = (
     *("allow_http", "allow_invalid_certificates", "http1_only", "http2_only", "user_agent"),
     *("proxy_url", "proxy_ca_certificate", "proxy_excludes"),
 )
+_NAMES_A_PLACE = re.compile(
+    "(endpoint|_url|_url_s3|bucket|(account|container)_name)$", re.IGNORECASE
+)
+_SIGNING = re.compile(
+    "(x-(amz|goog)-[a-z-]+|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid)=",
+    re.IGNORECASE,
+)
+_AZURE_SIGNING = re.compile("(sig|s[eiprstv]|spr|sip|srt|sk[a-z]+)=")
 _RETRIES = {
     "retry_timeout": timedelta(seconds=PATIENCE_SECONDS),
     "max_retries": 10,
@@ -84,7 +92,7 @@ class StoreTree(RemoteTree):
         return self._prefix + key
 
     def open(self, key: str) -> RemoteSource:
-        return RemoteSource(self.name(key), Address(self.store, key))
+        return RemoteSource(self.name(key), Address(self.store, key), place=_place_of(self.store))
 
     def names(self, folder: str) -> list[str] | None:
         found = self._list_if_allowed(folder)
@@ -184,7 +192,7 @@ class WebTree(RemoteTree):
 
     def open(self, key: str) -> RemoteSource:
         try:
-            return RemoteSource(self.name(key), self.address(key))
+            return RemoteSource(self.name(key), self.address(key), place=_unsigned(self._query))
         except TransferError as error:
             if "ignores `Range`" in str(error):
                 refuse_if_a_page(self.name(key), self.name(key) + self._query, self._headers)
@@ -227,6 +235,29 @@ def tree_of(location: str, store: Any, saving: bool = False) -> tuple[RemoteTree
 
     hasty = store_with({"max_retries": 0}) if saving else None
     return StoreTree(store_with(_RETRIES), f"{root}/", hasty), key.strip("/")
+
+
+def _place_of(store: Any) -> str | None:
+    """Which bucket on which server. None for a store that is local, or of an unknown kind."""
+    kinds = obstore().store
+    if isinstance(store, kinds.HTTPStore):
+        return without_secrets(store.url) + _unsigned(urlsplit(store.url).query)
+    if not isinstance(store, kinds.S3Store | kinds.GCSStore | kinds.AzureStore):
+        return None
+    variables = tuple(f"{it}_" for it in _VARIABLES.values())
+    settings = [
+        *store.config.items(),
+        *(it for it in os.environ.items() if it[0].startswith(variables)),
+    ]
+    return repr((store.prefix, sorted(it for it in settings if _NAMES_A_PLACE.search(it[0]))))
+
+
+def _unsigned(query: str) -> str:
+    """A signature changes from one link to the next. The rest may say which file is meant."""
+    fields = query.removeprefix("?").split("&")
+    is_azures = any(it.startswith("sig=") for it in fields)
+    signing = (_SIGNING, _AZURE_SIGNING) if is_azures else (_SIGNING,)
+    return "&".join(it for it in fields if not any(rule.match(it) for rule in signing))
 
 
 def _deletes_in_bulk(store: Any) -> bool:
