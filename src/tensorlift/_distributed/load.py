@@ -1,10 +1,23 @@
-"""A load whose shared bytes are read by one rank and passed to the others."""
+"""A load whose shared bytes are read by one rank and passed to the others.
+
+1. Each rank plans its own load, and tells the others its `_Situation`.
+2. From those, all choose the same run: an `Exchange`, or each reads for itself.
+
+In an `Exchange`:
+
+3. Each rank allocates its tensors, and tells the others which boxes of each it wants.
+4. All work out the same `Sharing`: who reads which piece, and in which round.
+5. In each round, the ranks read their pieces and swap the parts that others want.
+6. Each rank reads what only it wants.
+7. The ranks join the checksums of what they have read.
+"""
 
 import math
 import os
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,7 +35,7 @@ from tensorlift._load.run import LoadRun, Run
 from tensorlift._plan import boxes
 from tensorlift._plan.boxes import Box
 from tensorlift._plan.regions import region_of
-from tensorlift._plan.sharing import Piece, Sharing, Wanted
+from tensorlift._plan.sharing import SharedPiece, Sharing, Wanted
 from tensorlift._progress import Reporter
 from tensorlift._pump import IO, DirectRoute, prefer_huge_pages
 from tensorlift._storage.local.source import LocalSource
@@ -34,7 +47,7 @@ from tensorlift.errors import MismatchError
 _READ_AHEAD_BYTES = 96 << 20
 
 
-class _Position(NamedTuple):
+class _Situation(NamedTuple):
     """What each rank tells the others, so that all choose the same kind of run."""
 
     fingerprint: list[Any]
@@ -43,6 +56,13 @@ class _Position(NamedTuple):
     from_storage: bool
     checks_whole: bool
     checks_parts: bool
+
+
+class _Parcel(NamedTuple):
+    """A part of a tensor that comes from its reader in one round."""
+
+    name: str
+    box: Box
 
 
 class SharedCheckpoint(Checkpoint):
@@ -57,7 +77,7 @@ class SharedCheckpoint(Checkpoint):
     ) -> Run:
         reporter = self._ranks.watching(reporter)
         parts = unchecked_parts(plan)
-        everyone = self._positions(plan, bool(parts))
+        everyone = self._gather_situations(plan, bool(parts))
         if _worth_sharing(everyone):
             checks = any(it.checks_whole or it.checks_parts for it in everyone)
             sums = SharedSums(self._ranks, plan, parts) if checks else None
@@ -66,13 +86,13 @@ class SharedCheckpoint(Checkpoint):
             return SummedRun(self._ranks, plan, parts, reporter)
         return super()._run(planner, plan, reporter, direct)
 
-    def _positions(self, plan: LoadPlan, checks_parts: bool) -> list[_Position]:
+    def _gather_situations(self, plan: LoadPlan, checks_parts: bool) -> list[_Situation]:
         files = self._shards.files
         # With verify=True, a part's whole tensor is read, and an exchange reads only the part.
         can_share = all(read.whole for read in plan.checksums) and all(
             isinstance(read.device, adapter.TorchDevice) and not read.wave for read in plan.reads
         )
-        own = _Position(
+        own = _Situation(
             fingerprint=_fingerprint(files),
             stamps=_stamps(files),
             can_share=can_share,
@@ -80,7 +100,7 @@ class SharedCheckpoint(Checkpoint):
             checks_whole=bool(plan.checksums),
             checks_parts=checks_parts,
         )
-        everyone = [_Position(*it) for it in self._ranks.gather(list(own))]
+        everyone = [_Situation(**it) for it in self._ranks.gather(own._asdict())]
         first = everyone[0].fingerprint
         if others := [rank for rank, it in enumerate(everyone) if it.fingerprint != first]:
             raise MismatchError(
@@ -90,7 +110,7 @@ class SharedCheckpoint(Checkpoint):
         return everyone
 
 
-def _worth_sharing(everyone: Sequence[_Position]) -> bool:
+def _worth_sharing(everyone: Sequence[_Situation]) -> bool:
     # From the page cache, a rank reads faster than it could be sent anything.
     if not all(it.can_share for it in everyone) or not any(it.from_storage for it in everyone):
         return False
@@ -117,21 +137,15 @@ class Exchange:
         self.unreliable: set[Read] = set()
 
     def take_all(self) -> list[Tensor]:
-        report = self._report
         tensors = {read: allocate(read)[0] for read in self._reads}
         try:
-            for read in (read for read in self._reads if read.nbytes):
-                box = read.region.box if read.region else boxes.whole(self._shape(read.name))
-                target = tensors[read].detach().view(boxes.shape_of(box))
-                if target.is_cpu and not read.into:
-                    prefer_huge_pages(target.data_ptr(), target.nbytes)
-                self._targets.setdefault(read.name, {}).setdefault(box, []).append((read, target))
-            sharing = Sharing(self._wanted(), self._ranks.rank, self._ranks.world)
+            for read, tensor in tensors.items():
+                if read.nbytes:
+                    self._add_target(read, tensor)
+            sharing = Sharing(self._gather_wishes(), self._ranks.rank, self._ranks.world)
             self.unreliable = {read for read in self._reads if read.into}
-            done = self._pass_around(sharing.rounds, report)
-            alone = [it for name, own in sharing.alone.items() for it in self._alone(name, own)]
-            later = report and (lambda nbytes: report(done + nbytes))
-            self._run(alone, later).take_all()
+            done = self._pass_around(sharing.rounds)
+            self._read_alone(sharing.alone, done)
             if self._sums:
                 self._sums.check(self._checksums)
         except BaseException:
@@ -143,11 +157,18 @@ class Exchange:
                 device.synchronize()
         return list(tensors.values())
 
+    def _add_target(self, read: Read, tensor: Tensor) -> None:
+        box = read.region.box if read.region else boxes.whole(self._shape(read.name))
+        target = tensor.detach().view(boxes.shape_of(box))
+        if target.is_cpu and not read.into:
+            prefer_huge_pages(target.data_ptr(), target.nbytes)
+        self._targets.setdefault(read.name, {}).setdefault(box, []).append((read, target))
+
     def _run(self, reads: Sequence[Read], report: Reporter, ahead: float = math.inf) -> LoadRun:
         plan = self._planner.plan(reads, verify=False, read_ahead=ahead)
         return LoadRun(plan, report, take_sum=self._sums.take if self._sums else None)
 
-    def _wanted(self) -> Iterator[Wanted]:
+    def _gather_wishes(self) -> Iterator[Wanted]:
         own = {
             name: [[(it.start, it.stop, it.step) for it in box] for box in targets]
             for name, targets in self._targets.items()
@@ -161,45 +182,65 @@ class Exchange:
         for name in filter(wishes.__contains__, self._shard_of):
             yield Wanted(name, self._shape(name), item_bytes(self._code(name)), wishes[name])
 
-    def _pass_around(self, rounds: list[list[Piece]], report: Reporter) -> int:
+    def _pass_around(self, rounds: list[list[SharedPiece]]) -> int:
+        """Returns how many bytes this rank has received."""
         ranks, done = self._ranks, 0
         device = adapter.open_device(ranks.device)
         own = (piece for pieces in rounds for piece in pieces if piece.reader == ranks.rank)
         reads = [self._read(piece.name, piece.box, device) for piece in own]
         with closing(self._run(reads, ranks.watching(None), _READ_AHEAD_BYTES)) as run:
             for pieces in rounds:
-                sending: list[list[Tensor]] = [[] for _ in range(ranks.world)]
-                coming: list[list[tuple[str, Box]]] = [[] for _ in range(ranks.world)]
-                for name, box, reader, parts in pieces:
-                    taken = run.take() if reader == ranks.rank else None
-                    for part, receivers in parts:
-                        for receiver in receivers if taken else ():
-                            assert taken
-                            sending[receiver].append(taken[1][boxes.within(part, box)])
-                        coming[reader] += [(name, part)] * (ranks.rank in receivers)
-                done += self._receive(sending, coming)
-                if report:
-                    report(done)
+                done += self._swap(self._to_send(pieces, run), self._to_receive(pieces))
+                if self._report:
+                    self._report(done)
         return done
 
-    def _receive(self, sending: list[list[Tensor]], coming: list[list[tuple[str, Box]]]) -> int:
-        sizes = [sum(self._bytes(*it) for it in parts) for parts in coming]
+    def _to_send(self, pieces: list[SharedPiece], run: LoadRun) -> list[list[Tensor]]:
+        """For each rank, its parts of the pieces that this rank reads in a round."""
+        sending: list[list[Tensor]] = [[] for _ in range(self._ranks.world)]
+        for piece in (it for it in pieces if it.reader == self._ranks.rank):
+            taken = run.take()
+            assert taken
+            _, values = taken
+            for box, receivers in piece.parts:
+                for receiver in receivers:
+                    sending[receiver].append(values[boxes.within(box, piece.box)])
+        return sending
+
+    def _to_receive(self, pieces: list[SharedPiece]) -> list[list[_Parcel]]:
+        """For each rank, what it sends to this one in a round."""
+        coming: list[list[_Parcel]] = [[] for _ in range(self._ranks.world)]
+        for piece in pieces:
+            own = (box for box, receivers in piece.parts if self._ranks.rank in receivers)
+            coming[piece.reader] += (_Parcel(piece.name, box) for box in own)
+        return coming
+
+    def _swap(self, sending: list[list[Tensor]], coming: list[list[_Parcel]]) -> int:
+        """Writes what arrives into this rank's tensors, and returns its size."""
+        sizes = [sum(map(self._bytes, parcels)) for parcels in coming]
         received, at = self._ranks.swap(sending, sizes), 0
-        for name, part in (it for parts in coming for it in parts):
-            content = received[at : (at := at + self._bytes(name, part))]
-            if content.storage_offset() % item_bytes(self._code(name)):
+        for parcel in chain(*coming):
+            code, content = self._code(parcel.name), received[at : at + self._bytes(parcel)]
+            at += len(content)
+            if content.storage_offset() % item_bytes(code):
                 content = content.clone()
-            for read, target in self._targets_of(name, part):
-                read.device.write(target, (), content, self._code(name))
+            for read, target in self._targets_of(parcel.name, parcel.box):
+                read.device.write(target, (), content, code)
         return at
 
-    def _alone(self, name: str, parts: list[Box]) -> Iterator[Read]:
-        for part in parts:
-            for read, target in self._targets_of(name, part):
-                same = target.dtype == adapter.torch_dtype(self._code(name))
-                straight = same and target.is_contiguous() and read.straight
-                into = Into(target, target.data_ptr() if straight else None)
-                yield self._read(name, part, read.device, into)
+    def _read_alone(self, parts: dict[str, list[Box]], done: int) -> None:
+        reads = [
+            it for name, own in parts.items() for box in own for it in self._reads_of(name, box)
+        ]
+        report = self._report
+        self._run(reads, report and (lambda nbytes: report(done + nbytes))).take_all()
+
+    def _reads_of(self, name: str, part: Box) -> Iterator[Read]:
+        for read, target in self._targets_of(name, part):
+            same = target.dtype == adapter.torch_dtype(self._code(name))
+            straight = same and target.is_contiguous() and read.straight
+            into = Into(target, target.data_ptr() if straight else None)
+            yield self._read(name, part, read.device, into)
 
     def _targets_of(self, name: str, part: Box) -> Iterator[tuple[Read, Tensor]]:
         """A part was cut from one of this rank's boxes, and may happen to lie in others too."""
@@ -217,8 +258,8 @@ class Exchange:
     def _shape(self, name: str) -> tuple[int, ...]:
         return adapter.torch_shape(self._shard_of[name].header.entries[name])
 
-    def _bytes(self, name: str, box: Box) -> int:
-        return boxes.items_in(box) * item_bytes(self._code(name))
+    def _bytes(self, parcel: _Parcel) -> int:
+        return boxes.items_in(parcel.box) * item_bytes(self._code(parcel.name))
 
 
 def _fingerprint(shards: Sequence[Shard]) -> list[Any]:

@@ -1,8 +1,4 @@
-"""Which rank reads which bytes, and in which round it passes them on. Every rank works it out.
-
-For 140 GB that makes at least 2,100 rounds. Scaled up from a plan for 3.8 GB, planning columns then
-takes each rank about 0.4 s at 8 ranks, and 2.5 s and 150 MiB at 64.
-"""
+"""Which rank reads which bytes, and in which round it passes them on. Every rank works it out."""
 
 import heapq
 import itertools
@@ -23,11 +19,11 @@ class Wanted(NamedTuple):
     ranks: Mapping[Box, Sequence[int]]  # From each part that is wanted to those who want it.
 
 
-class Piece(NamedTuple):
+class SharedPiece(NamedTuple):
     name: str
     box: Box
     reader: int
-    # What goes to whom. Off its reader, only what comes here.
+    # Each part with the ranks that get it. A rank other than the reader lists only its own parts.
     parts: list[tuple[Box, Sequence[int]]]
 
 
@@ -35,7 +31,7 @@ class Sharing:
     def __init__(self, wanted: Iterable[Wanted], rank: int, world: int) -> None:
         self.alone: dict[str, list[Box]] = {}  # What only this rank needs, and reads for itself.
         self._rank = rank
-        self.rounds: list[list[Piece]] = []
+        self.rounds: list[list[SharedPiece]] = []
         self._loads = [(0, reader) for reader in range(world)]
         self._in_this_turn = 0
         self._received = ROUND_BYTES
@@ -67,7 +63,7 @@ class Sharing:
                 self._received, self._sent = 0, {}
             self._received += nbytes
             self._sent[reader] = self._sent.get(reader, 0) + sent
-            self.rounds[-1].append(Piece(tensor.name, box, reader, parts))
+            self.rounds[-1].append(SharedPiece(tensor.name, box, reader, parts))
 
     def _reader_of(self, nbytes: int) -> int:
         """The least loaded rank. Small neighbours stay with one, so that they share a request."""
