@@ -133,7 +133,7 @@ class Target:
 
     def _check_folder(self, naming: Naming) -> bool:
         label = naming.single.removesuffix(SUFFIX)
-        entries = [it for it in self._entries() if it.label == label]
+        entries = [it for it in _entries(self._tree, self._folder) if it.label == label]
         shards = {file for it in entries if it.is_index for file in self._shards_of(it.entry)}
         numbered = set(filter(naming.is_shard, self._tree.names(self._folder) or ()))
         if self._read & (shards | numbered):
@@ -185,14 +185,11 @@ class Target:
                 "the source's checkpoint that is not being read. Choose another DST."
             )
 
-    def _entries(self) -> list[Candidate]:
-        return _entries(self._tree, self._folder)
-
     def _shards_of(self, index: str) -> set[str]:
         return _shards_of(self._tree, self._folder, index)
 
     def _indexes_of(self, files: Collection[str]) -> list[Candidate]:
-        indexes = (it for it in self._entries() if it.is_index)
+        indexes = (it for it in _entries(self._tree, self._folder) if it.is_index)
         return [it for it in indexes if not self._shards_of(it.entry).isdisjoint(files)]
 
 

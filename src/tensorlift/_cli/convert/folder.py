@@ -2,8 +2,12 @@
 
 1. Plan. `jobs.py` picks the checkpoints, `other_files.py` the files to copy, and `model_configs.py`
    the new configs. Every refusal that needs no data is raised here.
-2. Write. One checkpoint by itself is one save. More go into a new folder as `new_folder.py` says,
-   and anywhere else as `journal.py` does.
+2. Write, in the first of these ways that applies:
+
+One checkpoint and nothing else    It is one save, which is whole or not at all.
+DST is a new local folder          All is built in a hidden folder, as `new_folder.py` says.
+DST's mount cannot rename files    Each file is written under its own name, with no journal.
+Any other DST                      Each file is replaced whole, under `journal.py`'s journal.
 """
 
 import os
@@ -54,7 +58,6 @@ class _FolderConversion:
         self._notes: list[str] = []
         self._opened: list[tuple[Job, Rewrite]] = []
         self._copies: dict[str, Place] = {}  # By their paths within DST.
-        self._can_replace_files = True
         self._journal = Journal(self._dst, self._one_file, sources, how)
         self._journal.remove_replaced()
         with advising(FLAGS):
@@ -72,8 +75,10 @@ class _FolderConversion:
         self._notes += configs.notes
 
     def run(self) -> Outcome:
-        done = self._write_in_steps() if self._has_several_steps() else self._write(None)
-        notes = [note for it in done for note in it.notes] + self._notes + list(self._doubts())
+        done = self._write()
+        notes = (
+            [note for it in done for note in it.notes] + self._notes + list(self._notes_on_rivals())
+        )
         return Outcome(done, list(self._copies), notes)
 
     def _plan_files(self, sources: Sequence[str]) -> None:
@@ -131,7 +136,7 @@ class _FolderConversion:
             return []
 
     def _check_all_matched(self) -> None:
-        """In any checkpoint. A rule that matches nothing is mistyped, or its work is undone."""
+        """Refuses a rule that matches in no checkpoint: it is mistyped, or was already applied."""
         name = self._opened[0][1].source.name
         self._how.renaming.check_all_matched(name)
         matched = {glob for _, rewrite in self._opened for glob in rewrite.matched_globs}
@@ -145,37 +150,50 @@ class _FolderConversion:
     def _is_in_parts(self) -> bool:
         return len(self._opened) > 1 or bool(self._copies)
 
-    def _has_several_steps(self) -> bool:
+    def _is_one_save(self) -> bool:
         if self._is_in_parts() or self._configs or self._journal.resumes:
-            return True
+            return False
         ((_, rewrite),) = self._opened
-        return bool(rewrite.index_extras) or rewrite.target.replaces_source()
+        return not (rewrite.index_extras or rewrite.target.replaces_source())
 
-    def _write_in_steps(self) -> list[Converted]:
+    def _write(self) -> list[Converted]:
+        if self._is_one_save():
+            return self._write_files()
         if isinstance(self._dst.tree, LocalTree) and not self._one_file:
             mount = swept_mount_of(self._dst.key)
-            self._can_replace_files = mount.renames
             with building(self._dst.key, mount) as hidden:
                 if hidden:
-                    return self._write(hidden)
-        for _, rewrite in self._opened[1:]:  # The first is checked before its own commit.
-            rewrite.check_data()
-        if not self._can_replace_files:  # Such a mount may not remove a journal either.
-            return self._write(None)
+                    return self._write_files(hidden)
+            if not mount.renames:
+                return self._write_without_journal()
+        return self._write_with_journal()
+
+    def _write_without_journal(self) -> list[Converted]:
+        """A mount that renames no file may not remove a journal either."""
+        self._check_data()
+        return self._write_files(renames=False)
+
+    def _write_with_journal(self) -> list[Converted]:
+        self._check_data()
         folders = {job.path for job, _ in self._opened} | set(map(posixpath.dirname, self._copies))
         with self._journal.kept(self._opened, self._is_in_parts()):
             self._journal.remove_leftovers(folders)
-            return self._write(None)
+            return self._write_files()
 
-    def _write(self, hidden: str | None) -> list[Converted]:
-        """Into DST, or into the hidden folder that is to become DST."""
+    def _check_data(self) -> None:
+        """Finds damage before DST changes. The first checkpoint's own save checks that one."""
+        for _, rewrite in self._opened[1:]:
+            rewrite.check_data()
+
+    def _write_files(self, hidden: str | None = None, renames: bool = True) -> list[Converted]:
+        """Writes into DST, or into the hidden folder that is to become DST."""
         tree, root = self._dst.tree, hidden or self._dst.key
-        put = put_file if self._can_replace_files else create
+        put = put_file if renames else create
         done = []
         for job, rewrite in self._opened:
             folder = tree.inside(root, job.path) if job.path else root
             done.append(rewrite.run(hidden and folder))
-            if rewrite.index_extras and self._can_replace_files:
+            if rewrite.index_extras and renames:
                 index = Place(tree, tree.inside(folder, rewrite.target.entry(len(rewrite.layouts))))
                 put_file(*index, [index_with(rewrite.index_extras, index)])
             else:
@@ -190,7 +208,7 @@ class _FolderConversion:
                 put(tree, tree.inside(root, path), parts_of(file))
         return done
 
-    def _doubts(self) -> Iterator[str]:
+    def _notes_on_rivals(self) -> Iterator[str]:
         """A new stem or variant can leave DST with several checkpoints and no default."""
         if self._one_file or not any(it.is_default and not it.path for it, _ in self._opened):
             return
