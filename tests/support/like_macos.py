@@ -21,9 +21,7 @@ LINUX_ONLY = {
     mmap: "MADV_DOFORK MADV_DONTFORK MADV_HUGEPAGE MAP_POPULATE",
 }
 F_PREALLOCATE, F_GETPATH, F_FULLFSYNC = 42, 50, 51
-TOTAL_BYTES, FREE_PAGES, INACTIVE_PAGES = 16 << 30, 1 << 20, 1 << 19
 SYSCTL = {
-    b"hw.memsize": struct.pack("Q", TOTAL_BYTES),
     b"machdep.cpu.brand_string": b"Apple M2\0",
     b"kern.bootsessionuuid": b"0A1B2C3D\0",
 }
@@ -55,12 +53,6 @@ def _sysctlbyname(name, value, size, new, new_size):
     return 0
 
 
-def _host_statistics(host, flavour, pages, words):
-    assert (host, flavour, words._obj.value) == (7, 2, 15)
-    pages[:3] = FREE_PAGES, 5, INACTIVE_PAGES
-    return 0
-
-
 def _refuse_linux_files(event, arguments):
     if event in ("open", "os.listdir") and str(arguments[0]).startswith(("/proc/", "/sys/")):
         frame = sys._getframe(1)
@@ -78,16 +70,12 @@ def _install():
     sys.addaudithook(_refuse_linux_files)
 
     # Other libraries must go on taking this for Linux, so they are imported first.
+    import psutil  # noqa: F401
     import torch  # noqa: F401
 
     linux = ctypes.CDLL(None, use_errno=True)
     shared = {it: linux[it] for it in ("madvise", "mmap", "munmap", "pread", "sigaction")}
-    libc = SimpleNamespace(
-        **shared,
-        sysctlbyname=_sysctlbyname,
-        host_statistics=_host_statistics,
-        mach_host_self=lambda: 7,
-    )
+    libc = SimpleNamespace(**shared, sysctlbyname=_sysctlbyname)
     real, ctypes.CDLL, sys.platform = ctypes.CDLL, lambda *_, **__: libc, "darwin"
     try:
         import tensorlift._os.page_cache  # noqa: F401

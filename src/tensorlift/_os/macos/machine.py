@@ -1,18 +1,14 @@
-"""CPUs and memory on macOS, by sysctl(3) and Mach's statistics."""
+"""CPUs and memory on macOS, by sysctl(3) and psutil."""
 
 import ctypes
-import functools
-import mmap
 import os
 import platform
 import sys
+from typing import Any
 
 from tensorlift._os.posix.libc import libc
 
 assert sys.platform == "darwin"
-
-_HOST_VM_INFO = 2
-_VM_STATISTICS_WORDS = 15  # The first three count the free, the active and the inactive pages.
 
 
 def usable_cpus() -> int:
@@ -21,15 +17,11 @@ def usable_cpus() -> int:
 
 def available_memory() -> int:
     """Bytes that new pages can take, counting the pages that the kernel would give up."""
-    pages, words = (ctypes.c_uint * _VM_STATISTICS_WORDS)(), ctypes.c_uint(_VM_STATISTICS_WORDS)
-    if libc.host_statistics(_host_of(os.getpid()), _HOST_VM_INFO, pages, ctypes.byref(words)):
-        return total_memory()
-    free, _, inactive = pages[:3]
-    return int(free + inactive) * mmap.PAGESIZE
+    return int(_virtual_memory().available)
 
 
 def total_memory() -> int:
-    return int.from_bytes(_sysctl("hw.memsize"), sys.byteorder)
+    return int(_virtual_memory().total)
 
 
 def cpu_model() -> str:
@@ -47,10 +39,10 @@ def kernel_id() -> str:
 boot_id = kernel_id
 
 
-@functools.cache
-def _host_of(process: int) -> int:
-    """Each call takes a new reference to the port, and a forked child needs its own."""
-    return int(libc.mach_host_self())
+def _virtual_memory() -> Any:
+    import psutil  # Here, so that importing tensorlift stays quick.
+
+    return psutil.virtual_memory()
 
 
 def _sysctl(name: str) -> bytes:

@@ -31,7 +31,7 @@ def usable_cpus() -> int:
 
 
 def available_memory() -> int:
-    """Windows also refuses memory that the paging file could not back."""
+    """Windows also refuses memory that the paging file could not back. psutil lacks that limit."""
     status = _memory_status()
     return int(min(status.available_physical, status.available_commit))
 
