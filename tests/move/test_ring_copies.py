@@ -9,13 +9,13 @@ from support.indices import shapes, valid_indices, wide_shapes
 from support.libraries import GPU, Meter
 
 import tensorlift
-from tensorlift._move import intercept
+from tensorlift._move import copy_mode
 from tensorlift._move.intercept import ring_copies
 
 
 @pytest.fixture(autouse=True)
 def small_copies_too(monkeypatch):
-    monkeypatch.setattr(intercept, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(copy_mode, "_LEAST_BYTES", 1)
 
 
 @pytest.fixture

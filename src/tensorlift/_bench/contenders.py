@@ -1,5 +1,6 @@
 """What gets timed: tensorlift's calls, and the bare hardware."""
 
+import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -65,12 +66,12 @@ class Contender:
         return f"{self.loader}, {self.setting}" if self.setting else self.loader
 
 
-def by_load_file(module: Any, task: Task) -> Tensors:
-    """`module` is `safetensors.torch` or ours."""
-    tensors: Tensors = {}
-    for file in task.files:
-        tensors |= module.load_file(file, device=task.device)
-    return tensors
+def by_load_file(module: str, task: Task, **options: Any) -> Tensors:
+    """`module` is one of safetensors' or of ours. Only torch's takes a device."""
+    load_file = importlib.import_module(module).load_file
+    if module.endswith(".torch"):
+        options["device"] = task.device
+    return {name: it for file in task.files for name, it in load_file(file, **options).items()}
 
 
 def _by_get_tensor(task: Task) -> Tensors:
@@ -122,5 +123,5 @@ WITHOUT_NATIVE = {"TENSORLIFT_NATIVE": "0"}
 PORTABLE = Contender("tensorlift.load", "no native module", _load, environment=WITHOUT_NATIVE)
 PACKED = [_of_copy("packed", "packed"), _of_copy("packed, direct=False", "packed", direct=False)]
 LOAD_AGAIN = Contender("tensorlift.load in the next process", "", _load)
-LOAD_FILE = Contender("tensorlift load_file", "", partial(by_load_file, tensorlift.torch))
+LOAD_FILE = Contender("tensorlift load_file", "", partial(by_load_file, "tensorlift.torch"))
 GET_TENSOR = Contender("tensorlift get_tensor", "", _by_get_tensor)

@@ -9,7 +9,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 import tensorlift
-from tensorlift._bench.contenders import WITHOUT_NATIVE, Contender, Task, Tensors
+from tensorlift._bench.contenders import WITHOUT_NATIVE, Contender, Task, Tensors, by_load_file
 from tensorlift._bench.cuts import PARTS, RANK, eighth
 
 _PACKAGES = ("tensorlift", "safetensors")
@@ -39,17 +39,12 @@ def slicers(dim: int) -> list[Contender]:
     ]
 
 
-def _by_load_file(module: str, task: Task) -> Tensors:
-    load_file = importlib.import_module(module).load_file
-    return {name: tensor for file in task.files for name, tensor in load_file(file).items()}
-
-
 def _start_jax(task: Task) -> None:
     importlib.import_module("jax.numpy").zeros(1).block_until_ready()
 
 
 def _into_jax(module: str, task: Task) -> Any:
-    return importlib.import_module("jax").block_until_ready(_by_load_file(module, task))
+    return importlib.import_module("jax").block_until_ready(by_load_file(module, task))
 
 
 def _natively_into_jax(task: Task) -> Tensors:
@@ -108,7 +103,7 @@ def _keys(package: str, task: Task) -> None:
 
 
 ON_THE_CPU = [
-    Contender(p, f"{kind}.load_file", partial(_by_load_file, f"{p}.{kind}"), f"{p}.{kind}", **more)
+    Contender(p, f"{kind}.load_file", partial(by_load_file, f"{p}.{kind}"), f"{p}.{kind}", **more)
     for kind, more in dict[str, dict[str, Any]](
         torch={}, numpy={"start": _start_numpy, "collect": _from_numpy}
     ).items()

@@ -150,7 +150,7 @@ PEER_STREAMS = [
 
 def _build_mapped(task: Task) -> None:
     """As `from_pretrained` leaves a model: each parameter is a view of the mapped file."""
-    task.state["model"] = _module_of(by_load_file(tensorlift.torch, replace(task, device="cpu")))
+    task.state["model"] = _module_of(by_load_file("tensorlift.torch", replace(task, device="cpu")))
 
 
 def _build_loaded(task: Task) -> None:

@@ -32,19 +32,13 @@ def installed_versions(prefetch_from: str | None) -> dict[str, str | None]:
     return versions
 
 
-def _safetensors(task: Task) -> Tensors:
-    return by_load_file(importlib.import_module("safetensors.torch"), task)
+_safetensors = partial(by_load_file, "safetensors.torch")
+_safetensors_pread = partial(_safetensors, backend="pread")
 
 
 def _safetensors_cloned(task: Task) -> Tensors:
     """On the CPU `load_file` only maps the file, and the clone does the loading."""
     return {name: tensor.clone() for name, tensor in _safetensors(task).items()}
-
-
-def _safetensors_pread(task: Task) -> Tensors:
-    load_file = importlib.import_module("safetensors.torch").load_file
-    files = (load_file(file, task.device, backend="pread") for file in task.files)
-    return {name: tensor for tensors in files for name, tensor in tensors.items()}
 
 
 def _prefetch(task: Task, threads: int | None = None) -> Tensors:

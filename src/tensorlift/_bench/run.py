@@ -119,19 +119,8 @@ def run_benchmark(
             with ExitStack() as held:
                 writes = "save" in job.name or job.cache == "s3"
                 output = held.enter_context(_scratch_folder(scratch)) if writes else ""
-                task, relay = (
-                    Task(
-                        location,
-                        files,
-                        job.device,
-                        kept,
-                        output,
-                        len(digests),
-                        count,
-                        copies=copies,
-                    ),
-                    None,
-                )
+                task = Task(location, files, job.device, kept, output, len(digests), count)
+                task, relay = replace(task, copies=copies), None
                 if job.cache == "s3":
                     task, relay = held.enter_context(remote.reached(port, job.latency, task))
                 if job.cache == "remote":

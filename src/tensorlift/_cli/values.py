@@ -48,10 +48,7 @@ def compare(ours: Bytes, our_code: str, theirs: Bytes, their_code: str) -> Diffe
     """Values of one dtype differ where their bits do, and those of two where their numbers do."""
     if our_code == their_code and np.array_equal(ours, theirs):
         return Difference(0, 0)
-    if 6 in (
-        DTYPES[our_code].bits,
-        DTYPES[their_code].bits,
-    ):  # The format does not say how they are packed.
+    if 6 in (DTYPES[our_code].bits, DTYPES[their_code].bits):  # Their packing is unspecified.
         return Difference(None, None)
     a, b = _values(ours, our_code), _values(theirs, their_code)
     with np.errstate(all="ignore"):
@@ -67,10 +64,8 @@ def _values(piece: Bytes, code: str) -> Any:
 
 
 def _gaps(a: NDArray[Any], b: NDArray[Any]) -> Any:
-    if (
-        np.result_type(*(it.dtype if it.dtype.kind in "iu" else float for it in (a, b))).kind
-        in "iu"
-    ):
+    common = np.result_type(*(it.dtype if it.dtype.kind in "iu" else float for it in (a, b)))
+    if common.kind in "iu":
         # Exact, where float64 would lose the low bits of large integers.
         return np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
     if a.dtype.kind in "iu" and b.dtype.kind in "iu":  # No integer type holds both.

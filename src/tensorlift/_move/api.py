@@ -2,9 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import closing, contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 from tensorlift._frameworks import Tensor, device_for, is_instance
@@ -24,7 +23,7 @@ def move(target: _Target, device: object, *, io: IO | None = None) -> _Target:
         device: Whatever `torch.device` takes.
         io: Tuning. The defaults are the fast settings.
     """
-    from tensorlift._move import moving
+    from tensorlift._move import mover, moving
 
     io = checked_io(io)
     opened = device_for(f"<{type(target).__name__}>", "torch", device)
@@ -32,11 +31,11 @@ def move(target: _Target, device: object, *, io: IO | None = None) -> _Target:
     if is_instance(target, "torch", "Tensor"):
         tensor: Tensor = target
         recorded = tensor.requires_grad and sys.modules["torch"].is_grad_enabled()
-        copies = {} if recorded else _copy_many(io, [tensor], opened)
+        copies = {} if recorded else mover.copy_many([tensor], opened, io)
         moved: _Target = copies[id(tensor)] if copies else tensor.to(name)
         return moved
     if isinstance(target, MutableMapping) and not hasattr(target, "components"):
-        moving.move_mapping(target, name, partial(_copy_many, io))
+        moving.move_mapping(target, name, io)
     else:
         with bulk_moves(moving.modules_of(target), io):
             target.to(name)  # type: ignore[attr-defined]
@@ -60,14 +59,7 @@ def bulk_moves(
         return
     try:
         _this_thread.moving = True
-        with closing(Mover(io)) as mover, BulkMoves(modules, mover.start, ahead_bytes, dtype):
+        with closing(Mover(io)) as mover, BulkMoves(modules, mover, ahead_bytes, dtype):
             yield
     finally:
         _this_thread.moving = False
-
-
-def _copy_many(io: IO, tensors: Sequence[Tensor], device: Any) -> dict[int, Tensor]:
-    from tensorlift._move.mover import Mover
-
-    with closing(Mover(io)) as mover:
-        return mover.start(tensors, device)()

@@ -1,6 +1,7 @@
-"""A torch function mode that recognises copies from the host to a GPU, and hands them on."""
+"""A torch function mode that sends copies from the host to a GPU through the ring."""
 
-from typing import Any, Protocol
+import sys
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -9,23 +10,23 @@ from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.device import Device
 from tensorlift._frameworks.torch.plain import is_plain
 from tensorlift._move.moving import request_of
+from tensorlift._move.run import Move, MoveRun
 from tensorlift._plan.boxes import windows
 from tensorlift._plan.regions import grid_of
+from tensorlift._pump import IO
 
 _WINDOW_BYTES = 64 << 20
-
-
-class Carrier(Protocol):
-    def takes(self, gpu: Device, nbytes: int) -> bool: ...
-    def copy(
-        self, host: range, pattern: tuple[int, ...], on_gpu: range, owners: Any, gpu: Device
-    ) -> None: ...
+_LEAST_BYTES = 256 << 10  # A smaller copy is quicker by torch's own means.
 
 
 class RingCopies(TorchFunctionMode):
-    def __init__(self, carrier: Carrier) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._carrier = carrier
+        self._run: MoveRun | None = None
+
+    def close(self) -> None:
+        if self._run:
+            self._run.close()
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -46,7 +47,7 @@ class RingCopies(TorchFunctionMode):
         dtype = request.dtype or tensor.dtype
         if (home.name, tensor.dtype) == (gpu.name, dtype):
             return tensor
-        if (home.kind, gpu.kind) != ("host", "gpu") or not self._carrier.takes(gpu, tensor.nbytes):
+        if (home.kind, gpu.kind) != ("host", "gpu") or not _takes_the_ring(gpu, tensor.nbytes):
             return None
         if gpu.is_pinned(tensor):  # torch's own copy needs no ring then.
             return None
@@ -63,7 +64,7 @@ class RingCopies(TorchFunctionMode):
         if (
             _is_recorded(target)
             or _is_recorded(source)
-            or not self._carrier.takes(gpu, source.nbytes)
+            or not _takes_the_ring(gpu, source.nbytes)
             or gpu.is_pinned(source)
         ):
             return False
@@ -89,10 +90,16 @@ class RingCopies(TorchFunctionMode):
         assert grid
         extent, run, levels = grid
         host = range(source.data_ptr(), source.data_ptr() + extent)
-        on_gpu = range(contiguous.data_ptr(), contiguous.data_ptr() + contiguous.nbytes)
-        self._carrier.copy(
-            host, (0, run, *levels) if levels else (), on_gpu, (contiguous, source), gpu
+        pattern = (0, run, *levels) if levels else ()
+        self._run = self._run or MoveRun(IO(), sys.maxsize, [gpu])
+        self._run.submit(
+            [Move(host, adapter.addresses_of(contiguous), (contiguous, source), pattern)], gpu
         )
+        self._run.wait()
+
+
+def _takes_the_ring(gpu: Device, nbytes: int) -> bool:
+    return nbytes >= _LEAST_BYTES and gpu.pump_reaches(IO())
 
 
 def _grid(tensor: torch.Tensor) -> tuple[int, int, tuple[int, ...]] | None:

@@ -3,21 +3,17 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.torch.plain import is_plain
-from tensorlift._move.moving import Copies, request_of
-
-# Starts on those tensors that it can copy, told how many bytes may follow. Its result waits.
-Start: TypeAlias = Callable[
-    [Sequence[torch.Tensor], adapter.TorchDevice, int], Callable[[], Copies]
-]
+from tensorlift._move.mover import Copies, Mover
+from tensorlift._move.moving import request_of
 
 # So many groups share the bytes ahead, so that the link has work while one is handed out.
 _GROUPS_AHEAD = 4
@@ -42,13 +38,13 @@ class BulkMoves(TorchFunctionMode):
     def __init__(
         self,
         modules: Iterable[torch.nn.Module],
-        start: Start,
+        mover: Mover,
         ahead_bytes: int | None,
         dtype: torch.dtype | None,
     ) -> None:
         """`dtype` is that of the whole call, which `to` does not pass on for an integer tensor."""
         super().__init__()
-        self._modules, self._start_copies = list(modules), start
+        self._modules, self._mover = list(modules), mover
         self._ahead_bytes = ahead_bytes or 0
         self._group_bytes = ahead_bytes / _GROUPS_AHEAD if ahead_bytes else math.inf
         self._groups: list[_Group] = []
@@ -114,7 +110,7 @@ class BulkMoves(TorchFunctionMode):
                 alive = (it for ref in group.tensors if (it := ref()) is not None)
                 wanted = [it for it in alive if not _is_cast(it, dtype)]
                 later_bytes = self._unstarted_bytes - group.nbytes
-                group.collect = self._start_copies(wanted, target, later_bytes)
+                group.collect = self._mover.start(wanted, target, later_bytes)
                 group.target, self._unstarted_bytes = target, later_bytes
                 self._under_way.append(group)
 

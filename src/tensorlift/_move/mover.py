@@ -3,18 +3,19 @@
 import itertools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorlift._frameworks import Tensor
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.torch import addresses_of
 from tensorlift._frameworks.torch.plain import is_bytes
-from tensorlift._move.moving import Copies
 from tensorlift._move.run import Move, MoveRun
 from tensorlift._plan.batches import Batcher
 from tensorlift._pump import IO
+
+Copies: TypeAlias = dict[int, Tensor]  # By the id of their originals.
 
 
 class Mover:
@@ -102,6 +103,12 @@ class Mover:
             # A traceback keeps its frames' variables, and with them the memory.
             traceback.clear_frames(error.__traceback__)
             raise
+
+
+def copy_many(tensors: Sequence[Tensor], device: Any, io: IO) -> Copies:
+    """Copies those tensors that the pump can move."""
+    with closing(Mover(io)) as mover:
+        return mover.start(tensors, device)()
 
 
 def _queue(job: MoveRun, pairs: list[tuple[Tensor, Tensor]], gpu: Any, to_host: bool) -> None:

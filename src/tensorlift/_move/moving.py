@@ -1,16 +1,14 @@
 """What a move of torch tensors asks for, and moving a mapping of them."""
 
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping, MutableMapping
+from typing import Any, NamedTuple
 
 import torch
 
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.torch.plain import is_bytes
-
-Copies: TypeAlias = dict[int, Any]  # By the id of their originals.
-# Copies those tensors that it can.
-CopyMany: TypeAlias = Callable[[Sequence[torch.Tensor], adapter.TorchDevice], Copies]
+from tensorlift._move.mover import copy_many
+from tensorlift._pump import IO
 
 
 def modules_of(target: Any) -> list[torch.nn.Module]:
@@ -47,14 +45,14 @@ def request_of(verb: str, args: Any, kwargs: dict[str, Any]) -> MoveRequest | No
     return MoveRequest(device) if device.type == verb else None
 
 
-def move_mapping(tensors: MutableMapping[Any, Any], device: Any, copy_many: CopyMany) -> None:
+def move_mapping(tensors: MutableMapping[Any, Any], device: Any, io: IO) -> None:
     """Tensors that are one view of one memory stay so. Other values are left alone."""
     found = {key: it for key, it in tensors.items() if isinstance(it, torch.Tensor)}
     views = {key: _view_of(it) for key, it in found.items()}
     originals = {views[key]: it for key, it in found.items()}
     grads = {id(it): it.grad for it in found.values() if it.is_leaf and it.grad is not None}
     sources = [*originals.values(), *grads.values()]
-    copies = copy_many(sources, adapter.open_device(device))
+    copies = copy_many(sources, adapter.open_device(device), io)
     for it in sources:
         if id(it) not in copies:
             with torch.set_grad_enabled(not it.is_leaf):

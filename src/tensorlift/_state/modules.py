@@ -16,8 +16,9 @@ from tensorlift._format.dtypes import DTYPES
 from tensorlift._frameworks import Device, Tensor
 from tensorlift._load.into.blanks import Blanks
 from tensorlift._load.into.torch import hooks, targets
+from tensorlift._load.into.torch.backup import Backup
 from tensorlift._load.into.wrappers import Unwrapped
-from tensorlift._state import quantized, tensors
+from tensorlift._state import quantized
 from tensorlift._state.format import Path, dotted
 from tensorlift._state.resumed import remember_places
 from tensorlift._state.stored import Stored
@@ -133,7 +134,7 @@ class ModuleLoad:
         if not self._on_trial:
             return None
         self._install(missing=())
-        undoing.push(_Backup(self._module))
+        undoing.callback(Backup(self._module.modules()).restore)
         try:
             lacking, extra = self._load_state_dict()
         except (AssertionError, LookupError, RuntimeError, ValueError) as error:
@@ -228,27 +229,6 @@ class ModuleLoad:
         else:
             keys = self._module.load_state_dict(self._state, strict=False)
         return (keys[0], keys[1]) if isinstance(keys, tuple) else ((), ())
-
-
-class _Backup:
-    """A copy of a module's tensors, which it gets back if the load is refused."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._copies = {}
-        for name, (members, key) in targets.slots_of(module).items():
-            if (it := members[key]) is not None and not torch.nn.parameter.is_lazy(it):
-                data = tensors.local_tensor(it).detach()
-                copy = data.clone() if tensors.is_subclass(data) else data.to("cpu", copy=True)
-                self._copies[name] = members, key, it, copy
-
-    def __call__(self, *_: object) -> None:
-        with torch.no_grad():
-            for members, key, tensor, copy in self._copies.values():
-                members[key] = tensor
-                if (data := tensors.local_tensor(tensor)).shape == copy.shape:
-                    data.copy_(copy)
-                else:
-                    data.data = copy.to(data.device)
 
 
 def _in_module(saved: Collection[Any], own: Collection[str]) -> dict[Any, Any]:

@@ -12,10 +12,10 @@ from tensorlift._format.entries import Entry
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.torch.dtensor import is_sharded, sharded_like
 from tensorlift._frameworks.torch.dtensor import local_tensor as local_tensor
+from tensorlift._frameworks.torch.plain import PLAIN_TYPES
+from tensorlift._frameworks.torch.plain import is_subclass as is_subclass
 from tensorlift._frameworks.torch.saving import check_has_data, spec_of
 from tensorlift._state.stored import StoredSparse
-
-PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 _DEEPEST_SETTING = 8
 
@@ -60,7 +60,9 @@ def can_take(tensor: Any, entry: Entry) -> bool:
 
 def is_plain_block(tensor: Any) -> bool:
     """Whether it lies in memory as a new tensor of its shape would."""
-    is_dense = type(tensor) in PLAIN and tensor.layout == torch.strided and not tensor.is_nested
+    is_dense = (
+        type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and not tensor.is_nested
+    )
     return is_dense and tensor.is_contiguous()
 
 
@@ -95,16 +97,6 @@ def laid_out_like(
     if dtype is None:
         return None
     return local_device(model).empty_like(torch.empty(entry.shape, dtype=dtype, device="meta"))
-
-
-def is_subclass(value: Any) -> bool:
-    """Whether it is made of inner tensors, and says which."""
-    return (
-        type(value) not in PLAIN
-        and isinstance(value, torch.Tensor)
-        and hasattr(value, "__tensor_flatten__")
-        and not (is_sharded(value) or value.is_nested)
-    )
 
 
 def parts_of(subclass: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorlift._load.checkpoint import TensorInfo
+from tensorlift._plan.shards import natural_order
 
 _MOST_LEVELS = 32  # The rest of a name stays in one piece.
 _LEAST_NUMBERED_NAMES = 4  # `fc1` and `fc2` read better than `fc[1-2]`.
@@ -46,7 +47,7 @@ def _fold(node: _Node, forms: dict[Hashable, int]) -> None:
     if tensor := node.tensor:
         node.parameters, node.nbytes = math.prod(tensor.shape), tensor.nbytes
     alike: dict[Hashable, list[tuple[list[str], _Node]]] = {}
-    for name in sorted(node.children, key=_natural_order):
+    for name in sorted(node.children, key=natural_order):
         _fold(child := node.children[name], forms)
         node.parameters += child.parameters
         node.nbytes += child.nbytes
@@ -64,10 +65,6 @@ def _fold(node: _Node, forms: dict[Hashable, int]) -> None:
     inside = [(label, repeats, child.form) for label, repeats, child in node.folded]
     node.form = forms.setdefault((tensor and (tensor.dtype, tensor.shape), *inside), len(forms))
     node.children.clear()
-
-
-def _natural_order(name: str) -> list[tuple[int, str]]:
-    return [(len(part) * (place % 2), part) for place, part in enumerate(_NUMBER.split(name))]
 
 
 def _as_ranges(numbers: list[int]) -> str:

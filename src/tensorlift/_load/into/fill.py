@@ -11,7 +11,7 @@ from tensorlift._frameworks import Tensor
 from tensorlift._load.into.blanks import allocate_like
 from tensorlift._load.into.damage import tell_of_damage
 from tensorlift._load.into.match import Matching
-from tensorlift._load.into.pairs import ConvertedPair, Pair
+from tensorlift._load.into.origins import ConvertedPair, Pair
 from tensorlift._load.into.target import Target
 from tensorlift._load.plan import Into, Planner, Read
 from tensorlift._load.request import Request, selected_region

@@ -155,7 +155,7 @@ class Hooks:
                 location = self._stored.request.shards.name
                 target.install(allocate_blanks(target, [name], self._place, location))
             elif not self._fits:
-                target.on_error(backup.Backup([owner], ()).restore)
+                target.on_error(backup.Backup([owner]).restore)
             target.torch.write(target.torch.describe_target(target.held(name)), value)
             target.mark_changed([tensor])
             self.loaded.add(bare)

@@ -10,8 +10,7 @@ from tensorlift._frameworks import Device, TargetTensor, UnsupportedError, open_
 from tensorlift._load.into.blanks import kept_elsewhere, plan_as_pretrained
 from tensorlift._load.into.naming import Naming
 from tensorlift._load.into.naming import Rename as Rename
-from tensorlift._load.into.origins import Converted, Origin
-from tensorlift._load.into.pairs import ConvertedPair, Pair
+from tensorlift._load.into.origins import Converted, ConvertedPair, Origin, Pair
 from tensorlift._load.into.stored import StoredTensors
 from tensorlift._load.into.target import Target
 from tensorlift._load.into.ties import Ties

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
-from tensorlift._frameworks.device import Tensor
+import msgspec
+
+from tensorlift._frameworks import TargetTensor, Tensor
 from tensorlift._plan.regions import Region
 from tensorlift._plan.tiles import Tile
 
@@ -26,10 +28,16 @@ class FromHook(Converted):
 Origin: TypeAlias = str | Converted  # A string is a name in the file.
 
 
-class Selection(Protocol):
-    """The selected tensors of a checkpoint, for code that has to look at them."""
+class Pair(msgspec.Struct, gc=False):
+    """A tensor of the target, together with the stored tensor that fills it."""
 
-    def region(self, name: str) -> Region: ...
+    names: tuple[str, ...]  # In the target. More than one where they are tied.
+    source: str  # In the file.
+    region: Region | None  # None for all of it, in the dtype that it is stored in.
+    tensor: TargetTensor
 
-    def read(self, name: str, dtype: str | None = None) -> Tensor:
-        """Into host memory, and cast to the dtype that torch calls so."""
+
+class ConvertedPair(msgspec.Struct, gc=False):
+    names: tuple[str, ...]
+    source: Converted
+    tensor: TargetTensor

@@ -5,8 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from tensorlift._frameworks import TargetTensor, Tensor, is_instance
-from tensorlift._load.into.origins import Converted, FromHook, Origin
-from tensorlift._load.into.pairs import ConvertedPair, Pair
+from tensorlift._load.into.origins import Converted, ConvertedPair, FromHook, Origin, Pair
 from tensorlift._load.into.stored import StoredTensors
 from tensorlift._load.into.target import Target
 from tensorlift._plan import boxes

@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from tensorlift._frameworks.device import UnsupportedError
 from tensorlift._frameworks.torch.dtensor import is_sharded, local_part, sharded_like
-from tensorlift._load.into.origins import Converted, Selection
+from tensorlift._load.into.origins import Converted
+from tensorlift._load.into.stored import StoredTensors
 from tensorlift._plan.boxes import index_of
 from tensorlift.errors import SafetensorError
 
@@ -29,7 +30,7 @@ class Unread(NamedTuple):
 
     source: str | Converted
 
-    def read(self, stored: Selection) -> Any:
+    def read(self, stored: StoredTensors) -> Any:
         it = self.source
         return stored.read(it) if isinstance(it, str) else it.compute()[it.key]
 
@@ -43,7 +44,7 @@ class HookResult(NamedTuple):
 class _LazyState(UserDict[str, Any]):
     """A state dict that reads a tensor only when a hook asks for its value."""
 
-    def __init__(self, entries: Mapping[str, Any], stored: Selection | None = None) -> None:
+    def __init__(self, entries: Mapping[str, Any], stored: StoredTensors | None = None) -> None:
         self.data, self._stored = dict(entries), stored
 
     def __getitem__(self, name: str) -> Any:
@@ -103,7 +104,7 @@ def loads_everything(root: Module) -> bool:
 
 
 def run_pre_hooks(
-    module: Module, prefix: str, entries: Mapping[str, Any], stored: Selection
+    module: Module, prefix: str, entries: Mapping[str, Any], stored: StoredTensors
 ) -> HookResult:
     """Copies nothing. Like the next three, it raises UnsupportedError where a hook objects."""
     state = _LazyState(entries, stored)
@@ -115,7 +116,7 @@ def run_pre_hooks(
 
 
 def let_load_itself(
-    module: Module, prefix: str, entries: Mapping[str, Any], stored: Selection
+    module: Module, prefix: str, entries: Mapping[str, Any], stored: StoredTensors
 ) -> HookResult:
     """Runs its pre hooks too, and fills its own tensors, but not those of its children."""
     state: Any = _LazyState(entries, stored)
@@ -128,7 +129,7 @@ def let_load_itself(
 
 
 def let_load_everything(
-    root: Module, entries: Mapping[str, Any], stored: Selection, strict: bool
+    root: Module, entries: Mapping[str, Any], stored: StoredTensors, strict: bool
 ) -> HookResult:
     state = OrderedDict(_LazyState(entries, stored).items())
     arguments = inspect.signature(root.load_state_dict).parameters.values()

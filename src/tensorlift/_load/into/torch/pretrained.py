@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorlift._frameworks.device import UnsupportedError
-from tensorlift._load.into.origins import Converted, Selection
+from tensorlift._load.into.origins import Converted
+from tensorlift._load.into.stored import StoredTensors
 from tensorlift._load.into.torch.initial import initial_values
 from tensorlift._load.into.torch.tracing import Tracer
 
@@ -45,7 +46,7 @@ class Pretrained:
         return {name: NameInModel(name) for name in names}
 
     def convert(
-        self, inputs: Mapping[str, NameInModel], dtype: torch.dtype, stored: Selection
+        self, inputs: Mapping[str, NameInModel], dtype: torch.dtype, stored: StoredTensors
     ) -> dict[str, Converted]:
         """The results of one conversion, whose inputs go by their names in the file.
 

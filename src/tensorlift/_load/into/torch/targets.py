@@ -17,11 +17,11 @@ from tensorlift._frameworks.torch.dtensor import (
     local_tensor,
 )
 from tensorlift._frameworks.torch.dtensor import sharded_like as sharded_like
+from tensorlift._frameworks.torch.plain import PLAIN_TYPES
 from tensorlift._frameworks.torch.saving import check_has_data, check_plain
 from tensorlift._plan.boxes import index_of, shape_of
 from tensorlift._plan.tiles import Tile
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _DTYPE_NAMES = {
     it: str(it).removeprefix("torch.") for it in vars(torch).values() if type(it) is torch.dtype
 }
@@ -31,7 +31,7 @@ _COUNTS_WRITES_IN_BULK = torch.__version__ >= "2.6"  # torch compares this as a 
 def describe_target(tensor: torch.Tensor) -> TargetTensor:
     """Nearly every tensor is one plain block of memory, which takes few calls to describe."""
     if (
-        type(tensor) in _PLAIN_TYPES
+        type(tensor) in PLAIN_TYPES
         and tensor.layout is torch.strided
         and (tensor.is_cpu or tensor.is_cuda)
         and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
