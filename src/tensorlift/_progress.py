@@ -29,7 +29,7 @@ def progress_bar(progress: Progress, label: str, total: int) -> Iterator[Reporte
 
 
 def _calling(function: Callable[[int, int], object], total: int) -> Reporter:
-    """Its numbers only grow, also where a job passes over some bytes twice."""
+    """Reports to a function, with numbers that only grow even if a job repeats some bytes."""
     reported = 0
     function(reported, total)
 

@@ -13,7 +13,7 @@ _READ_BYTES = 4 << 20
 
 
 def cached_share(files: Sequence[str]) -> float | None:
-    """Of the least cached file. None where the kernel does not say."""
+    """The cached share of the least cached file. None where the kernel does not say."""
     shares = []
     for path in files:
         with closing(LocalSource.from_path(path)) as source:

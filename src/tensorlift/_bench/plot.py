@@ -13,7 +13,7 @@ _INCHES_PER_BAR = 0.3
 
 
 def check_can_draw(file: Path) -> None:
-    """Before the benchmark, which takes minutes."""
+    """Raises now, before the minutes of the benchmark, if the plot could not be drawn."""
     if not importlib.util.find_spec("matplotlib"):
         raise ModuleNotFoundError("--plot needs matplotlib: pip install 'tensorlift[plot]'")
     if file.suffix.lower() not in (".png", ".svg", ".pdf"):

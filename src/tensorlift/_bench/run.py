@@ -171,7 +171,7 @@ def _given(
     announce: Callable[[str], None],
     download: Callable[[str], None],
 ) -> Iterator[tuple[str, str | list[str]]]:
-    """Its name, and where it is on this machine."""
+    """Gives the checkpoint's name and its local path. A remote one is downloaded first."""
     with closing(resolve(_one_or_list(locations), variant)) as shards:
         name, files = shards.name, [shard.source.name for shard in shards.files]
     if not any(map(is_url, locations)):

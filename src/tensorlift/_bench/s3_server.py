@@ -109,7 +109,7 @@ class Relay:
             server.shutdown(socket.SHUT_RDWR)
 
     def _answer(self, client: socket.socket, server: socket.socket) -> None:
-        """By splice, so that the relay takes little CPU time from what it measures."""
+        """Passes answers on by splice, which takes little CPU time from what is measured."""
         self._counts.append(count := [0])
         out, into = os.pipe()
         with contextlib.suppress(OSError), client, server:

@@ -18,7 +18,7 @@ _DCP_THREADS = 8
 
 
 class Saver(NamedTuple):
-    """Its save is durable."""
+    """A durable save, with the load that goes with it."""
 
     save_name: str
     save: Callable[[State, Path], None]
@@ -27,7 +27,7 @@ class Saver(NamedTuple):
 
 
 class BackgroundSaver(NamedTuple):
-    """None of them syncs, which happens after the pause and would only make the job longer."""
+    """A background save. It does not sync, which would come after the pause that is timed."""
 
     name: str
     setting: str
@@ -67,7 +67,7 @@ def dcp() -> Any:
 
 
 def _dcp_state(state: State) -> State:
-    """As its manual has it. This gives a fresh optimizer its state, by a step with no effect."""
+    """The state as dcp's manual gets it, which also gives a fresh optimizer its state."""
     return dict(zip(state, dcp().state_dict.get_state_dict(*state.values()), strict=True))
 
 

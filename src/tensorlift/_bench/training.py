@@ -35,7 +35,7 @@ _TITLES = {
 
 
 def shapes_of(locations: Sequence[str], variant: str | None, shape: str | None) -> Shapes:
-    """By default those of a Llama of 0.98B parameters, or without a GPU of 0.08B."""
+    """The model's shapes. The default is a Llama of 0.98B parameters, or 0.08B with no GPU."""
     if locations:
         location = locations[0] if len(locations) == 1 else locations
         with tensorlift.open(location, variant=variant) as checkpoint:

@@ -38,7 +38,7 @@ _TENSORS_PLANNED = 4096  # At a time. A plan takes a kilobyte for each, however 
 
 
 def piece_bytes(code: str) -> int:
-    """Counted in values, so that the pieces of two tensors of different dtypes line up."""
+    """The size of a piece. Each dtype's has as many values, so two tensors' pieces line up."""
     return _PIECE_VALUES * DTYPES[code].bits // 8
 
 
@@ -85,14 +85,14 @@ class RawCheckpoint:
         self.checkpoint.close()
 
     def names_in(self, shard: Shard) -> list[str]:
-        """Without the copies that the index overrules."""
+        """The shard's tensors, except those that a load takes from another shard."""
         return [name for name in shard.header.entries if self._shards.holding[name] is shard]
 
     def check_records(self) -> None:
         self._shards.check_records()
 
     def checksums(self) -> dict[str, int]:
-        """Of the tensors in those files that keep any. Raises for damaged records."""
+        """The stored checksums, by tensor. Raises for damaged records."""
         self.check_records()
         found: dict[str, int] = {}
         for shard in self.shards:

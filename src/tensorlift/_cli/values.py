@@ -37,7 +37,7 @@ def count_non_finite(piece: Bytes, code: str) -> tuple[int, int]:
 
 
 def cast(piece: Bytes, code: str, new_code: str) -> Bytes:
-    """Through float32, so that it rounds as torch does."""
+    """Casts through float32, so that it rounds as torch does."""
     with np.errstate(all="ignore"):
         values = piece.view(numpy_dtype(code)).astype(np.float32, copy=False)
         result: Bytes = values.astype(numpy_dtype(new_code), copy=False).view(np.uint8)

@@ -42,7 +42,7 @@ def is_encoded_file(filename: Any) -> bool:
 
 
 def is_encoded_content(data: object) -> bool:
-    """The same for a file's bytes."""
+    """`is_encoded_file` for a file's bytes."""
     if not isinstance(data, bytes):
         return False
     length = int.from_bytes(data[:LENGTH_BYTES], "little")

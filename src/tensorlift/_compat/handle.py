@@ -34,7 +34,7 @@ class Handle:
         return self.reader.read_all(self.device)
 
     def check_lazy_tensors(self) -> None:
-        """Against their checksums, which all other tensors meet as they are read."""
+        """Checks them against their checksums. All other tensors are checked as they are read."""
         if self.lazy and self.reader.header.checksums:
             self.reader.check_all(self.device)
 

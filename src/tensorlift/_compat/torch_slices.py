@@ -47,7 +47,7 @@ def _on_the_cpu(index: Any) -> Any:
 
 
 def _region(handle: Handle, name: str, index: Any) -> Region | None:
-    """None for an index that selects no grid, or that torch should refuse in its own words."""
+    """The selected bytes. None if they form no grid, or if torch should refuse the index."""
     if isinstance(index, list) and not index:
         index = slice(0, 0)
     if any(isinstance(item, np.ndarray) for item in (index if type(index) is tuple else (index,))):

@@ -269,7 +269,7 @@ def _fingerprint(shards: Sequence[Shard]) -> list[Any]:
 
 
 def _stamps(shards: Sequence[Shard]) -> list[Any]:
-    """Equal where the ranks surely have the same files. Bytes in memory never are."""
+    """A stamp for each file, equal on two ranks only where they surely have the same file."""
     return [
         [it.name, it.modified_ns or os.urandom(8).hex()]
         if isinstance(it, LocalSource) and it.remote_version is None

@@ -104,7 +104,7 @@ class ShardMap:
 
 
 def _buffers_of(tensors: Any, names: Collection[str]) -> set[str]:
-    """They drift apart under DistributedDataParallel, which lets rank 0's count."""
+    """The names of the buffers. Under DistributedDataParallel they differ, and rank 0's count."""
     buffers = {name for name in names if name.rpartition(".")[2] in _BATCH_NORM_BUFFERS}
     if isinstance(tensors, torch.nn.Module):
         buffers.update(name for name, _ in tensors.named_buffers(remove_duplicate=False))

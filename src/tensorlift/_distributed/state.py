@@ -194,7 +194,7 @@ def _children(node: Node) -> list[Any]:
 
 
 def _inner_values(node: dict[str, Node]) -> list[tuple[Path, Node]]:
-    """Of a leaf that is made of tensors, each with the keys that lead to it."""
+    """The tensors that a leaf is made of, each with the keys that lead to it."""
     if "generator" in node:
         return [((), node["generator"])]
     if "sparse" in node:

@@ -98,7 +98,7 @@ def _layers_led_by(
 
 
 def _split(name: str) -> tuple[str, str]:
-    """Into its layer and the rest. What stands below a weight, as `weight.absmax`, is no layer."""
+    """Splits a name into its layer and the rest. In `weight.absmax`, `weight` is no layer."""
     if (at := f".{name}".find(".weight.")) >= 0:
         return name[: max(0, at - 1)], name[at:]
     layer, _, part = name.rpartition(".")

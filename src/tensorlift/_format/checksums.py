@@ -37,7 +37,7 @@ class _Versioned(msgspec.Struct):
 
 
 class Seal(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The same in every file of a save."""
+    """What shows that files belong to one save. It is the same in each of them."""
 
     version: int
     digests: tuple[str, ...]  # Of each file.
@@ -69,7 +69,7 @@ def _compact_json(value: object) -> bytes:
 
 
 class Checksums:
-    """Those that one file keeps. Each part is parsed once, when it is first needed."""
+    """The checksums that one file keeps. Each part is parsed when it is first needed."""
 
     def __init__(
         self, file: str, entries: Mapping[str, Entry], metadata: Mapping[str, str]

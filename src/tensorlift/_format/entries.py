@@ -64,7 +64,7 @@ _LONG_LIST = re.compile(rf'"shape"\s*+:\s*+\[(?:[^,\]"]*+,){{{MAX_RANK}}}')
 
 
 def _refuse_long_lists(text: str) -> None:
-    """Before decoding, since a decoded list takes many times the memory of its text."""
+    """Runs before decoding, since a decoded list takes many times the memory of its text."""
     found = _LONG_LIST.search(text)
     if found and text[found.start() - 1] != "\\":
         raise InvalidJSONError(f"a shape has more than {MAX_RANK} dimensions")

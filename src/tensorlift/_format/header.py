@@ -70,7 +70,7 @@ class Header:
 
     @property
     def entries(self) -> Mapping[str, Entry]:
-        """In the order of the data."""
+        """Each tensor's entry, in the order of the data."""
         return self._entries
 
     def _refuse(self, kind: str, cause: str) -> NoReturn:

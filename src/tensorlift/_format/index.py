@@ -18,7 +18,7 @@ _MEANT_AS_JSON = re.compile(rb'(?s).{0,7}[{\[]|.*"(metadata|weight_map)"')
 
 
 def encode_index(shards: Mapping[str, Mapping[str, Entry]]) -> bytes:
-    """From each file's name and its entries, as transformers writes it."""
+    """The index as transformers writes it. `shards` has the entries of each file."""
     total = sum(entry.nbytes for entries in shards.values() for entry in entries.values())
     weight_map = {name: file for file, entries in shards.items() for name in entries}
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
@@ -146,7 +146,7 @@ class Index:
 
 
 def stays_inside(file: str) -> bool:
-    """Judged by the name alone: shards in the Hub's cache are symlinks that lead elsewhere."""
+    """Whether the name stays in its folder. Links may leave it, as the Hub cache's do."""
     parts = file.replace("\\", "/").split("/")
     encodable = not any("\ud800" <= character <= "\udfff" for character in file)
     return (

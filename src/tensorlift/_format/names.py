@@ -57,7 +57,7 @@ class Naming:
 
     @property
     def older_index(self) -> str:
-        """As diffusers once named a variant's."""
+        """The name that older versions of diffusers gave to a variant's index."""
         return f"{self.stem}{SUFFIX}{self._tag}.index.json"
 
     def shards(self, count: int) -> list[str]:

@@ -27,7 +27,7 @@ def tensors_of_tree(text: str) -> list[str]:
 
 
 def kind_of_file(size: int, read: Callable[[int, int], bytearray]) -> Kind | None:
-    """Also of one that is cut short or damaged. None where too little is left to tell."""
+    """What a file holds, even a damaged one. None where too little is left to tell."""
     if size <= LENGTH_BYTES:
         return None
     length = int.from_bytes(read(0, LENGTH_BYTES), "little")

@@ -77,7 +77,7 @@ def state_of(tensors: Any) -> tuple[Mapping[str, Any], set[str]]:
 
 
 def name_of_dtype(dtype: Any) -> str:
-    """As torch spells it, for a dtype of any framework. A string stays as it is."""
+    """torch's name for a dtype of any framework. A string stays as it is."""
     if isinstance(dtype, str) or is_instance(dtype, "torch", "dtype"):
         return str(dtype).removeprefix("torch.")
     import numpy

@@ -51,7 +51,7 @@ class Device(ABC):
         """A new tensor that owns its storage, with that storage's address and length."""
 
     def expect(self, entries: Iterable[Entry]) -> None:  # noqa: B027
-        """These are about to be allocated."""
+        """Prepares to allocate these tensors."""
 
     def free_bytes(self) -> int:
         """0 where that is not known."""

@@ -25,7 +25,7 @@ def open_device(device: str | int) -> Device:
 
 
 def _from_numpy(place: str, array: Any) -> Any:
-    """By address, since Paddle's own conversion takes neither bfloat16 nor float8 arrays."""
+    """Copies by address, since Paddle converts neither bfloat16 nor float8 arrays."""
     tensor = paddle.empty(array.shape, getattr(paddle, array.dtype.name), device="cpu")
     if array.nbytes:
         ctypes.memmove(tensor.data_ptr(), array.ctypes.data, array.nbytes)

@@ -41,7 +41,7 @@ after_fork(_started.clear)
 
 
 def stop_all() -> bool:
-    """They last as long as their handles, and so must give way. Returns whether any was running."""
+    """Stops every prefetcher, which frees its memory. Returns whether any was running."""
     stopped = False
     with contextlib.suppress(KeyError):
         while True:
@@ -104,7 +104,7 @@ class Prefetcher:
         self._roomy: dict[Device, bool] = {}
 
     def take(self, read: Read) -> Tensor | None:
-        """Is told of every read. Returns its tensor if that was the one expected next."""
+        """Notes a read. Returns its tensor if that was the one expected next."""
         self._order.note(read.name, read.region)
         if self._run is None:
             return None

@@ -55,7 +55,7 @@ class RingCopies(TorchFunctionMode):
         return moved if self._copy(moved, tensor) else None
 
     def _copy(self, target: Any, source: Any) -> bool:
-        """False where it is not a plain copy from the host to a GPU."""
+        """Copies through the ring, or returns False unless it is a plain copy to a GPU."""
         if not (is_plain(target) and is_plain(source)) or target.shape != source.shape:
             return False
         gpu = adapter.device_of(target)

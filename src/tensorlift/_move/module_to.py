@@ -125,7 +125,7 @@ class BulkMoves(TorchFunctionMode):
 
 
 def _tensors_of(module: torch.nn.Module, seen: set[int]) -> Iterator[torch.Tensor | None]:
-    """In the order in which `to` comes to them."""
+    """The module's tensors, in the order in which `to` comes to them."""
     seen.add(id(module))
     for child in module.children():
         if id(child) not in seen:

@@ -52,7 +52,7 @@ class MoveRun:
         self.pending_bytes += table.nbytes
 
     def wait(self, most_bytes: int = 0, most_tables: int = 0) -> None:
-        """Until no more than this is pending."""
+        """Waits until no more than this is pending."""
         before = self._finished
         while self.pending_bytes > most_bytes or len(self._pending) > most_tables:
             self.pending_bytes -= self._pending.popleft()

@@ -10,7 +10,7 @@ _WORDS = {0: torch.int32, 2: torch.int16}  # By the bytes that int32 would leave
 
 
 def fingerprint(memory: torch.Tensor) -> torch.Tensor | None:
-    """Of flat bytes, or None where the GPU has no room to work it out.
+    """The fingerprint of flat bytes, or None where the GPU has no room to work it out.
 
     Each row of words is multiplied by random 64-bit keys and summed. Whatever changes in a row,
     the chance that its sum stays the same is at most 1 in 2**33.
@@ -27,7 +27,7 @@ def fingerprint(memory: torch.Tensor) -> torch.Tensor | None:
 
 
 def is_unchanged(memory: torch.Tensor, before: torch.Tensor | None) -> bool:
-    """False also where that is not known."""
+    """Whether the bytes still have that fingerprint. False where that is not known."""
     return before is not None and (now := fingerprint(memory)) is not None and now.equal(before)
 
 

@@ -40,7 +40,7 @@ def see_through(finish: Callable[[], object]) -> None:
 
 
 def try_to_start(thread: threading.Thread) -> bool:
-    """False where the system has no more threads, or Python is exiting.
+    """Starts the thread. False where the system has no more threads, or Python is exiting.
 
     If it is interrupted, the thread may run all the same.
     """

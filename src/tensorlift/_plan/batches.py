@@ -41,7 +41,7 @@ class Batcher:
 
 
 class Sizes(msgspec.Struct, gc=False):
-    """Of a tensor that passes through a slab of scratch memory."""
+    """The sizes of a tensor that passes through a slab of scratch memory."""
 
     shape: tuple[int, ...]
     item_bytes: int

@@ -56,7 +56,7 @@ def within(inner: Box, outer: Box) -> tuple[slice, ...]:
 
 
 def pieces_of(box: Box, most_items: int) -> Iterator[Box]:
-    """In row-major order."""
+    """Cuts a box into boxes of at most so many items, in row-major order."""
     for window in windows(shape_of(box), most_items):
         yield (*(taken[cut] for taken, cut in zip(box, window, strict=False)), *box[len(window) :])
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 
 def split_into_shards(sizes: Mapping[str, int], max_shard_bytes: int) -> list[list[str]]:
-    """At least one shard. A tensor above the limit gets one to itself.
+    """The names in each of one or more shards. A tensor above the limit gets its own.
 
     The order comes from the names alone, with numbers compared as numbers so that layers stay
     together. Equal mappings thus give equal files, however they were built.

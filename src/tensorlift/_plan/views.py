@@ -61,7 +61,7 @@ def in_order(view: View, order: Sequence[int]) -> View:
 
 @_remembered
 def region_of_view(view: View, item_bytes: int) -> Region | None:
-    """None unless its items ascend. It has no box, since a reshaped tensor's part may be none."""
+    """The view's bytes, or None unless they ascend. The region's `box` is left empty."""
     grid = grid_of(view.shape, [it * item_bytes for it in view.strides], item_bytes)
     if not grid:
         return None

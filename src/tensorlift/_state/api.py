@@ -86,7 +86,7 @@ def load_state(
 
 
 def name_of(location: Any) -> str:
-    """For messages that come before the save has looked at its location."""
+    """The location's name, for messages that come before the save has looked at it."""
     if isinstance(location, str | os.PathLike):
         return without_secrets(os.fsdecode(location))
     return f"<{type(location).__name__}>"

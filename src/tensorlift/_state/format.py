@@ -55,7 +55,7 @@ def _word(key: object) -> str:
 
 
 def spelled(path: Path) -> str:
-    """As a program would index it."""
+    """The path as a program would index it, such as `state['model']`."""
     keys = (hex(it) if type(it) is int and it.bit_length() > 64 else repr(it) for it in path)
     text = printable("state" + "".join(f"[{key}]" for key in keys))
     return text if len(text) <= _LONGEST_PATH else f"{text[:_LONGEST_PATH]}..."

@@ -105,7 +105,7 @@ class ModuleLoad:
 
     @property
     def stored_dtypes(self) -> dict[int, str]:
-        """By the id of each of the module's tensors."""
+        """The dtype that each of the module's tensors is stored in, by the tensor's id."""
         return {
             id(self._own[name]): DTYPES[stored.entry.dtype].name or ""
             for key, name in self._names.items()
@@ -120,7 +120,7 @@ class ModuleLoad:
         return [(new, own[new]) for old, new in zip(then, now, strict=True) if old != new]
 
     def remember(self) -> None:
-        """Once it is loaded."""
+        """Notes where its tensors stood, for an optimizer that is loaded later."""
         places = self.by_place()
         if self.replaced:
             places = {place: self.replaced.get(id(it), it) for place, it in places.items()}
@@ -170,7 +170,7 @@ class ModuleLoad:
             values.handovers.append((self._path, self._finish))
 
     def _copy(self, saved: Any, name: str, path: Path) -> Any:
-        """For extra state, or a value that a hook of `state_dict` has made."""
+        """A new value for extra state, or for what a hook of `state_dict` has made."""
         values, current = self._values, self._own[name]
         if name.rpartition(".")[2] == "_extra_state":
             return values.new(saved, path, current, for_object=True)
@@ -193,7 +193,7 @@ class ModuleLoad:
                 yield name
 
     def _device_for(self, name: str) -> Device:
-        """Of a tensor on the meta device. One that was not saved goes with the first that was."""
+        """Where a meta tensor goes. One that was not saved goes with the first that was."""
         if self._values.device:
             return self._values.device
         saved = self._saved.get(self._keys.get(name))
@@ -232,7 +232,7 @@ class ModuleLoad:
 
 
 def _in_module(saved: Collection[Any], own: Collection[str]) -> dict[Any, Any]:
-    """Each saved name in the module, of which either may have been compiled or wrapped."""
+    """The module's name for each saved name. Either may have been compiled or wrapped."""
     if all(it in own for it in saved):
         return {it: it for it in saved}
     wrapped = Unwrapped(own)

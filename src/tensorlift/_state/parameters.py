@@ -54,7 +54,7 @@ class Parameters:
         return parameter
 
     def stored_dtype(self, parameter: Tensor) -> str | None:
-        """For a checkpoint that has no record."""
+        """The parameter's dtype in the files, for a checkpoint that has no record of it."""
         return self._stored_dtypes.get(id(parameter))
 
     def order(
@@ -104,7 +104,7 @@ class Parameters:
         return positions.get(id(tensor)) or positions.get(identity_of(tensor))
 
     def check_positions_hold(self, unnamed: Iterable[Any]) -> None:
-        """For what has a shape and can only go by position, which a change of order would mix."""
+        """Raises where states that go by position alone may be mixed up by a new order."""
         if not (moved := self._moved):
             return
         shapes = Counter(it.shape for it in unnamed)

@@ -50,7 +50,7 @@ class Scales:
             self._compare(values.private(saved, path, None), self._own[name], path)
 
     def _settings(self, layer: Any, saved: torch.Tensor, own: torch.Tensor, path: Path) -> None:
-        """Not by `QuantState.from_dict`, which would look up in torch what the file names."""
+        """Compares them as JSON. `QuantState.from_dict` would look up what the file names."""
 
         def check() -> None:
             then, now = (dict(json.loads(bytes(it.tolist()))) for it in (saved, own))

@@ -50,7 +50,7 @@ class Reading:
         self._read(landings, overwrites=bool(landings))
 
     def _read(self, landings: Sequence[Landing], overwrites: bool = False) -> None:
-        """For tensors that take their bytes as stored, and so need none of `load_into`'s work."""
+        """Fills tensors that take their bytes as stored, without `load_into`'s matching."""
         checkpoint, shards = self._checkpoint, self._checkpoint._shards
         planner, holding, position = Planner(checkpoint._io), shards.holding, shards.position
         reads = [
@@ -100,7 +100,7 @@ def _nbytes(places: Sequence[Sequence[Tensor]]) -> int:
 
 
 def _landings_of(places: Sequence[tuple[Stored, Tensor]]) -> list[Landing] | None:
-    """None unless each is a plain tensor that takes its bytes as stored, and overlaps no other."""
+    """Where each tensor's bytes go. None if any needs a cast, is strided or overlaps another."""
     if not places:
         return []
     if not is_instance(places[0][1], "torch", "Tensor"):

@@ -140,7 +140,7 @@ class _Pairing:
         return mapped(saved, lambda key, it: self._pair(it, targets.get(key), (*path, key)))
 
     def _optimizer(self, saved: Any, target: Any, path: Path) -> bool:
-        """False for an object that is none, or whose state has a layout of its own."""
+        """Pairs an optimizer. False for another object, or one whose state has its own layout."""
         if not is_instance(target, "torch", "optim.Optimizer"):
             return False
         from tensorlift._state import optimizers
@@ -180,7 +180,7 @@ class _Pairing:
 
 
 def _numbered_entries(saved: Any, numbered: bool = False) -> Iterator[Entry]:
-    """Of the tensors that an object files by number, as an average of the parameters may."""
+    """The entries of the tensors that an object files by number, as an average of weights may."""
     if numbered and isinstance(saved, Stored):
         yield saved.entry
     for key, it in items_of(saved).items():

@@ -8,7 +8,7 @@ from tensorlift._format.entries import Entry
 
 
 class Pending(msgspec.Struct, gc=False):
-    """These have no hash, so a tree that uses one as a key is refused."""
+    """A value that is yet to be made. It has no hash, so a tree with it as a key is refused."""
 
 
 class Stored(Pending):
@@ -39,7 +39,7 @@ class StoredGenerator(Pending):
 
 
 class StoredMember(Pending):
-    """Of an enum of strings."""
+    """A member of an enum of strings."""
 
     value: str
     kind: str

@@ -30,7 +30,7 @@ def check_can_save(tensor: Any) -> None:
 
 
 def has_backend(device: str) -> bool:
-    """To use any other kind of device, torch would import a module of that name."""
+    """Whether the device's module is imported. If not, torch would import what the file names."""
     kind = device.partition(":")[0]
     return any(name in sys.modules for name in (f"torch.{kind}", f"torch_{kind}"))
 
@@ -40,7 +40,7 @@ def dtype_name(tensor: torch.Tensor) -> str:
 
 
 def identity_of(tensor: Any) -> Hashable:
-    """The same for a tensor and for what `detach` makes of it."""
+    """A key that is equal for a tensor and for what `detach` makes of it."""
     tensor = local_tensor(tensor)
     if is_subclass(tensor):
         return tuple(map(identity_of, parts_of(tensor).values()))
@@ -67,7 +67,7 @@ def is_plain_block(tensor: Any) -> bool:
 
 
 def address_to_fill(tensor: Any, entry: Entry) -> int | None:
-    """None unless the entry's bytes, put there as they are, give the tensor its values."""
+    """The tensor's address, or None unless the entry's bytes can go there as they are."""
     if not (is_plain_block(tensor) and adapter.has_address(tensor)) or entry.dtype == "F4":
         return None
     if (CODES.get(dtype_name(tensor)), tensor.shape) != (entry.dtype, entry.shape):
@@ -104,13 +104,13 @@ def parts_of(subclass: Any) -> dict[str, Any]:
 
 
 def describe_subclass(subclass: Any) -> str:
-    """All but its inner tensors. A load compares this text, and does nothing else with it."""
+    """Its class, dtype, shape and settings, as text that a load only compares."""
     settings = _described(subclass.__tensor_flatten__()[1], 0)
     return f"{type(subclass).__name__}({dtype_name(subclass)}, {list(subclass.shape)}, {settings})"
 
 
 def _described(value: Any, depth: int) -> str:
-    """Without addresses and devices, which differ from one process to the next."""
+    """A setting as text, without addresses and devices, which differ between processes."""
     if value is None or isinstance(value, enum.Enum | int | float | str | bytes | torch.dtype):
         return str(value)
     if isinstance(value, type):
@@ -158,7 +158,7 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[str, dict[str, torch.Tensor]] | 
 def sparse_from(
     layout: str, shape: Sequence[int], coalesced: bool, parts: Sequence[torch.Tensor]
 ) -> torch.Tensor:
-    """Checked, since torch would follow an index that is out of range."""
+    """Builds a sparse tensor and checks it, since torch would follow an index out of range."""
     options: Any = {"size": shape, "device": parts[-1].device}
     options["check_invariants"] = not parts[-1].is_meta
     if layout == "coo":

@@ -50,7 +50,7 @@ class Timeline:
         self._unremovable: set[int] = set()
 
     def sound_steps(self, *, recheck: int | None) -> list[int]:
-        """From the one saved last. Warns of the damaged ones.
+        """The undamaged steps, from the one saved last. Warns of the damaged ones.
 
         The headers of the first `recheck`, or with None of all, are read even if unchanged.
         """
@@ -73,13 +73,13 @@ class Timeline:
         return 1 + max((step.order or 0 for step in complete), default=0)
 
     def note_damage(self, number: int, problem: Exception) -> None:
-        """For damage to the data, which only a load sees."""
+        """Marks a step whose data is damaged, which only a load sees."""
         if step := self._steps.get(number):
             damaged = step._replace(condition=Condition.DAMAGED, problem=_bare(problem))
             self._steps = {**self._steps, number: damaged}
 
     def remove_old(self, keep: int) -> None:
-        """All that were saved before the last `keep` sound ones. Raises the first failure."""
+        """Removes the steps before the last `keep` sound ones. Raises the first failure."""
         steps = self._look(recheck=keep)
         if len(kept := _sound(steps)[:keep]) < keep:
             return
@@ -113,7 +113,7 @@ class Timeline:
             self._emptied[number] = left
 
     def _look(self, recheck: int | None) -> list[Step]:
-        """From the one saved last."""
+        """Lists the steps anew, from the one saved last."""
         known = self._steps
         doubted = {step.number for step in _sound(_last_first(known))[:recheck]}
         listing = self._series.listing()
@@ -158,7 +158,7 @@ class Timeline:
         return Step(number, files, condition, None if marks is None else _order_in(marks), problem)
 
     def _is_remnant(self, step: Step, steps: list[Step]) -> bool:
-        """Of a removal, which takes the index first."""
+        """Whether an interrupted removal, which takes the index first, has left this step."""
         return not self._series.entry(step.files) and step.rank < _sound(steps)[0].rank
 
     def _check_nothing_is_lost(self, steps: list[Step]) -> None:
@@ -208,5 +208,5 @@ def _is_ours(step: Step, metadata: Mapping[str, Any] | None) -> bool:
 
 
 def _bare(error: Exception) -> Exception:
-    """Without the frames, which hold headers and tensors."""
+    """A copy of the error without its frames, which hold headers and tensors."""
     return (ChecksumError if isinstance(error, ChecksumError) else FormatError)(str(error))

@@ -19,7 +19,7 @@ _MOST_OPTIMIZERS = 64  # A longer list is something else, such as a data set.
 
 @contextmanager
 def keeping_state_uncast(target: Any) -> Iterator[None]:
-    """For an optimizer, and for those that an object holds and may pass their state on to."""
+    """Inside it, no optimizer that the target is or holds casts the state that it loads."""
     with ExitStack() as hooks:
         for optimizer in {id(it): it for it in optimizers_in(target)}.values():
             bypass = _Bypass()
@@ -48,7 +48,7 @@ class _Bypass:
 
 
 def _moved(value: Any, device: torch.device, step_moves: bool) -> Any:
-    """To where torch would put it."""
+    """The value on the device where torch would put it."""
     if isinstance(value, torch.Tensor):
         return value if value.device == device else value.to(device)
     if isinstance(value, dict):

@@ -37,7 +37,7 @@ _KINDS: dict[type, str] = {
 
 
 class Values:
-    """It reads nothing and overwrites nothing. It only notes what is to be done, and the faults."""
+    """Gives each saved value its place, and notes the faults. It reads and overwrites nothing."""
 
     def __init__(self, reading: Reading, location: str, device: object) -> None:
         self.location, self._reading = location, reading
@@ -50,7 +50,7 @@ class Values:
         self.handovers: list[tuple[Path, Callable[[], object]]] = []  # For when all is filled.
 
     def new(self, saved: Any, path: Path, current: Any = None, *, for_object: bool = False) -> Any:
-        """With new tensors. `current` gives DTensors and subclasses their kind, place by place."""
+        """The value with new tensors. `current` says which are DTensors or subclasses."""
         if type(saved) is Stored and current is None:
             return self.allocate(saved, self.device, path)
         if isinstance(saved, Pending):
@@ -63,7 +63,7 @@ class Values:
         )
 
     def beside(self, model: Tensor, saved: Any, path: Path, dtype: Any = None) -> Any:
-        """With new tensors that lie where `model` does, and as it does."""
+        """The value with new tensors, which have the device and the layout of `model`."""
         from tensorlift._state import tensors
 
         if not isinstance(saved, Pending):
@@ -76,7 +76,7 @@ class Values:
         return self._new_leaf(saved, path, None, tensors.local_device(model), for_object=True)
 
     def existing(self, saved: Any, target: Any, path: Path) -> Any:
-        """For a tensor, an array or a generator."""
+        """Notes that an existing tensor, array or generator is to be filled, and returns it."""
         if type(saved) is Stored and not is_instance(target, "torch", "Generator"):
             self._reading.existing.append((saved, target))
         elif isinstance(saved, StoredSubclass | OfOtherRanks):
@@ -102,7 +102,7 @@ class Values:
         return tensor
 
     def private(self, saved: Any, path: Path, current: Any) -> Any:
-        """For a hook, which may change it: tied to nothing, and in host memory unless sharded."""
+        """A value that a hook may change: tied to nothing, and in host memory unless sharded."""
         from tensorlift._frameworks.torch.dtensor import is_sharded
 
         if type(saved) is not Stored or saved.device is None or is_sharded(current):
@@ -115,7 +115,7 @@ class Values:
         return self._devices[name]
 
     def once_filled(self, path: Path, assembly: Callable[[], object]) -> None:
-        """For work that needs the values of new tensors, and overwrites nothing."""
+        """Puts off work until the new tensors have their values. It must overwrite nothing."""
         self._assemblies.append((path, assembly))
 
     def assemble(self) -> None:

@@ -51,11 +51,11 @@ class Series:
         self.prefix = self.tree.name(self.tree.inside(self._key, "step-"))  # Of its saves' names.
 
     def location_of(self, number: int) -> str:
-        """As `save` takes it."""
+        """A step's location, as `save` takes it."""
         return self.tree.inside(self._location, f"step-{number:08}")
 
     def name_of(self, number: int) -> str:
-        """For messages."""
+        """A step's name, for messages."""
         return self.tree.name(self._folder(number))
 
     def listing(self) -> dict[int, Files]:
@@ -99,13 +99,13 @@ class Series:
         return [name for name in names if name in files]
 
     def tensor_files(self, number: int, files: Files) -> list[str]:
-        """Those that a load would read come first, and then what other saves have left."""
+        """A step's safetensors files. Those that a load would read come before leftovers."""
         single = [self.naming.single] if self.naming.single in files else []
         shards = filter(self.naming.is_shard, sorted(files))
         return list(dict.fromkeys(chain(single, self.indexed(number, files), shards)))
 
     def metadata(self, number: int, name: str) -> Mapping[str, Any] | None:
-        """Unchecked, so that a damaged file can still say whose it is. None where it cannot."""
+        """A file's metadata, unchecked, so a damaged one can still say whose it is. Or None."""
         key = self.tree.inside(self._folder(number), name)
         with (
             contextlib.suppress(FileNotFoundError, ValueError, msgspec.DecodeError, RecursionError),
@@ -135,7 +135,7 @@ class Series:
         return self.tree.inside(self._key, f"step-{number:08}")
 
     def _list_bucket(self, store: Any) -> dict[int, Files]:
-        """Not by the tree, which takes a denied listing for an empty one, and so a new run."""
+        """Asks the store itself. The tree would take a denied listing for an empty one."""
 
         def objects(key: str) -> Any:
             return attempt(

@@ -30,7 +30,7 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, offset: int, length: int) -> bytearray:
-        """For headers and indexes. Tensors go through a job."""
+        """Reads a header or an index. Tensors go through a job."""
 
     @abstractmethod
     def check_unchanged(self) -> None:
@@ -56,7 +56,7 @@ class Tree(ABC):
 
     @abstractmethod
     def name(self, key: str) -> str:
-        """For messages, and so without a secret."""
+        """The key's name for messages, without any secret."""
 
     @abstractmethod
     def open(self, key: str) -> Source: ...
@@ -88,7 +88,7 @@ class Tree(ABC):
         return posixpath.join(folder, name)
 
     def split(self, key: str) -> tuple[str, str]:
-        """Into the key of its folder, and its name there."""
+        """The key of its folder, and its name there."""
         return posixpath.split(key)
 
     def beside(self, key: str, name: str) -> str:
@@ -103,7 +103,7 @@ class Tree(ABC):
         return Listing(self.name(folder), names, lambda name: self.shards_in(folder, name))
 
     def shards_in(self, folder: str, index: str) -> list[str]:
-        """Empty for a broken index, whose fault is reported to whoever opens it."""
+        """The index's files. None are given for a broken index, which raises when it is opened."""
         try:
             return self.files_of_index(self.inside(folder, index))
         except PermissionError:

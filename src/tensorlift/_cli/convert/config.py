@@ -87,7 +87,7 @@ def edit_config(content: bytes, dtype: str | None, entry: str) -> bytes:
 
 
 def _is_dtype_of_weights(path: tuple[str, ...]) -> bool:
-    """Of the model, or of a model inside it, such as its `text_config`."""
+    """Whether this key is the dtype of the model, or of one inside it, as `text_config` is."""
     return path[-1] in _DTYPE_KEYS and all(
         it.endswith(("_config", "encoder", "decoder", "generator")) and not _NO_MODELS.search(it)
         for it in path[:-1]

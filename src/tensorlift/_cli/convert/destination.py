@@ -44,14 +44,14 @@ def place_of(destination: Destination) -> tuple[Tree, str]:
 
 
 def real_folder(folder: str) -> str:
-    """Equal for two names of one folder, and with slashes on every system."""
+    """A path with slashes on every system, which is equal for two names of one folder."""
     if is_url(folder):
         return folder.rstrip("/")
     return paths.real_path(os.path.expanduser(folder)).replace(os.sep, "/")
 
 
 def as_folder(location: str) -> str:
-    """For messages."""
+    """The location with one slash at its end, for messages."""
     end = "/" if is_url(location) else os.sep
     return location.rstrip(f"/{end}") + end
 

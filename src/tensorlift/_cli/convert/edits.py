@@ -37,7 +37,7 @@ class Renaming:
         return f"Renaming({list(self._include)}, {list(self._exclude)}, {list(self._rules)})"
 
     def new_name(self, name: str) -> str | None:
-        """None for a tensor to leave out."""
+        """The tensor's name in the result, or None if it is left out."""
         included = self._matches("--include", self._include, name) or not self._include
         if self._matches("--exclude", self._exclude, name) or not included:
             return None
@@ -93,6 +93,6 @@ def _compiled(rule: str) -> tuple[re.Pattern[str], str]:
 
 
 def keys_matching(glob: str, keys: Collection[str], ties: Collection[str]) -> set[str]:
-    """For `--unset`. Tensors depend on ties and on our records, so only their full name counts."""
+    """The keys that `--unset` drops. Ties and our own records match only by their full name."""
     plain = (it for it in keys if it not in ties and not it.startswith(OWN_PREFIX))
     return {it for it in plain if fnmatch.fnmatchcase(it, glob)} | {glob}.intersection(keys)

@@ -30,7 +30,7 @@ class Place(NamedTuple):
 
 
 def find_pickles(places: Sequence[Place], held: ExitStack) -> Pickles | None:
-    """Of one file, of several, or of an index. Their first bytes decide, whatever their names."""
+    """Opens one file, several, or an index's. None if their first bytes are no pickle's."""
     (tree, key), index = places[0], None
     try:
         if len(places) == 1 and key.endswith(".json"):
@@ -58,7 +58,7 @@ def _is_pickle(start: bytes | bytearray) -> bool:
 
 
 def path_of(source: Source, held: ExitStack, progress: bool) -> str:
-    """Of the very file that was opened. torch needs a path to map it."""
+    """A local path to the file that was opened, or to a download of it, for torch to map."""
     if isinstance(source, LocalSource):
         return path_of_descriptor(source.file.fileno())
     copy, path = held.enter_context(temporary_file())

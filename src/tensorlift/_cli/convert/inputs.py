@@ -25,7 +25,7 @@ class Input(ABC):
 
     @abstractmethod
     def metadata(self, replaced: Collection[str]) -> dict[str, str] | None:
-        """Without the keys that the conversion sets or drops."""
+        """The metadata of all files, without the keys in `replaced`."""
 
     @abstractmethod
     def metadata_of_files(self) -> list[dict[str, str]]: ...
@@ -44,15 +44,15 @@ class Input(ABC):
         return {}
 
     def sum_as_stored(self, names: Sequence[str]) -> Mapping[str, int]:
-        """Of packed tensors."""
+        """The checksums of packed tensors, computed from their stored bytes."""
         return {}
 
     def check_unchanged(self) -> None:  # noqa: B027
-        """For inputs whose reads do not check that themselves."""
+        """Raises if a file has changed. Inputs whose reads check that need not."""
 
     @abstractmethod
     def read(self, names: Sequence[str]) -> Generator[Iterator[Bytes], None, None]:
-        """As `RawCheckpoint.read`."""
+        """For each name, its bytes in pieces, as `RawCheckpoint.read` gives them."""
 
     @abstractmethod
     def close(self) -> None:

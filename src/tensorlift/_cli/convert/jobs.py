@@ -35,7 +35,7 @@ class Job(NamedTuple):
 
     @property
     def path(self) -> str:
-        """Of its folder, within SRC and DST."""
+        """The path of its folder, within SRC and DST."""
         return self.folder.path if self.folder else ""
 
     @property
@@ -44,7 +44,7 @@ class Job(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The same before and after it is converted in place."""
+        """Its key in the journal, which a conversion in place does not change."""
         label = self.candidate.label if self.candidate and not self.is_default else ""
         return posixpath.join(self.path, label)
 
@@ -58,7 +58,7 @@ class JobFinder:
         self._has_components = any(map(_has_weights, components))
 
     def folders(self) -> list[Folder]:
-        """Those of SRC, each once and without any that is a part of DST."""
+        """The folders of SRC, each once and without any that is a part of DST."""
         real = {it: posixpath.join(real_folder(it.name), "") for it in self._repository.folders}
         if self.in_place:  # A link may give a folder a second name.
             first = {path: it for it, path in reversed(real.items())}
@@ -136,7 +136,7 @@ class JobFinder:
         return wanted
 
     def _goes_along(self, member: Member) -> bool:
-        """For a checkpoint that is not its folder's default."""
+        """Whether to convert a checkpoint that is not its folder's default."""
         if self._one_file or self._how.new_variant:
             return False
         # With an adapter's config, which is copied, `from_pretrained` needs the adapter too.
@@ -149,7 +149,7 @@ class JobFinder:
         return self._takes_all_of(member.folder) and name_stays_true
 
     def _takes_all_of(self, folder: Folder) -> bool:
-        """Otherwise it gives one checkpoint, under the stem that libraries look for."""
+        """Whether all of the folder's checkpoints are converted, or only its default."""
         return bool(folder.path) or (self._has_components and not self._one_file)
 
 

@@ -100,7 +100,7 @@ class Journal:
         return job._replace(how=replace(job.how, force=job.how.force or is_known))
 
     def index_extras(self, job: Job) -> dict[str, Any]:
-        """Those of an index that the first run has replaced."""
+        """The extra keys of the job's index, where the first run has replaced that index."""
         return self._earlier[job.name].index_extras if job.name in self._landed else {}
 
     @contextmanager
@@ -124,7 +124,7 @@ class Journal:
         self._remove()
 
     def remove_leftovers(self, paths: set[str]) -> None:
-        """Of files that the first run was writing, in these folders within DST."""
+        """Removes the files that the first run was writing, in these folders within DST."""
         for path in paths if self.resumes else ():
             remove_unpublished(self._tree, self._tree.inside(self._folder, path))
 
@@ -180,7 +180,7 @@ class Journal:
         return False
 
     def _result(self, planned: _Planned) -> str:
-        """Its entry, or the index through which a save that was cut off has published it."""
+        """The result's entry, or the index through which an interrupted save published it."""
         folder = self._key_of(planned, "")
         others = (it for it in planned.versions if it != planned.entry and _is_weights_inside(it))
         indexes = (it for it in others if it.endswith(".json"))

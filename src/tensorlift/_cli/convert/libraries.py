@@ -22,7 +22,7 @@ def library_of(config: Mapping[str, object]) -> str | None:
 def kept_in_float32(
     config: Mapping[str, object], dtype: str, names: Collection[str]
 ) -> set[str] | None:
-    """Under a load in a dtype of 16 bits. None where no installed library knows the model."""
+    """The names that a 16-bit load keeps in float32. None if no library knows the model."""
     # A library that is absent or broken can raise anything on import.
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
         if library_of(config) == "diffusers":
@@ -55,7 +55,7 @@ def _kept_by_transformers(
 
 
 def _model_types(config: Mapping[str, object]) -> Iterator[str]:
-    """Of the model, and of those inside it. A model with code of its own may reuse a class."""
+    """The types of the model and of those inside it, and of the classes that it reuses."""
     auto = importlib.import_module("transformers.models.auto.modeling_auto")
     if isinstance(architectures := config.get("architectures"), list):
         known = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -83,7 +83,7 @@ def _is_model(value: Any) -> bool:
 
 
 def _renaming(keys: Collection[str]) -> Callable[[str], str]:
-    """From a name in the file to that in the model. transformers 4 has no such rules."""
+    """A function from a name in the file to that in the model. transformers 4 renames none."""
     with suppress(ImportError, AttributeError):
         loading = importlib.import_module("transformers.core_model_loading")
         mapping = importlib.import_module("transformers.conversion_mapping")

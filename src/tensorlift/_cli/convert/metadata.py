@@ -41,7 +41,7 @@ class MetadataEdit:
         return (metadata or {}) | self._values if self._values else metadata
 
     def _stale_keys(self, dtype: str | None, keeps_the_data: Callable[[], bool]) -> list[str]:
-        """Those that describe the data as it no longer is."""
+        """The keys whose hash or dtype the conversion makes false."""
         items = [item for of_one in self._source.metadata_of_files() for item in of_one.items()]
         stale = {key for key, _ in items if _HASH_OF_DATA.fullmatch(key)}
         if stale and keeps_the_data():

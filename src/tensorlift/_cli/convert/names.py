@@ -49,7 +49,7 @@ class Names:
 
     @cached_property
     def _gone(self) -> set[str]:
-        """Without single words, such as `model`, which may mean anything."""
+        """The names that no longer exist, except single words, which may mean anything."""
         now = {*self.new.values(), *(it for new in self.new.values() for it in _layers_of(new))}
         return {it for it in (*self.old, *self._layers) if it not in now and not it.isalpha()}
 

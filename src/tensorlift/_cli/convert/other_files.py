@@ -39,7 +39,7 @@ class OtherFiles:
         self.copies: dict[str, Place] = {}  # By their paths within DST.
 
     def copy_none(self, folders: Iterable[Folder], one_file: bool) -> None:
-        """In place, where they all stay, or into one file."""
+        """Only notes what is left out, for a conversion in place or into one file."""
         for folder in folders:
             for candidate in self._not_converted(folder):
                 self._leave(_NOT_CONVERTED, folder, candidate.entry)

@@ -68,7 +68,7 @@ def inspect(
 
 
 def _warn_of_faults(stored: "RawCheckpoint") -> None:
-    """Those that show without reading the data. What the headers say is shown all the same."""
+    """Warns of the faults that show without reading the data."""
     for warning in stored.warnings + stored.lost_packing():
         warn(warning)
     try:

@@ -11,7 +11,7 @@ from tensorlift._pump import crc32c, extend_checksum
 
 @dataclass
 class Findings:
-    """Of one file."""
+    """What was found in one file."""
 
     file: str
     tensors: int

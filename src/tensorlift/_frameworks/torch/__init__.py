@@ -105,11 +105,11 @@ class TorchDevice(Device):
         return tensor, (0 if self.kind == "other" else tensor.data_ptr()), tensor.nbytes
 
     def empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Contiguous, and on this device."""
+        """A new contiguous tensor of the same shape and dtype, on this device."""
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=self.torch_device)
 
     def empty_with_layout(self, tensor: torch.Tensor) -> torch.Tensor:
-        """With the same strides, and on this device."""
+        """A new tensor that also has the same strides, on this device."""
         return self.empty_with_strides(tensor.shape, tensor.stride(), tensor.dtype)
 
     def empty_with_strides(
@@ -177,7 +177,7 @@ class TorchGpu(TorchDevice):
         return max(free, min(available_memory(), total))
 
     def start_copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        """Between this GPU and pinned memory. `synchronize` waits for it."""
+        """Starts a copy between this GPU and pinned memory. `synchronize` waits for it."""
         target.copy_(source, non_blocking=True)
 
     def synchronize(self) -> None:

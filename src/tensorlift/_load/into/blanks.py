@@ -82,7 +82,7 @@ def kept_elsewhere(target: Target) -> list[str]:
 def allocate_blanks(
     target: Target, names: Iterable[str], place: Place, location: str
 ) -> dict[str, Tensor]:
-    """By name. Tied names share a tensor, and for a DTensor it is this rank's part."""
+    """A new tensor for each name. Tied names share one, and a DTensor gets this rank's part."""
     shared: dict[Hashable, Tensor] = {}
     blanks = {}
     for name in names:

@@ -30,7 +30,7 @@ _Names: TypeAlias = list[tuple[str, Any]]  # Of one tensor, each with the module
 
 
 class Hooks:
-    """It takes and gives bare names, and shows the hooks the target's own."""
+    """Runs a target's load hooks. They see its own names, and the caller sees bare ones."""
 
     def __init__(
         self, target: Target, stored: StoredTensors, strict: bool, place: Place | None
@@ -230,7 +230,7 @@ def _in_order(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def _prefixes(name: str) -> Iterator[str]:
-    """Of the modules above it, the outermost first."""
+    """The prefixes of the modules above a name, the outermost first."""
     yield ""
     end = 0
     while end := name.find(".", end) + 1:
@@ -238,7 +238,7 @@ def _prefixes(name: str) -> Iterator[str]:
 
 
 def _as_source(name: str, value: Tensor) -> Origin | None:
-    """None for what has no values, such as a default that was taken from the meta device."""
+    """The origin of what a hook has left. None if it has no values, as on the meta device."""
     if isinstance(value, Unread):
         return value.source
     if not hasattr(value, "is_meta") or value.is_meta:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class IncompatibleKeys(NamedTuple):
-    """As `load_state_dict` returns them, in the target's names."""
+    """The missing and the unexpected names of the target, as `load_state_dict` returns them."""
 
     missing_keys: list[str]
     unexpected_keys: list[str]
@@ -63,7 +63,7 @@ class Matching:
 
     @property
     def pairs(self) -> list[Pair | ConvertedPair]:
-        """In the order of the target."""
+        """What fills each tensor, in the order of the target."""
         return list(self._pairs.values())
 
     @property
@@ -72,7 +72,7 @@ class Matching:
         return bool(self._naming.loaded)
 
     def check(self) -> None:
-        """Before the load. What a post hook may yet mend is left to `finish`."""
+        """Raises for a mismatch, before the load. What a post hook may mend waits for `finish`."""
         hooks = self._hooks
         names = [self._missing, self._naming.strays(self._naming.unexpected), self._left_on_meta()]
         if hooks:
@@ -84,7 +84,7 @@ class Matching:
         self._judge(fate, problems, [*self.ties.conflicts, *refusal(names[2])], names[0], names[1])
 
     def finish(self) -> IncompatibleKeys:
-        """After the load."""
+        """Runs the post hooks after the load, and returns the names that are left over."""
         keys, hooks = IncompatibleKeys(self._missing, self._naming.unexpected), self._hooks
         if hooks and hooks.run_late:
             hooks.after_the_load(*keys)
@@ -102,7 +102,7 @@ class Matching:
         missing: list[str],
         strays: list[str],
     ) -> None:
-        """All but the problems are errors only in a strict load."""
+        """Raises for `problems`, and in a strict load also for the other three lists."""
         location = printable(self._shards.name)
         if self._strict:
             problems = [*problems, *doubts]

@@ -53,7 +53,7 @@ class Naming:
         return {name: kept for name, kept in ties.items() if name not in self._offered}
 
     def ignored(self, missing: Collection[str]) -> list[str]:
-        """Those that the model expects a checkpoint to lack."""
+        """The missing names that the model expects a checkpoint to lack."""
         if not (missing and self._target.pretrained):
             return []
         bare = self._target.names.bare
@@ -131,7 +131,7 @@ class Naming:
         return {name: source for name, source in sources.items() if name not in ignored}
 
     def _through_hooks(self, hooks: "Hooks", sources: dict[str, Origin]) -> dict[str, Origin]:
-        """They see the state dict that was saved, and so also the ties that the save left out."""
+        """Runs the pre hooks on the saved state, including the ties that the save left out."""
         state, bare = self._bare_state(), self._target.names.bare
         for name, kept in self.recorded_ties().items():
             if name in bare and self._has_shape(kept, state[bare[name]]):
@@ -143,7 +143,7 @@ class Naming:
         return hooks.before_the_load(sources, self._fits(sources, state))
 
     def _leave_loaded(self, loaded: set[str]) -> None:
-        """Of tied names, only those that come after such a name may write over its tensor."""
+        """Drops the sources that come before a tied name which its module has loaded."""
         state = self._target.state
         tensors, seen = {id(state[name]) for name in loaded}, set()
         for name in reversed(state) if loaded else ():

@@ -32,7 +32,7 @@ class StoredTensors:
     def read(
         self, name: str, dtype: str | None = None, box: Box | None = None, framework: str = "torch"
     ) -> Tensor:
-        """With a box, it is not verified: each box would cost a read of the whole tensor."""
+        """Reads into host memory. A box is not verified, which would read the whole tensor."""
         shard, host = self.request.shards.holding[name], open_device(framework, "cpu")
         index = self.request.indices[name] if box is None else index_of(box)
         code = CODES.get(dtype or "")

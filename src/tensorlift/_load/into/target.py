@@ -119,7 +119,7 @@ class Target:
             self.state[name] = self._replaced[name] = tensor
 
     def change_dtype(self, old: Tensor, dtype: object) -> None:
-        """Of a tensor on the meta device, under all of its names, as of `install`."""
+        """Changes a meta tensor's dtype under all of its names. The module sees it at `install`."""
         new = self.torch.blank_like(old, dtype)
         self._originals[id(new)] = old
         self.state.update({name: new for name, it in self.state.items() if it is old})
@@ -156,7 +156,7 @@ class Target:
         raise UnsupportedError(f"it is a {type(value).__name__}, not a torch tensor or NumPy array")
 
     def first_device(self) -> list[Device]:
-        """As a list, which is empty where the first value cannot be filled."""
+        """The first tensor's device in a list, which is empty if that cannot be filled."""
         with contextlib.suppress(UnsupportedError):
             return [self.describe(name).device for name in islice(self.state, 1)]
         return []

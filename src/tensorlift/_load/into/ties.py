@@ -74,7 +74,7 @@ class Ties:
     def _compare(
         self, one: Pair | ConvertedPair, other: Pair | ConvertedPair, turned: bool
     ) -> bool:
-        """As they would be in the target's dtype, a window at a time."""
+        """Whether two stored tensors are equal in the target's dtype. Reads a window at a time."""
         framework = "torch" if is_instance(one.tensor.value, "torch", "Tensor") else "numpy"
         # All of a DTensor, so that every rank comes to the same answer.
         shape = one.tensor.part_of[0] if one.tensor.part_of else one.tensor.shape

@@ -11,7 +11,7 @@ Place: TypeAlias = Callable[[str], Any]  # The torch `Device` for a name of the 
 
 
 def unsaved(target: Target, place: Place, absent: Iterable[str] = ()) -> dict[str, Tensor]:
-    """Those that are still on the meta device, and should not be. `absent` names saved ones."""
+    """The unsaved tensors that must leave the meta device. `absent` adds saved names."""
     left = target.torch.unsaved_on_meta(target.module, target.state)
     left |= {name: target.state[name] for name in absent if target.state[name].is_meta}
     return {name: it for name, it in left.items() if place(name).kind != "meta"}

@@ -70,7 +70,7 @@ def path_of_descriptor(descriptor: int) -> str:
 
 
 def real_path(path: str) -> str:
-    """With a folder's name in the case that the disk has, which `realpath` does not look up."""
+    """`realpath`, with a folder's name in the case that it has on the disk."""
     path = os.path.realpath(path)
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)

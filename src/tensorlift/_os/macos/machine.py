@@ -46,7 +46,7 @@ def _virtual_memory() -> Any:
 
 
 def _sysctl(name: str) -> bytes:
-    """Empty where the system does not say."""
+    """The value of that name, or no bytes where the system does not say."""
     value = ctypes.create_string_buffer(256)
     size = ctypes.c_size_t(len(value))
     failed = libc.sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))

@@ -105,12 +105,12 @@ def is_own_folder(path: str) -> bool:
 
 
 def rename(source: str, target: str) -> None:
-    """To a name that is free."""
+    """Renames to a name that is free."""
     os.rename(source, target)
 
 
 def replace(source: str, target: str) -> None:
-    """In one step, so that the name never stands for no file."""
+    """Renames over a file in one step, so that the name never stands for no file."""
     os.replace(source, target)
 
 

@@ -31,7 +31,7 @@ def check_not_read_only(path: str) -> None:
 
 
 def explained(path: str, error: OSError) -> OSError:
-    """For a refusal that has lasted."""
+    """The error for a refusal that has lasted, which says what holds the file."""
     try:
         status = os.lstat(path)
     except OSError:

@@ -52,7 +52,7 @@ _SPECIAL_NAME = re.compile(
 
 
 def absolute(path: str) -> str:
-    """Also of "C:model" and "\\model", which are half absolute."""
+    """The absolute path, also of "C:model" and "\\model", which are half absolute."""
     return os.path.abspath(path)
 
 
@@ -61,7 +61,7 @@ def is_ordinary(name: str) -> bool:
 
 
 def open_for_reading(path: str) -> int:
-    """Overlapped, since the reads of any other handle take turns."""
+    """Opens an overlapped handle, since the reads of any other handle take turns."""
     try:
         descriptor = _open(path, _READ, _OPEN_EXISTING, _OVERLAPPED | _ALSO_FOLDERS)
     except OSError as error:

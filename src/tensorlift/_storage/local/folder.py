@@ -141,7 +141,7 @@ class Folder:
         self._sync_folder(self._path)
 
     def files_of_index(self, name: str) -> set[str] | None:
-        """Empty where there is no such index, and None where it is damaged."""
+        """The index's files: none where there is no such index, and None where it is damaged."""
         try:
             return set(map(os.path.normpath, LocalTree().files_of_index(self.path(name))))
         except (FileNotFoundError, IsADirectoryError):

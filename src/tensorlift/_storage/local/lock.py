@@ -68,7 +68,7 @@ class SaveLock:
         self.add_note(b"", durable=False)
 
     def acquire_if_abandoned(self) -> bool:
-        """For another location's lock. Never waits."""
+        """Takes another location's lock if nobody holds it. Never waits."""
         with contextlib.suppress(OSError):
             self._open(create=False)
             age = time.time() - os.fstat(self._descriptor).st_mtime

@@ -109,7 +109,7 @@ class LocalTree(Tree):
         return os.listdir(folder or ".") if os.path.isdir(folder or ".") else None
 
     def folders(self, folder: str) -> list[str]:
-        """With links to folders, except those that lead back up, and so in a circle."""
+        """The subfolders and links to folders, except links that lead back up in a circle."""
         with os.scandir(folder or ".") as entries:
             found = [it for it in entries if os.path.isdir(it)]
         path = Path(folder).absolute()

@@ -27,7 +27,7 @@ class LocalSave:
 
     @property
     def index(self) -> str | None:
-        """None where the save writes none."""
+        """The index's name, or None where the save writes none."""
         return self.naming.index if self.naming and len(self.layouts) > 1 else None
 
     def encoded_index(self, names: Sequence[str]) -> bytes:

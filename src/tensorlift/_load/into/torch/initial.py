@@ -9,7 +9,7 @@ import torch
 def values_by_reset(
     root: torch.nn.Module, wanted: Collection[torch.Tensor]
 ) -> dict[int, torch.Tensor]:
-    """By `reset_parameters`, which is how torch's layers and FSDP initialise."""
+    """The values that `reset_parameters` gives, which is how torch and FSDP initialise."""
     modules = (it for it in root.modules() if hasattr(type(it), "reset_parameters"))
     return initial_values(((it, it.reset_parameters) for it in modules), wanted)
 

@@ -40,7 +40,7 @@ class Pretrained:
         self._is_version_4 = sys.modules["transformers"].__version__.startswith("4.")
 
     def routes(self, names: Collection[str], state: Mapping[str, Any]) -> dict[str, NameInModel]:
-        """In the order in which a converter takes its inputs."""
+        """Where each name goes in the model, in the order in which converters take them."""
         with contextlib.suppress(*_NO_SUCH_RULE):
             return (self._routes_in_4 if self._is_version_4 else self._routes)(names, state)
         return {name: NameInModel(name) for name in names}
@@ -88,7 +88,7 @@ class Pretrained:
         return {*missing, *unexpected} - {*left.missing_keys, *left.unexpected_keys}
 
     def of_other_heads(self, names: Collection[str]) -> set[str]:
-        """Those that belong to the class that was saved, or to the one that was pretrained."""
+        """The names that belong to the class that was saved, or to the one that was pretrained."""
         library: Any = sys.modules["transformers"]
         config, found = self._model.config, set[str]()
         classes = [getattr(library, name, None) for name in config.architectures or ()]
@@ -114,7 +114,7 @@ class Pretrained:
         getattr(self._model, "all_tied_weights_keys", {}).pop(name, None)
 
     def dtypes(self, names: Collection[str]) -> dict[str, torch.dtype]:
-        """Of those that it keeps in higher precision than the rest of the model."""
+        """The dtypes of the tensors that it keeps in higher precision than the rest."""
         with contextlib.suppress(*_NO_SUCH_RULE):
             if plan := self._model._get_dtype_plan(self._model.dtype):
                 pattern, globs, _ = _module("core_model_loading").build_glob_alternation(list(plan))

@@ -105,7 +105,7 @@ def own_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def raw_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The same for all of it, which is `state_dict` without what hooks do to that."""
+    """`own_state` for the whole module, which is `state_dict` without its hooks."""
     return {
         _name(path, name): tensor
         for path, part in module.named_modules(remove_duplicate=False)
@@ -114,7 +114,7 @@ def raw_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def is_offloaded_by_accelerate(module: torch.nn.Module) -> bool:
-    """It keeps its weights elsewhere, and puts those in the place of any others for each pass."""
+    """Whether accelerate keeps the weights elsewhere, and puts them in place for each pass."""
     hooks = (vars(part).get("_hf_hook") for part in module.modules())
     each = (hook for it in hooks for hook in getattr(it, "hooks", [it]))
     return any(getattr(hook, "weights_map", None) is not None and hook.offload for hook in each)
@@ -186,7 +186,7 @@ def slots_of(module: torch.nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
 
 
 def blank_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """Of the same kind and on the same device, with memory of its own."""
+    """A tensor of the same kind and on the same device, with memory of its own."""
     if tensor.is_meta or is_sharded(tensor):
         blank = torch.empty_like(tensor, dtype=dtype)
     else:
@@ -223,7 +223,7 @@ def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def unsaved_on_meta(module: torch.nn.Module, state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """Its parameters, buffers and plain attributes that are there, and are not part of `state`."""
+    """The parameters, buffers and attributes on the meta device that `state` lacks."""
     found = {}
     for path, part in module.named_modules():
         held = [*part._parameters.items(), *part._buffers.items()]

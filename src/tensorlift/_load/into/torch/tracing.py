@@ -30,7 +30,7 @@ class Tracer(TorchFunctionMode):
         return tensor
 
     def tiles_of(self, tensor: torch.Tensor) -> list[Tile] | None:
-        """None where it took more than rearranging."""
+        """Where the stored tensors lie in a result. None if it took more than rearranging."""
         return self._known[id(tensor)][1] if id(tensor) in self._known else None
 
     def __torch_function__(
