@@ -119,13 +119,13 @@ def device(request):
 def ring_copies(cuda, monkeypatch):
     """Makes "cuda" a GPU that only torch reaches. Lists each copy through a slot by its bytes."""
     hide_driver(monkeypatch.setattr)
-    sizes, copy = [], ring._Slot.start_copy
+    sizes, copy = [], ring._TorchSlot.start_copy
 
     def spy(slot, stretches, to_gpu):
         copy(slot, stretches, to_gpu)
         sizes.extend(it.nbytes for it in stretches)
 
-    monkeypatch.setattr(ring._Slot, "start_copy", spy)
+    monkeypatch.setattr(ring._TorchSlot, "start_copy", spy)
     return sizes
 
 

@@ -30,6 +30,8 @@ from tensorlift._text import printable, quoted
 from tensorlift.errors import ChecksumError
 
 Bytes: TypeAlias = NDArray[np.uint8]
+# A location, the files of one checkpoint, or a checkpoint of a repository.
+CheckpointRef: TypeAlias = Sequence[str] | Member
 
 _PIECE_VALUES = 1 << 21
 _READ_AHEAD_BYTES = 128 << 20
@@ -60,13 +62,12 @@ def _unrecorded_frames(shard: Shard) -> str | None:
 class RawCheckpoint:
     def __init__(
         self,
-        source: Sequence[str] | Member,
+        source: CheckpointRef,
         variant: str | None = None,
         stem: str | None = None,
         parse: type[Header] = Header,
         flags: Flags = Flags(),  # noqa: B008
     ) -> None:
-        """`source` is a location, the files of one checkpoint, or a checkpoint of a repository."""
         if isinstance(source, Member):
             self._shards = source.open(parse)
         else:

@@ -21,7 +21,7 @@ NO_CHECKPOINT = "No checkpoint to open"
 CONFIG = "config.json"
 WEIGHTS_KEY = "transformers_weights"  # In a config, it names the file or index to load.
 
-Config: TypeAlias = Callable[[], Mapping[str, object]]
+ConfigReader: TypeAlias = Callable[[], Mapping[str, object]]
 
 _TRANSFORMERS, _DIFFUSERS, _PEFT = USUAL_STEMS
 _KEEP_ONE = "Remove the older of the two, or pass one's path."
@@ -110,7 +110,7 @@ class Listing:
         # Each that another of the same stem and variant hides, with that other.
         self.hidden = {it: by_label[it.label] for it in found if by_label[it.label] is not it}
 
-    def choose(self, variant: str | None, stem: str | None, config: Config) -> Choice:
+    def choose(self, variant: str | None, stem: str | None, config: ConfigReader) -> Choice:
         """`config` reads the folder's config.json, which is needed only where names leave doubt."""
         fitting = _fitting([it for it in self.candidates if it.usual_form], variant, stem)
         if len(fitting) != 1 or stem is not None:

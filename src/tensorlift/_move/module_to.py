@@ -20,7 +20,7 @@ _GROUPS_AHEAD = 4
 
 
 @dataclass(eq=False)
-class _Group:
+class _MoveGroup:
     number: int
     # Weak references: an original must go as soon as `to` has replaced it.
     tensors: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
@@ -47,9 +47,9 @@ class BulkMoves(TorchFunctionMode):
         self._modules, self._mover = list(modules), mover
         self._ahead_bytes = ahead_bytes or 0
         self._group_bytes = ahead_bytes / _GROUPS_AHEAD if ahead_bytes else math.inf
-        self._groups: list[_Group] = []
-        self._group_of: dict[int, _Group] = {}
-        self._under_way: deque[_Group] = deque()
+        self._groups: list[_MoveGroup] = []
+        self._group_of: dict[int, _MoveGroup] = {}
+        self._under_way: deque[_MoveGroup] = deque()
         self._unstarted_bytes = 0
         self._dtype = dtype
         self._moved: dict[object, tuple[weakref.ref[torch.Tensor], Any]] = {}
@@ -91,14 +91,14 @@ class BulkMoves(TorchFunctionMode):
                 if id(tensor) in self._group_of:
                     continue
                 if not group or group.nbytes + tensor.nbytes > self._group_bytes:
-                    self._groups.append(group := _Group(len(self._groups)))
+                    self._groups.append(group := _MoveGroup(len(self._groups)))
                 self._group_of[id(tensor)] = group
                 group.tensors.append(weakref.ref(tensor))
                 group.nbytes += tensor.nbytes
                 self._unstarted_bytes += tensor.nbytes
 
     def _start_from(
-        self, first: _Group, target: adapter.TorchDevice, dtype: torch.dtype | None
+        self, first: _MoveGroup, target: adapter.TorchDevice, dtype: torch.dtype | None
     ) -> None:
         ahead = 0
         for number in range(first.number, len(self._groups)):
@@ -114,7 +114,7 @@ class BulkMoves(TorchFunctionMode):
                 group.target, self._unstarted_bytes = target, later_bytes
                 self._under_way.append(group)
 
-    def _collect(self, group: _Group) -> None:
+    def _collect(self, group: _MoveGroup) -> None:
         tensors, collect, group.tensors, group.collect = group.tensors, group.collect, [], None
         if self._ahead_bytes:
             self._moved.clear()  # `to` has passed these by, and copied their originals itself.

@@ -15,7 +15,7 @@ from tensorlift._encodings import Codec, Decoding, Frames
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._frameworks import Tensor, name_of_dtype
 from tensorlift._frameworks.torch import bytes_over
-from tensorlift._offload.sources import Arrival, InPlace, Link
+from tensorlift._offload.sources import Arrival, Link, Unpinned
 from tensorlift._offload.weights import Unit, Weight
 from tensorlift._os.memory import allocate
 from tensorlift._plan.batches import gpu_aligned
@@ -49,7 +49,7 @@ _Stored = list[tuple[_Span, Tensor]]  # The spans of one weight, each with its p
 
 
 class EncodedUnit:
-    """A `Source`. Making one measures the unit, and `pin` then encodes it."""
+    """A `HostCopy`. Making one measures the unit, and `pin` then encodes it."""
 
     def __init__(self, unit: Unit, codec: Codec) -> None:
         self._unit, self._codec = unit, codec
@@ -92,7 +92,7 @@ class EncodedUnit:
 
     def send(self, link: Link, targets: Sequence[Tensor]) -> Arrival:
         if self.is_outdated:
-            return InPlace(self._unit).send(link, targets)
+            return Unpinned(self._unit).send(link, targets)
         with link.stream.queueing() as stream:
             kernels = DriverStream(link.gpu.ordinal, stream.cuda_stream)
             for target, stored in zip(targets, self._stored, strict=True):

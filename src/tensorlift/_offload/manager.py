@@ -12,7 +12,7 @@ from tensorlift._offload.encoded import EncodedUnit, staging_bytes
 from tensorlift._offload.home import plain_mode
 from tensorlift._offload.offloaded_model import OffloadedModel
 from tensorlift._offload.schedule import least_budget, place
-from tensorlift._offload.sources import InPlace, pin_units
+from tensorlift._offload.sources import Unpinned, pin_units
 from tensorlift._offload.streamer import Streamer
 from tensorlift._offload.weights import (
     Unit,
@@ -182,7 +182,7 @@ class Manager:
         """Leaves its weights in ordinary host tensors."""
         for weight in unit.weights:
             weight.restore_host()
-        source, self._streamer.sources[unit] = self._streamer.sources[unit], InPlace(unit)
+        source, self._streamer.sources[unit] = self._streamer.sources[unit], Unpinned(unit)
         source.close()
 
     def _load(self, units: Sequence[Unit]) -> None:

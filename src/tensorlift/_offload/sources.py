@@ -1,4 +1,4 @@
-"""How a unit gets from host memory to the GPU. Each form of host copy is one `Source`."""
+"""How a unit gets from host memory to the GPU. Each form of host copy is one `HostCopy`."""
 
 import ctypes
 import threading
@@ -52,7 +52,7 @@ class Link:
         self.stream.synchronize()
 
 
-class Source(Protocol):
+class HostCopy(Protocol):
     pinned_bytes: int
 
     def send(self, link: Link, targets: Sequence[Tensor]) -> Arrival:
@@ -62,7 +62,7 @@ class Source(Protocol):
         """Unpins its memory. No copy may be under way."""
 
 
-class InPlace:
+class Unpinned:
     """The weights stay where they were found, often in a mapped file, and go through the pump."""
 
     pinned_bytes = 0
@@ -91,7 +91,7 @@ class Pinned:
         self._pin.close()
 
 
-def pin_units(units: Sequence[Unit], gpu: int) -> Iterator[tuple[Unit, Source]]:
+def pin_units(units: Sequence[Unit], gpu: int) -> Iterator[tuple[Unit, HostCopy]]:
     """Moves units into pinned memory, until the system refuses more.
 
     Each original goes as soon as its copy is made, so the model is never in memory twice.

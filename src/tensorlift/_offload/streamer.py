@@ -23,7 +23,7 @@ from tensorlift._frameworks.torch import TorchGpu
 from tensorlift._frameworks.torch.ring import is_capturing
 from tensorlift._offload.home import plain_mode
 from tensorlift._offload.schedule import Ring
-from tensorlift._offload.sources import Arrival, InPlace, Link, Source
+from tensorlift._offload.sources import Arrival, HostCopy, Link, Unpinned
 from tensorlift._offload.weights import Unit, Weight, empty_bytes
 
 PARKED = "this model is parked, with no weights on the GPU. Call resize() on its Offload first."
@@ -48,7 +48,7 @@ class Streamer:
         self._units, self._on_demand, self._gpu = units, on_demand, gpu
         self._sizes = [unit.nbytes for unit in units]
         self._weights = [weight for unit in units for weight in unit.weights]
-        self.sources: dict[Unit, Source] = {unit: InPlace(unit) for unit in units}
+        self.sources: dict[Unit, HostCopy] = {unit: Unpinned(unit) for unit in units}
         self.lock = threading.RLock()
         self.refusal: str | None = PARKED  # Why no pass can run now.
         self._memory: Tensor = None

@@ -20,7 +20,7 @@ from tensorlift._cli.convert.destination import as_folder, destination_at, place
 from tensorlift._cli.convert.files import create, leads_out, parts_of, put_file
 from tensorlift._cli.convert.find_pickles import Place
 from tensorlift._cli.convert.index_extras import index_with, why_dropped
-from tensorlift._cli.convert.jobs import Job, JobFinder
+from tensorlift._cli.convert.jobs import ConvertJob, JobFinder
 from tensorlift._cli.convert.journal import Journal
 from tensorlift._cli.convert.model_configs import ModelConfigs
 from tensorlift._cli.convert.new_folder import building, swept_mount_of
@@ -56,7 +56,7 @@ class _FolderConversion:
         self._dst = Place(*place_of(destination := destination_at(location)))
         self._one_file = destination.naming is None
         self._notes: list[str] = []
-        self._opened: list[tuple[Job, Rewrite]] = []
+        self._opened: list[tuple[ConvertJob, Rewrite]] = []
         self._copies: dict[str, Place] = {}  # By their paths within DST.
         self._journal = Journal(self._dst, self._one_file, sources, how)
         self._journal.remove_replaced()
@@ -82,7 +82,7 @@ class _FolderConversion:
         return Outcome(done, list(self._copies), notes)
 
     def _plan_files(self, sources: Sequence[str]) -> None:
-        rewrite = self._open(Job(sources, self._how))
+        rewrite = self._open(ConvertJob(sources, self._how))
         tree, key = locate(sources[0])
         named_itself = tree.name(key) in (*rewrite.source.files, rewrite.source.index)
         if is_url(sources[0]) and not (self._one_file or tree.is_file(key) or named_itself):
@@ -115,7 +115,7 @@ class _FolderConversion:
         self._notes += (with_flags(it, FLAGS) for it in warnings)
         self._notes += [*repository.notes, *repository.without_weights(), *others.notes()]
 
-    def _open(self, job: Job) -> Rewrite:
+    def _open(self, job: ConvertJob) -> Rewrite:
         location = self._location
         if job.path:
             location = as_folder(self._dst.tree.inside(location, job.path))
@@ -125,7 +125,7 @@ class _FolderConversion:
         self._opened.append((job, rewrite))
         return rewrite
 
-    def _open_if_sound(self, job: Job, jobs: Sequence[Job]) -> list[str]:
+    def _open_if_sound(self, job: ConvertJob, jobs: Sequence[ConvertJob]) -> list[str]:
         """Returns the files that it reads. A damaged backup does not stop its model."""
         try:
             return self._open(job).files_read

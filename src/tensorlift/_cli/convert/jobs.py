@@ -26,7 +26,7 @@ from tensorlift.errors import FormatError
 ADAPTER = "adapter_model"
 
 
-class Job(NamedTuple):
+class ConvertJob(NamedTuple):
     source: Source
     how: Conversion
     folder: Folder | None = None  # None where SRC is no folder that can be listed.
@@ -68,7 +68,7 @@ class JobFinder:
             it for it, path in real.items() if not (dst_is_inside and path.startswith(self._dst))
         ]
 
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[ConvertJob]:
         self._check_top()
         jobs = [job for it in self.folders() if self._is_covered(it) for job in self._jobs_of(it)]
         if not jobs:
@@ -100,7 +100,7 @@ class JobFinder:
             return self._repository.is_component(folder)
         return not self._one_file and not self._repository.is_training_step(folder)
 
-    def _jobs_of(self, folder: Folder) -> Iterator[Job]:
+    def _jobs_of(self, folder: Folder) -> Iterator[ConvertJob]:
         how, is_component = self._how, self._repository.is_component(folder)
         is_needed = is_component or not folder.path
         if folder.path:
@@ -110,7 +110,7 @@ class JobFinder:
         if pickle := folder.pickle(how.variant) or (is_component and folder.pickle()):
             if how.from_stem is None:
                 place = Place(folder.tree, folder.tree.inside(folder.key, pickle))
-                yield Job(place, how, folder, True, is_needed)
+                yield ConvertJob(place, how, folder, True, is_needed)
             return
         if folder.path:
             how = replace(how, key=None)
@@ -123,7 +123,7 @@ class JobFinder:
                 own = replace(how, keep_stem=self._takes_all_of(folder))
             else:
                 own = _under_its_own_name(member.candidate, how)
-            yield Job(member, own, folder, member.is_default, is_needed)
+            yield ConvertJob(member, own, folder, member.is_default, is_needed)
 
     def _members_of(self, folder: Folder) -> list[Member]:
         is_component = self._repository.is_component(folder)

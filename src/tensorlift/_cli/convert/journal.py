@@ -22,7 +22,7 @@ from tensorlift._cli.convert.destination import real_folder, remove_obsolete
 from tensorlift._cli.convert.edits import OWN_PREFIX
 from tensorlift._cli.convert.files import create, remove_file, remove_unpublished
 from tensorlift._cli.convert.find_pickles import Place
-from tensorlift._cli.convert.jobs import Job
+from tensorlift._cli.convert.jobs import ConvertJob
 from tensorlift._cli.convert.rewrite import Conversion, Rewrite
 from tensorlift._format.choice import as_candidate
 from tensorlift._format.index import stays_inside
@@ -83,7 +83,7 @@ class Journal:
             names = [it for it in planned.obsolete if _is_weights_inside(it)]
             remove_obsolete(self._tree, self._key_of(planned, ""), self._result(planned), names)
 
-    def resumed(self, job: Job) -> Job:
+    def resumed(self, job: ConvertJob) -> ConvertJob:
         """What is left to do of a job. Writing a result once more also ends its unfinished save."""
         if not (planned := self._earlier.get(job.name)):
             return job
@@ -99,12 +99,12 @@ class Journal:
         is_known = job.name in self._landed or self._is_untouched(planned)
         return job._replace(how=replace(job.how, force=job.how.force or is_known))
 
-    def index_extras(self, job: Job) -> dict[str, Any]:
+    def index_extras(self, job: ConvertJob) -> dict[str, Any]:
         """The extra keys of the job's index, where the first run has replaced that index."""
         return self._earlier[job.name].index_extras if job.name in self._landed else {}
 
     @contextmanager
-    def kept(self, jobs: Sequence[tuple[Job, Rewrite]], in_parts: bool) -> Iterator[None]:
+    def kept(self, jobs: Sequence[tuple[ConvertJob, Rewrite]], in_parts: bool) -> Iterator[None]:
         """A failure that has changed no checkpoint takes the journal back."""
         if self.resumes:
             yield
@@ -140,7 +140,7 @@ class Journal:
         except PermissionError:  # A bucket may allow writing and no removing.
             create(self._tree, self._key, [b"{}"])
 
-    def _plan(self, job: Job, rewrite: Rewrite) -> _Planned:
+    def _plan(self, job: ConvertJob, rewrite: Rewrite) -> _Planned:
         target = rewrite.target
         # A pickle stays in its folder, but the result hides it from the same command.
         is_beside = job.folder and real_folder(job.folder.name) == real_folder(

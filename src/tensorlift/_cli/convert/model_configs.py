@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 from tensorlift._cli.convert.config import Config, edit_config, read_config, stated_dtype
 from tensorlift._cli.convert.find_pickles import Place
-from tensorlift._cli.convert.jobs import ADAPTER, Job
+from tensorlift._cli.convert.jobs import ADAPTER, ConvertJob
 from tensorlift._cli.convert.rewrite import Rewrite
 from tensorlift._format.choice import CONFIG, WEIGHTS_KEY, as_candidate
 from tensorlift._format.names import SUFFIX, USUAL_STEMS, Naming
@@ -23,7 +23,7 @@ class ModelConfigs:
         self.edited: dict[str, bytes] = {}  # By their paths within DST.
         self.notes: list[str] = []
 
-    def follow(self, job: Job, rewrite: Rewrite) -> None:
+    def follow(self, job: ConvertJob, rewrite: Rewrite) -> None:
         naming = rewrite.target.destination.naming
         path = posixpath.join(job.path, CONFIG)
         origin = _config_of_source(job)
@@ -79,7 +79,7 @@ class ModelConfigs:
             self.notes.append(f"{printable(own.name)}: {cause}")
 
 
-def _config_of_source(job: Job) -> Config | None:
+def _config_of_source(job: ConvertJob) -> Config | None:
     folder, is_adapter = job.folder, job.candidate and job.candidate.stem == ADAPTER
     if not folder or not job.is_default or is_adapter or CONFIG not in folder.files:
         return None

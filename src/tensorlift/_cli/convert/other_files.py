@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from tensorlift._cli.convert.files import parts_of
 from tensorlift._cli.convert.find_pickles import Place
 from tensorlift._cli.convert.formats import is_another_form, is_folder_of_weights, is_model_stem
-from tensorlift._cli.convert.jobs import Job
+from tensorlift._cli.convert.jobs import ConvertJob
 from tensorlift._format.choice import CONFIG, Candidate, as_candidate
 from tensorlift._format.names import USUAL_STEMS
 from tensorlift._storage.local.source import LocalTree
@@ -31,7 +31,9 @@ _ONE_FILE = "left out {}: DST is one file"
 
 
 class OtherFiles:
-    def __init__(self, repository: Repository, jobs: Sequence[Job], read: Collection[str]) -> None:
+    def __init__(
+        self, repository: Repository, jobs: Sequence[ConvertJob], read: Collection[str]
+    ) -> None:
         """`read` has the names of the files and indexes that the jobs convert."""
         self._repository, self._jobs = repository, jobs
         self._read = set(map(posixpath.normpath, read))
@@ -118,7 +120,7 @@ class OtherFiles:
         self._leave(reason, self._repository.top, f"{path}/")
 
 
-def _stem_of(job: Job) -> str:
+def _stem_of(job: ConvertJob) -> str:
     """A pickle's checkpoint has one of the usual stems."""
     return job.candidate.stem if job.candidate else USUAL_STEMS[0]
 

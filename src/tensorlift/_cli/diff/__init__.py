@@ -22,12 +22,12 @@ from tensorlift._text import listed
 if TYPE_CHECKING:
     from tensorlift._cli.diff.compare import Change, Comparison
 
-_Location = Annotated[str, typer.Argument(help="A file, index, folder or URL.")]
+_LocationArgument = Annotated[str, typer.Argument(help="A file, index, folder or URL.")]
 
 
 def diff(
-    a: _Location,
-    b: _Location,
+    a: _LocationArgument,
+    b: _LocationArgument,
     variant_a: Annotated[str | None, typer.Option(help="Picks a checkpoint in A.")] = None,
     variant_b: Annotated[str | None, typer.Option(help="Picks a checkpoint in B.")] = None,
     stem_a: Annotated[str | None, typer.Option(help="Picks a checkpoint in A by stem.")] = None,

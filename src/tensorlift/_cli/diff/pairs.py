@@ -1,17 +1,14 @@
 """Which checkpoint of one location to compare with which of the other."""
 
 import posixpath
-from collections.abc import Collection, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Collection, Iterator
 
 from tensorlift._cli.diff.compare import Comparison, compare_checkpoints
 from tensorlift._cli.output import Flags, advising, with_flags
-from tensorlift._cli.raw_checkpoint import RawCheckpoint
+from tensorlift._cli.raw_checkpoint import CheckpointRef, RawCheckpoint
 from tensorlift._storage.repository import Member, Repository, find_repository
 from tensorlift._text import listed, printable
 from tensorlift.errors import FormatError
-
-_Source: TypeAlias = Sequence[str] | Member
 
 
 class Side:
@@ -20,7 +17,7 @@ class Side:
         self.notes: list[str] = []
         self._variant, self._stem = variant, stem
         # By the prefix of their tensors' names, which is the same for two that belong together.
-        self.sources: dict[str, _Source] = {"": [location]}
+        self.sources: dict[str, CheckpointRef] = {"": [location]}
         self.required = {""}  # Those whose absence on the other side is a difference.
         with advising(flags):
             self.repository = find_repository([location], variant, stem)

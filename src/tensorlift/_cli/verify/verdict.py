@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tensorlift._cli.output import cause_of
-from tensorlift._cli.raw_checkpoint import RawCheckpoint
+from tensorlift._cli.raw_checkpoint import CheckpointRef, RawCheckpoint
 from tensorlift._cli.verify.check import Findings, check
 from tensorlift._format.choice import NO_CHECKPOINT
 from tensorlift._format.index import MISSING_SHARD
@@ -30,7 +30,7 @@ def judge(
     locations: Sequence[str], variant: str | None, stem: str | None, *, finite: bool, progress: bool
 ) -> Verdict:
     verdict = Verdict()
-    sources: Sequence[Sequence[str] | Member] = [locations]
+    sources: Sequence[CheckpointRef] = [locations]
     if repository := find_repository(locations, variant, stem):
         sources = [it for member in repository.all_members() for it in _with_its_rival(member)]
         verdict.notes += repository.notes + repository.pickles()

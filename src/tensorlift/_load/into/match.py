@@ -10,7 +10,7 @@ from tensorlift._frameworks import Device, TargetTensor, UnsupportedError, open_
 from tensorlift._load.into.blanks import kept_elsewhere, plan_as_pretrained
 from tensorlift._load.into.naming import Naming
 from tensorlift._load.into.naming import Rename as Rename
-from tensorlift._load.into.origins import Converted, ConvertedPair, Origin, Pair
+from tensorlift._load.into.origins import ConvertedPair, ConvertedTensor, Origin, Pair
 from tensorlift._load.into.stored import StoredTensors
 from tensorlift._load.into.target import Target
 from tensorlift._load.into.ties import Ties
@@ -213,7 +213,7 @@ class Matching:
                 missing.append(name)
             elif tensor and tensor.device.kind == "meta":  # A counter, which starts at 0.
                 zero = {name: tensor.value.new_zeros(tensor.shape, device="cpu")}
-                self._pair(name, Converted(tensor.shape, zero.copy, name))
+                self._pair(name, ConvertedTensor(tensor.shape, zero.copy, name))
         return missing
 
     def _has_shape_of(self, tensor: TargetTensor | None, stored: str) -> bool:
@@ -254,7 +254,7 @@ class Matching:
         return ties | self._naming.recorded_ties()
 
 
-def _check_converted(source: Converted, tensor: TargetTensor) -> None:
+def _check_converted(source: ConvertedTensor, tensor: TargetTensor) -> None:
     wanted = tensor.part_of[0] if tensor.part_of else tensor.shape
     if source.shape != wanted and (source.shape, wanted) != ((1,), ()):
         inputs = list(dict.fromkeys(tile.stored for tile in source.tiles or ()))

@@ -12,7 +12,7 @@ from tensorlift._plan.tiles import Tile
 
 
 @dataclass(frozen=True, eq=False)
-class Converted:
+class ConvertedTensor:
     """A tensor that the file does not hold as it is."""
 
     shape: tuple[int, ...]
@@ -21,11 +21,11 @@ class Converted:
     tiles: Sequence[Tile] | None = None  # Where these are known, nothing need be computed.
 
 
-class FromHook(Converted):
+class FromHook(ConvertedTensor):
     """A tensor that a module's load hook has made, or has had in its hands."""
 
 
-Origin: TypeAlias = str | Converted  # A string is a name in the file.
+Origin: TypeAlias = str | ConvertedTensor  # A string is a name in the file.
 
 
 class Pair(msgspec.Struct, gc=False):
@@ -39,5 +39,5 @@ class Pair(msgspec.Struct, gc=False):
 
 class ConvertedPair(msgspec.Struct, gc=False):
     names: tuple[str, ...]
-    source: Converted
+    source: ConvertedTensor
     tensor: TargetTensor

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from tensorlift._frameworks import TargetTensor, Tensor, is_instance
-from tensorlift._load.into.origins import Converted, ConvertedPair, FromHook, Origin, Pair
+from tensorlift._load.into.origins import ConvertedPair, ConvertedTensor, FromHook, Origin, Pair
 from tensorlift._load.into.stored import StoredTensors
 from tensorlift._load.into.target import Target
 from tensorlift._plan import boxes
@@ -87,7 +87,7 @@ class Ties:
         return True
 
     def _is_a_box(self, source: Origin, rank: int, framework: str) -> bool:
-        if isinstance(source, Converted):
+        if isinstance(source, ConvertedTensor):
             return False
         region = self._stored.region(source, framework)
         return len(region.box) == rank and boxes.shape_of(region.box) == region.shape
@@ -96,7 +96,7 @@ class Ties:
         self, pair: Pair | ConvertedPair, window: boxes.Box | None, framework: str
     ) -> Tensor:
         source = pair.source
-        if isinstance(source, Converted):
+        if isinstance(source, ConvertedTensor):
             return source.compute()[source.key].to(pair.tensor.value.dtype)
         if window is not None:
             selected = self._stored.region(source, framework).box

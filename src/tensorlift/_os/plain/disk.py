@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 # Moves bytes between a descriptor and one buffer, at an offset, and returns how many.
-Move: TypeAlias = Callable[[int, memoryview, int], int]
+Transfer: TypeAlias = Callable[[int, memoryview, int], int]
 
 _MOST_BYTES = 1 << 30  # Both systems count the bytes of one call in 32 bits.
 # Up to this size, one call and a copy cost less than a call for each buffer.
 _MERGED_BYTES = 256 << 10
 
 
-def scatter(read: Move, descriptor: int, targets: Sequence[memoryview], offset: int) -> int:
+def scatter(read: Transfer, descriptor: int, targets: Sequence[memoryview], offset: int) -> int:
     """`preadv`, out of one read."""
     if len(small := _leading_small(targets)) < 2:
         return read(descriptor, targets[0][:_MOST_BYTES], offset)
@@ -27,7 +27,7 @@ def scatter(read: Move, descriptor: int, targets: Sequence[memoryview], offset: 
     return nbytes
 
 
-def gather(write: Move, descriptor: int, sources: Sequence[memoryview], offset: int) -> int:
+def gather(write: Transfer, descriptor: int, sources: Sequence[memoryview], offset: int) -> int:
     """`pwritev`, out of one write."""
     if len(small := _leading_small(sources)) < 2:
         return write(descriptor, sources[0][:_MOST_BYTES], offset)

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from tensorlift._frameworks.device import UnsupportedError
 from tensorlift._frameworks.torch.dtensor import is_sharded, local_part, sharded_like
-from tensorlift._load.into.origins import Converted
+from tensorlift._load.into.origins import ConvertedTensor
 from tensorlift._load.into.stored import StoredTensors
 from tensorlift._plan.boxes import index_of
 from tensorlift.errors import SafetensorError
@@ -28,7 +28,7 @@ _ONLY_COPYING = frozenset(
 class Unread(NamedTuple):
     """An entry of a state dict whose value no hook has asked for."""
 
-    source: str | Converted
+    source: str | ConvertedTensor
 
     def read(self, stored: StoredTensors) -> Any:
         it = self.source

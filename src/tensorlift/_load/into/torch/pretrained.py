@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorlift._frameworks.device import UnsupportedError
-from tensorlift._load.into.origins import Converted
+from tensorlift._load.into.origins import ConvertedTensor
 from tensorlift._load.into.stored import StoredTensors
 from tensorlift._load.into.torch.initial import initial_values
 from tensorlift._load.into.torch.tracing import Tracer
@@ -47,7 +47,7 @@ class Pretrained:
 
     def convert(
         self, inputs: Mapping[str, NameInModel], dtype: torch.dtype, stored: StoredTensors
-    ) -> dict[str, Converted]:
+    ) -> dict[str, ConvertedTensor]:
         """The results of one conversion, whose inputs go by their names in the file.
 
         Reads nothing. Raises UnsupportedError where the inputs do not go together.
@@ -70,7 +70,7 @@ class Pretrained:
             raise UnsupportedError(str(error).partition("\n")[0]) from error
         compute = partial(run, partial(stored.read, dtype=str(dtype).removeprefix("torch.")))
         return {
-            name: Converted(tuple(result.shape), compute, name, tracer.tiles_of(result))
+            name: ConvertedTensor(tuple(result.shape), compute, name, tracer.tiles_of(result))
             for name, result in results.items()
         }
 
