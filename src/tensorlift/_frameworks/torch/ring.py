@@ -32,7 +32,7 @@ class TorchStream(NamedTuple):
         with self.calls.device(self.ordinal):
             return _Mark(self.stream.record_event())
 
-    def take_slot(self, wait: bool) -> "_Slot | None":
+    def take_slot(self, wait: bool) -> "_TorchSlot | None":
         if not (slot := _pool.take(wait)):
             return None
         try:
@@ -51,13 +51,13 @@ class _Mark:
         return self._passed
 
 
-class _Slot:
+class _TorchSlot:
     def __init__(self) -> None:
         self.address = 0
         self._copying = False  # Each call to torch that it spares is one wait less for the GIL.
         self._streams: dict[tuple[Any, int], Any] = {}
 
-    def serving(self, calls: Any, ordinal: int) -> "_Slot":
+    def serving(self, calls: Any, ordinal: int) -> "_TorchSlot":
         if not self.address:
             # Without its own device, a new thread would leave a context on the first GPU.
             with calls.device(ordinal), torch.inference_mode(False), _without_modes():
@@ -104,16 +104,16 @@ class _Pool:
     """It grows as it is used, since pinning a slot takes longer than filling one."""
 
     def __init__(self) -> None:
-        self._free: list[_Slot] = []
+        self._free: list[_TorchSlot] = []
         self._changed = threading.Condition()
         self._made = self._uses = self._waiting = 0
 
-    def take(self, wait: bool) -> _Slot | None:
+    def take(self, wait: bool) -> _TorchSlot | None:
         """Jobs that have no slot come first."""
         with self._changed:
             repaid = wait or self._made < 2 + self._uses // _USES_TO_REPAY_PINNING
             if not self._free and self._made < SLOTS and repaid:
-                self._free.append(_Slot())
+                self._free.append(_TorchSlot())
                 self._made += 1
             if not wait and len(self._free) <= self._waiting:
                 return None
@@ -125,7 +125,7 @@ class _Pool:
             self._uses += 1
             return self._free.pop()
 
-    def give_back(self, slot: _Slot) -> None:
+    def give_back(self, slot: _TorchSlot) -> None:
         with self._changed:
             self._free.append(slot)
             self._changed.notify()
