@@ -43,3 +43,11 @@ def without_secrets(text: str) -> str:
         return text
     scheme, _, rest = text.partition(":")
     return f"{scheme}:" + re.sub(r"[^/]*:.*@|\?.*", "", rest, flags=re.DOTALL)
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.995:
+            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.2f} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:,.2f} TB"

@@ -24,7 +24,7 @@ from tensorlift._bench.contenders import Contender, Task
 from tensorlift._bench.digest import digests_of_tensors
 from tensorlift._bench.probes import link_rate
 from tensorlift._bench.rounds import Row
-from tensorlift._bench.state_savers import BackgroundSaver, Saver
+from tensorlift._bench.state_savers import BackgroundSaver, StateSaver
 from tensorlift._os import memory
 
 _TITLES = {
@@ -132,7 +132,7 @@ class _Bench:
                 self._check(row)
         tensorlift.release()
 
-    def save_and_resume(self, saver: Saver) -> None:
+    def save_and_resume(self, saver: StateSaver) -> None:
         saved = self._row("checkpoint-save", saver.save_name)
         resumed = self._row("checkpoint-resume", saver.load_name)
         self._train()

@@ -67,14 +67,6 @@ def drawable(lines: str) -> str:
     return lines if encoding.lower().startswith("utf") else lines.translate(_ASCII_LINES)
 
 
-def size(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 999.995:
-            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.2f} {unit}"
-        nbytes /= 1000
-    return f"{nbytes:,.2f} TB"
-
-
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 

@@ -27,12 +27,14 @@ LIKELY_CAUSES = (
 )
 
 _VERSION = 1
-_OWN_PREFIX = "tensorlift."
+OWN_PREFIX = "tensorlift."  # Of the metadata keys that hold our own records.
 _DIGITS = re.compile("[0-9a-f]{8}")
 _SEAL_START = f'{{"version":{_VERSION},"digests":["'
 
 
-class _Versioned(msgspec.Struct):
+class Versioned(msgspec.Struct):
+    """Decodes only the version of one of our records, whose other fields depend on it."""
+
     version: int
 
 
@@ -59,7 +61,7 @@ def digest_of(
 ) -> str:
     """Leaves out the offsets and other programs' metadata, which a tool may rewrite."""
     tensors = [(name, entries[name].dtype, entries[name].shape) for name in sorted(entries)]
-    keys = {key for key in metadata if key.startswith(_OWN_PREFIX) and key != SEAL_KEY}
+    keys = {key for key in metadata if key.startswith(OWN_PREFIX) and key != SEAL_KEY}
     records = [(key, metadata.get(key)) for key in sorted(keys.union(ties))]
     return hashlib.sha256(_compact_json([tensors, records])).hexdigest()[:DIGEST_DIGITS]
 
@@ -102,7 +104,7 @@ class Checksums:
                 raise self._error(f"the key {SEAL_KEY} of its checksums is damaged")
             return None
         try:
-            version = msgspec.json.decode(text, type=_Versioned).version
+            version = msgspec.json.decode(text, type=Versioned).version
             if version == _VERSION:
                 return msgspec.json.decode(text, type=Seal)
         except (msgspec.DecodeError, RecursionError):

@@ -17,7 +17,7 @@ from tensorlift._format.entries import Entry
 from tensorlift._frameworks import Device, Tensor
 from tensorlift._load.route import Route, route_to
 from tensorlift._load.settings import ReadSettings, read_settings
-from tensorlift._plan.batches import Batcher, Piece, Sizes, aligned, fill_slabs
+from tensorlift._plan.batches import Batcher, Sizes, SlabPiece, aligned, fill_slabs
 from tensorlift._plan.regions import Region
 from tensorlift._pump import IO, Access, CopyTable, Pattern
 from tensorlift._storage.tree import Shard
@@ -93,7 +93,7 @@ class Step(NamedTuple):
     access: Access
     on_gpu: bool  # Whether the bytes land there, or in host memory.
     new_bytes: int
-    pieces: Sequence[Piece] = ()  # Through scratch: the part of each read that this step takes.
+    pieces: Sequence[SlabPiece] = ()  # Through scratch: the part of each read that this step takes.
     spans: Sequence[Span] = ()  # The same for encoded reads, of which one may come several times.
 
     @property

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tensorlift._encodings import PACKED
 from tensorlift._frameworks import device_for
+from tensorlift._text import size
 
 if TYPE_CHECKING:
     from tensorlift._offload.manager import Manager
@@ -100,10 +101,10 @@ class Offload:
     def __str__(self) -> str:
         if not self._manager:
             return "not offloaded: the model is on the CPU"
-        pinned = f"{_size(self.pinned_bytes)} pinned in host memory"
+        pinned = f"{size(self.pinned_bytes)} pinned in host memory"
         if not self.resident_bytes and not self.streamed_bytes:
             return f"parked, with nothing on {self._device} and {pinned}"
-        resident, streamed = _size(self.resident_bytes), _size(self.streamed_bytes)
+        resident, streamed = size(self.resident_bytes), size(self.streamed_bytes)
         return f"{resident} resident on {self._device}, {streamed} streamed, {pinned}"
 
     def __repr__(self) -> str:
@@ -118,10 +119,3 @@ def _checked(name: str, value: Any) -> int | None:
     if value < 0:
         raise ValueError(f"{name} cannot be negative, and is {value:,}")
     return operator.index(value)
-
-
-def _size(nbytes: int) -> str:
-    for name, unit in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= unit:
-            return f"{nbytes / unit:.2f} {name}"
-    return f"{nbytes} bytes"

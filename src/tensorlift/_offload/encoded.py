@@ -33,7 +33,7 @@ def staging_bytes(units: Sequence[Unit], codec: Codec) -> int:
     return gpu_aligned(min(_SPAN_BYTES, max(sizes, default=0)))
 
 
-class _Span(NamedTuple):
+class _WeightPart(NamedTuple):
     """A part of a weight."""
 
     start: int  # In the weight's own bytes.
@@ -45,7 +45,9 @@ class _Span(NamedTuple):
         return self.frames.nbytes if self.frames else self.nbytes
 
 
-_Stored = list[tuple[_Span, Tensor]]  # The spans of one weight, each with its pinned bytes.
+_PinnedParts = list[
+    tuple[_WeightPart, Tensor]
+]  # The spans of one weight, each with its pinned bytes.
 
 
 class EncodedUnit:
@@ -63,7 +65,7 @@ class EncodedUnit:
         memory = allocate(self.pinned_bytes, huge_pages=True)
         free, weights = bytes_over(memory), self._unit.weights
         self._versions = [weight.host_version for weight in weights]
-        self._stored: list[_Stored] = [[] for _ in weights]
+        self._stored: list[_PinnedParts] = [[] for _ in weights]
         for weight, spans, stored in zip(weights, self._spans, self._stored, strict=True):
             for span in spans:
                 stored.append((span, free[: span.stored_bytes]))
@@ -107,12 +109,12 @@ class EncodedUnit:
     def close(self) -> None:
         self._pin.close()
 
-    def _holds(self, stored: _Stored, host: Tensor) -> bool:
+    def _holds(self, stored: _PinnedParts, host: Tensor) -> bool:
         decoded = torch.empty_like(host)
         _decode_on_host(self._codec, stored, decoded.data_ptr())
         return decoded.equal(host)
 
-    def _measure(self, weight: Weight) -> Iterator[_Span]:
+    def _measure(self, weight: Weight) -> Iterator[_WeightPart]:
         code, width = _code_of(weight, self._codec), weight.layout.itemsize
         for start in range(0, weight.nbytes, _SPAN_BYTES):
             nbytes, frames = min(_SPAN_BYTES, weight.nbytes - start), None
@@ -121,9 +123,9 @@ class EncodedUnit:
                 sizes = self._codec.measure(weight.host.data_ptr() + start, nbytes, width)
                 if self._codec.pays("", code, (values,), sizes):
                     frames = Frames(0, sum(sizes), sizes, values, width, 0, values)
-            yield _Span(start, nbytes, frames)
+            yield _WeightPart(start, nbytes, frames)
 
-    def _encode(self, weight: Weight, span: _Span, target: Tensor) -> None:
+    def _encode(self, weight: Weight, span: _WeightPart, target: Tensor) -> None:
         source, frames = weight.host.data_ptr() + span.start, span.frames
         if not frames:
             ctypes.memmove(target.data_ptr(), source, span.nbytes)
@@ -139,11 +141,11 @@ def _code_of(weight: Weight, codec: Codec) -> str | None:
     return code if code and codec.may_shrink(code, weight.layout.shape) else None
 
 
-def _decoding(span: _Span, source: int, target: int) -> list[Decoding]:
+def _decoding(span: _WeightPart, source: int, target: int) -> list[Decoding]:
     return [Decoding("", span.frames, source, target, span.nbytes)] if span.frames else []
 
 
-def _decode_on_host(codec: Codec, stored: _Stored, target: int) -> None:
+def _decode_on_host(codec: Codec, stored: _PinnedParts, target: int) -> None:
     for span, source in stored:
         if span.frames:
             codec.decode(_WHERE, _decoding(span, source.data_ptr(), target + span.start))

@@ -112,7 +112,7 @@ class Order:
         return None if context in self._in_doubt or _ON_DEMAND in (recent[1], unit) else unit
 
 
-class Step(NamedTuple):
+class RingChange(NamedTuple):
     dropped: list[int]  # Units whose place in the ring is free again,
     added: list[int]  # and those to copy now, in this order.
 
@@ -126,7 +126,7 @@ class Ring:
         self._newest: _Recent = (None, None)
         self.offsets: dict[int, int] = {}  # Oldest first.
 
-    def advance(self, needed: Sequence[int]) -> Step:
+    def advance(self, needed: Sequence[int]) -> RingChange:
         """Makes room for the units of one operation. Those that do not fit get no offset."""
         for unit in needed:
             self._order.record(unit)
@@ -143,7 +143,7 @@ class Ring:
         while (ahead := self._order.after(self._newest)) is not None and self._add(ahead):
             added.append(ahead)
             self._newest = (self._newest[1], ahead)
-        return Step(dropped, added)
+        return RingChange(dropped, added)
 
     def _add(self, unit: int) -> bool:
         if unit in self.offsets:

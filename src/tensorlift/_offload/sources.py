@@ -1,4 +1,4 @@
-"""How a unit gets from host memory to the GPU. Each form of host copy is one `HostCopy`."""
+"""How a unit gets from host memory to the GPU. Each form that it has there is a `HostCopy`."""
 
 import ctypes
 import threading

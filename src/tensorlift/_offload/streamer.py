@@ -30,7 +30,7 @@ PARKED = "this model is parked, with no weights on the GPU. Call resize() on its
 
 
 @dataclass
-class _Slot:
+class _UnitOnGpu:
     pieces: dict[Weight, Tensor]
     versions: dict[Weight, int]  # Of the host copies, when they were sent.
     arrival: Arrival | None
@@ -53,7 +53,7 @@ class Streamer:
         self.refusal: str | None = PARKED  # Why no pass can run now.
         self._memory: Tensor = None
         self._ring = Ring(self._sizes, 0, on_demand)
-        self._slots: dict[int, _Slot] = {}
+        self._slots: dict[int, _UnitOnGpu] = {}
         self.link = Link(gpu, sum(self._sizes))
 
     @property
@@ -132,7 +132,7 @@ class Streamer:
                 "cannot capture an offloaded model in a CUDA graph, since its weights move."
             )
 
-    def _fetch(self, weights: Sequence[Weight]) -> dict[int, _Slot]:
+    def _fetch(self, weights: Sequence[Weight]) -> dict[int, _UnitOnGpu]:
         self.link.stream.follow_caller()
         if any(self._is_stale(weight) for weight in weights):
             self._empty_ring()
@@ -156,16 +156,16 @@ class Streamer:
         slot = self._slots.get(weight.unit)
         return slot is not None and slot.versions[weight] != weight.host_version
 
-    def _send(self, number: int, memory: Tensor) -> _Slot:
+    def _send(self, number: int, memory: Tensor) -> _UnitOnGpu:
         unit = self._units[number]
         pieces = unit.pieces(memory)
-        return _Slot(
+        return _UnitOnGpu(
             pieces=dict(zip(unit.weights, pieces, strict=True)),
             versions={weight: weight.host_version for weight in unit.weights},
             arrival=self.sources[unit].send(self.link, pieces),
         )
 
-    def _send_for_one_use(self, number: int) -> _Slot:
+    def _send_for_one_use(self, number: int) -> _UnitOnGpu:
         """For a unit that is lent, or for which an operation's other units leave no room."""
         if number in self._ring.offsets:
             memory = self._memory[self._ring.offsets[number] :]

@@ -49,7 +49,7 @@ class Sizes(msgspec.Struct, gc=False):
     new_bytes: int  # What is allocated for it, with its first piece.
 
 
-class Piece(msgspec.Struct, gc=False):
+class SlabPiece(msgspec.Struct, gc=False):
     """A window of such a tensor."""
 
     tensor: int  # Its number.
@@ -61,9 +61,9 @@ class Piece(msgspec.Struct, gc=False):
 
 def fill_slabs(
     tensors: Sequence[Sizes], most_bytes: float, slab_bytes: int
-) -> Iterator[list[Piece]]:
+) -> Iterator[list[SlabPiece]]:
     """Batches that each fit one slab, and allocate up to `most_bytes` or one tensor."""
-    pieces: list[Piece] = []
+    pieces: list[SlabPiece] = []
     start = allocated = 0
     for number, tensor in enumerate(tensors):
         position = 0
@@ -75,7 +75,7 @@ def fill_slabs(
             if pieces and (full or len(pieces) == _MOST_TENSORS):
                 yield pieces
                 pieces, start, allocated = [], 0, 0
-            pieces.append(Piece(number, window, position, nbytes, start))
+            pieces.append(SlabPiece(number, window, position, nbytes, start))
             position, start, allocated = position + nbytes, aligned(start + nbytes), allocated + new
     yield pieces
 

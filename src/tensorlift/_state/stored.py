@@ -7,11 +7,11 @@ import msgspec
 from tensorlift._format.entries import Entry
 
 
-class Pending(msgspec.Struct, gc=False):
+class Deferred(msgspec.Struct, gc=False):
     """A value that is yet to be made. It has no hash, so a tree with it as a key is refused."""
 
 
-class Stored(Pending):
+class Stored(Deferred):
     """A tensor or an array."""
 
     name: str  # In the files. Tied tensors have the same.
@@ -20,32 +20,32 @@ class Stored(Pending):
     device: str | None  # That it was saved from. None for a NumPy array.
 
 
-class StoredSparse(Pending):
+class StoredSparse(Deferred):
     layout: str
     shape: tuple[int, ...]
     coalesced: bool
     parts: list[Stored]
 
 
-class StoredSubclass(Pending):
+class StoredSubclass(Deferred):
     description: str
     parts: dict[str, Any]
     of_a_shard: bool = False  # Whether it is one rank's part of a DTensor.
 
 
-class StoredGenerator(Pending):
+class StoredGenerator(Deferred):
     state: Stored
     device: str
 
 
-class StoredMember(Pending):
+class StoredMember(Deferred):
     """A member of an enum of strings."""
 
     value: str
     kind: str
 
 
-class OfOtherRanks(Pending):
+class OfOtherRanks(Deferred):
     """A value that each rank saved for itself, where the ranks are now not the same ones."""
 
     values: dict[int, Any]

@@ -29,7 +29,7 @@ class Condition(enum.Enum):
     NO_STATE = enum.auto()  # The folder is empty, or holds something else.
 
 
-class Step(NamedTuple):
+class SavedStep(NamedTuple):
     number: int
     files: Files
     condition: Condition
@@ -45,7 +45,7 @@ class Timeline:
     def __init__(self, series: Series, io: IO) -> None:
         self._series, self._io = series, io
         # As last seen. Only steps whose files have changed need their headers read again.
-        self._steps: dict[int, Step] = {}
+        self._steps: dict[int, SavedStep] = {}
         self._emptied: dict[int, Files] = {}  # Old steps that have nothing of ours left.
         self._unremovable: set[int] = set()
 
@@ -99,7 +99,7 @@ class Timeline:
         if failure:
             raise failure
 
-    def _remove(self, step: Step) -> None:
+    def _remove(self, step: SavedStep) -> None:
         series, number = self._series, step.number
         names = series.tensor_files(number, step.files)
         marks = series.tree.each(lambda name: series.metadata(number, name), names)
@@ -112,7 +112,7 @@ class Timeline:
         if left := {name: it for name, it in step.files.items() if name not in going}:
             self._emptied[number] = left
 
-    def _look(self, recheck: int | None) -> list[Step]:
+    def _look(self, recheck: int | None) -> list[SavedStep]:
         """Lists the steps anew, from the one saved last."""
         known = self._steps
         doubted = {step.number for step in _sound(_last_first(known))[:recheck]}
@@ -133,7 +133,7 @@ class Timeline:
         self._steps = steps
         return _last_first(steps)
 
-    def _inspect(self, number: int, files: Files) -> Step:
+    def _inspect(self, number: int, files: Files) -> SavedStep:
         series = self._series
         problem: Exception
         try:
@@ -143,7 +143,7 @@ class Timeline:
                 with Checkpoint(shards, self._io) as checkpoint, deferring_signals():
                     shards.check_records()
                     if STATE_KEY in (metadata := checkpoint.metadata or {}):
-                        return Step(number, files, Condition.SOUND, _order_in(metadata))
+                        return SavedStep(number, files, Condition.SOUND, _order_in(metadata))
                 cause = "its files do not hold one training state"
             else:
                 cause = f"it lacks {series.naming.index}"
@@ -153,15 +153,17 @@ class Timeline:
         names = series.tensor_files(number, files)
         marks = next((it for n in names if (it := series.metadata(number, n)) is not None), None)
         if not (names or series.entry(files)) or (marks is not None and not _is_of_a_run(marks)):
-            return Step(number, files, Condition.NO_STATE)
+            return SavedStep(number, files, Condition.NO_STATE)
         condition = Condition.UNFINISHED if series.may_be_unfinished(files) else Condition.DAMAGED
-        return Step(number, files, condition, None if marks is None else _order_in(marks), problem)
+        return SavedStep(
+            number, files, condition, None if marks is None else _order_in(marks), problem
+        )
 
-    def _is_remnant(self, step: Step, steps: list[Step]) -> bool:
+    def _is_remnant(self, step: SavedStep, steps: list[SavedStep]) -> bool:
         """Whether an interrupted removal, which takes the index first, has left this step."""
         return not self._series.entry(step.files) and step.rank < _sound(steps)[0].rank
 
-    def _check_nothing_is_lost(self, steps: list[Step]) -> None:
+    def _check_nothing_is_lost(self, steps: list[SavedStep]) -> None:
         """Only a run that never completed a save may start from the beginning."""
         lost = [it for it in steps if it.condition is Condition.DAMAGED or (it.order or 0) > 1]
         # A local step's folder appears with its files, so an empty one has lost them.
@@ -179,15 +181,15 @@ class Timeline:
         raise kind("\n  ".join(lines))
 
 
-def _last_first(steps: Mapping[int, Step]) -> list[Step]:
+def _last_first(steps: Mapping[int, SavedStep]) -> list[SavedStep]:
     return sorted(steps.values(), key=lambda step: step.rank, reverse=True)
 
 
-def _sound(steps: list[Step]) -> list[Step]:
+def _sound(steps: list[SavedStep]) -> list[SavedStep]:
     return [step for step in steps if step.condition is Condition.SOUND]
 
 
-def _fails_a_checksum(steps: list[Step]) -> bool:
+def _fails_a_checksum(steps: list[SavedStep]) -> bool:
     return any(isinstance(step.problem, ChecksumError) for step in steps)
 
 
@@ -200,7 +202,7 @@ def _is_of_a_run(metadata: Mapping[str, Any]) -> bool:
     return not metadata.keys().isdisjoint((STATE_KEY, STEP_KEY, ORDER_KEY))
 
 
-def _is_ours(step: Step, metadata: Mapping[str, Any] | None) -> bool:
+def _is_ours(step: SavedStep, metadata: Mapping[str, Any] | None) -> bool:
     """Whether a history wrote this file for this step. Damage may have hit the very mark."""
     if metadata is None or metadata.get(STEP_KEY) == str(step.number):
         return True

@@ -15,8 +15,8 @@ from tensorlift._frameworks import (
 from tensorlift._state.format import Path, spelled
 from tensorlift._state.reading import Reading
 from tensorlift._state.stored import (
+    Deferred,
     OfOtherRanks,
-    Pending,
     Stored,
     StoredGenerator,
     StoredMember,
@@ -53,7 +53,7 @@ class Values:
         """The value with new tensors. `current` says which are DTensors or subclasses."""
         if type(saved) is Stored and current is None:
             return self.allocate(saved, self.device, path)
-        if isinstance(saved, Pending):
+        if isinstance(saved, Deferred):
             return self._new_leaf(saved, path, current, self.device, for_object)
         if not isinstance(saved, dict | list | tuple):
             return saved
@@ -66,7 +66,7 @@ class Values:
         """The value with new tensors, which have the device and the layout of `model`."""
         from tensorlift._state import tensors
 
-        if not isinstance(saved, Pending):
+        if not isinstance(saved, Deferred):
             return mapped(saved, lambda key, it: self.beside(model, it, (*path, key)))
         if type(saved) is Stored and saved.device is not None:
             made = tensors.laid_out_like(model, saved.entry, saved.device == "cpu", dtype)

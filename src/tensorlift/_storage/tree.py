@@ -113,20 +113,13 @@ class Tree(ABC):
 
     def config(self, folder: str) -> dict[str, object]:
         """A folder's config.json. Empty where it is absent or broken."""
-        try:
-            document = json.loads(self.config_bytes(folder))
-        except (ValueError, RecursionError):
-            return {}
-        return document if isinstance(document, dict) else {}
-
-    def config_bytes(self, folder: str) -> bytes:
         with (
-            suppress(OSError, FormatError),
+            suppress(OSError, FormatError, ValueError, RecursionError),
             closing(self.open(self.inside(folder, CONFIG))) as file,
         ):
-            if file.size <= MAX_INDEX_BYTES:
-                return bytes(file.read(0, file.size))
-        return b""
+            document = json.loads(file.read(0, file.size)) if file.size <= MAX_INDEX_BYTES else None
+            return document if isinstance(document, dict) else {}
+        return {}
 
 
 def read_index(source: Source) -> Index:

@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from tensorlift._cli.convert.edits import OWN_PREFIX, Renaming, code_of
+from tensorlift._cli.convert.edits import Renaming, code_of
 from tensorlift._cli.options import AsJson, Variant
-from tensorlift._cli.output import count, on_terminal, say, say_json, size, warn
+from tensorlift._cli.output import count, on_terminal, say, say_json, warn
 from tensorlift._encodings import PACKED
-from tensorlift._format.checksums import CHECKSUM_KEYS
+from tensorlift._format.checksums import CHECKSUM_KEYS, OWN_PREFIX
 from tensorlift._format.state import STATE_KEY
-from tensorlift._text import byte_count, listed, without_secrets
+from tensorlift._text import byte_count, listed, size, without_secrets
 
 _SUMMED = ("files", "tensors", "bytes")
 

@@ -4,9 +4,8 @@ import fnmatch
 import re
 from collections.abc import Collection, Sequence
 
+from tensorlift._format.checksums import OWN_PREFIX
 from tensorlift._text import listed, printable, quoted
-
-OWN_PREFIX = "tensorlift."  # Of the metadata keys that hold our own records.
 
 DTYPE_NAMES = {
     "F16": ("float16", "fp16", "f16", "half"),

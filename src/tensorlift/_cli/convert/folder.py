@@ -21,7 +21,7 @@ from tensorlift._cli.convert.files import create, leads_out, parts_of, put_file
 from tensorlift._cli.convert.find_pickles import Place
 from tensorlift._cli.convert.index_extras import index_with, why_dropped
 from tensorlift._cli.convert.jobs import ConvertJob, JobFinder
-from tensorlift._cli.convert.journal import Journal
+from tensorlift._cli.convert.journal import ConvertJournal
 from tensorlift._cli.convert.model_configs import ModelConfigs
 from tensorlift._cli.convert.new_folder import building, swept_mount_of
 from tensorlift._cli.convert.other_files import OtherFiles
@@ -35,13 +35,13 @@ from tensorlift._text import listed, printable, quoted
 from tensorlift.errors import ChecksumError, FormatError
 
 
-class Outcome(NamedTuple):
+class FolderResult(NamedTuple):
     checkpoints: list[Converted]
     copied: list[str]  # Paths within DST.
     notes: list[str]
 
 
-def convert_all(sources: Sequence[str], location: str, how: Conversion) -> Outcome:
+def convert_all(sources: Sequence[str], location: str, how: Conversion) -> FolderResult:
     with ExitStack() as held:
         return _FolderConversion(sources, location, how, held).run()
 
@@ -58,7 +58,7 @@ class _FolderConversion:
         self._notes: list[str] = []
         self._opened: list[tuple[ConvertJob, Rewrite]] = []
         self._copies: dict[str, Place] = {}  # By their paths within DST.
-        self._journal = Journal(self._dst, self._one_file, sources, how)
+        self._journal = ConvertJournal(self._dst, self._one_file, sources, how)
         self._journal.remove_replaced()
         with advising(FLAGS):
             repository = find_repository(sources, how.variant, how.from_stem)
@@ -74,12 +74,12 @@ class _FolderConversion:
         self._configs = configs.edited
         self._notes += configs.notes
 
-    def run(self) -> Outcome:
+    def run(self) -> FolderResult:
         done = self._write()
         notes = (
             [note for it in done for note in it.notes] + self._notes + list(self._notes_on_rivals())
         )
-        return Outcome(done, list(self._copies), notes)
+        return FolderResult(done, list(self._copies), notes)
 
     def _plan_files(self, sources: Sequence[str]) -> None:
         rewrite = self._open(ConvertJob(sources, self._how))

@@ -4,9 +4,8 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 
-from tensorlift._cli.convert.edits import OWN_PREFIX
 from tensorlift._cli.raw_checkpoint import Bytes, RawCheckpoint
-from tensorlift._format.checksums import CHECKSUM_KEYS
+from tensorlift._format.checksums import CHECKSUM_KEYS, OWN_PREFIX
 from tensorlift._format.header import HeaderForRepair
 from tensorlift._format.layout import Spec, in_write_order
 from tensorlift._text import listed, printable

@@ -19,11 +19,11 @@ from typing import Any
 import msgspec
 
 from tensorlift._cli.convert.destination import real_folder, remove_obsolete
-from tensorlift._cli.convert.edits import OWN_PREFIX
 from tensorlift._cli.convert.files import create, remove_file, remove_unpublished
 from tensorlift._cli.convert.find_pickles import Place
 from tensorlift._cli.convert.jobs import ConvertJob
 from tensorlift._cli.convert.rewrite import Conversion, Rewrite
+from tensorlift._format.checksums import OWN_PREFIX
 from tensorlift._format.choice import as_candidate
 from tensorlift._format.index import stays_inside
 from tensorlift._format.names import overrules_single
@@ -51,13 +51,13 @@ class _Planned(msgspec.Struct):
         return self.entry in self.shards_read
 
 
-class _Record(msgspec.Struct):
+class _JournalFile(msgspec.Struct):
     command: str
     in_parts: bool  # Whether the folder is no sound model between the steps.
     checkpoints: dict[str, _Planned]
 
 
-class Journal:
+class ConvertJournal:
     def __init__(self, dst: Place, one_file: bool, sources: Sequence[str], how: Conversion) -> None:
         self._tree, self._folder, name = dst.tree, dst.key, JOURNAL
         if one_file:
@@ -69,7 +69,7 @@ class Journal:
         self._command = _digest([places, options])
         self._earlier: dict[str, _Planned] = {}  # From a run of this command that was cut off.
         with suppress(msgspec.ValidationError, PermissionError):
-            record = msgspec.convert(json_in(self._tree, self._key), _Record)
+            record = msgspec.convert(json_in(self._tree, self._key), _JournalFile)
             self._earlier = record.checkpoints if record.command == self._command else {}
         self._landed = {name for name, it in self._earlier.items() if self._has_landed(it)}
 
@@ -113,7 +113,7 @@ class Journal:
         other = json_in(self._tree, self._key) if self._tree.exists(self._key) else None
         in_parts |= bool(other and other.get("in_parts"))
         in_parts |= any(it.replaces_a_shard for it in planned.values())
-        self._write(msgspec.json.encode(_Record(self._command, in_parts, planned)))
+        self._write(msgspec.json.encode(_JournalFile(self._command, in_parts, planned)))
         try:
             yield
         except BaseException:

@@ -4,9 +4,10 @@ import json
 import re
 from collections.abc import Callable, Mapping
 
-from tensorlift._cli.convert.edits import OWN_PREFIX, code_of, keys_matching
+from tensorlift._cli.convert.edits import code_of, keys_matching
 from tensorlift._cli.convert.inputs import Input
 from tensorlift._cli.convert.names import Names
+from tensorlift._format.checksums import OWN_PREFIX
 from tensorlift._text import listed, printable, quoted
 
 # Of kohya's trainers and of the ModelSpec. Keys such as ss_sd_model_hash are about other files.

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from tensorlift._cli.convert.edits import OWN_PREFIX
 from tensorlift._cli.convert.names import Names
+from tensorlift._format.checksums import OWN_PREFIX
 from tensorlift._format.state import STATE_KEY
 from tensorlift._state.format import DICTS, VERSION, Node
 from tensorlift._text import listed, printable, quoted

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorlift._cli.options import AsJson, Stem, Variant
-from tensorlift._cli.output import say, say_json, say_rows, size, warn
+from tensorlift._cli.output import say, say_json, say_rows, warn
+from tensorlift._text import size
 
 if TYPE_CHECKING:
     from tensorlift._cli.doctor.diagnose import Diagnosis, Storage

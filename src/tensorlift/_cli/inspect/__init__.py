@@ -8,8 +8,9 @@ import typer
 
 import tensorlift
 from tensorlift._cli.options import AsJson, Locations, Stem, Variant
-from tensorlift._cli.output import cause_of, count, drawable, say, say_json, say_rows, size, warn
+from tensorlift._cli.output import cause_of, count, drawable, say, say_json, say_rows, warn
 from tensorlift._format.checksums import CHECKSUM_KEY, CHECKSUM_KEYS, SEAL_KEY
+from tensorlift._text import size
 from tensorlift.errors import ChecksumError, FormatError
 
 if TYPE_CHECKING:

@@ -23,30 +23,30 @@ class Line(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Node:
+class _Branch:
     tensor: TensorInfo | None = None
-    children: dict[str, "_Node"] = field(default_factory=dict)
-    folded: list[tuple[str, int, "_Node"]] = field(default_factory=list)  # With their repeats.
+    children: dict[str, "_Branch"] = field(default_factory=dict)
+    folded: list[tuple[str, int, "_Branch"]] = field(default_factory=list)  # With their repeats.
     form: int = 0  # Equal for equal subtrees.
     parameters: int = 0
     nbytes: int = 0
 
 
 def tree_lines(tensors: Iterable[TensorInfo]) -> Iterator[Line]:
-    root = _Node()
+    root = _Branch()
     for tensor in tensors:
         node = root
         for part in tensor.name.split(".", _MOST_LEVELS):
-            node = node.children.get(part) or node.children.setdefault(part, _Node())
+            node = node.children.get(part) or node.children.setdefault(part, _Branch())
         node.tensor = tensor
     _fold(root, {})
     return _lines(root, None, 1)
 
 
-def _fold(node: _Node, forms: dict[Hashable, int]) -> None:
+def _fold(node: _Branch, forms: dict[Hashable, int]) -> None:
     if tensor := node.tensor:
         node.parameters, node.nbytes = math.prod(tensor.shape), tensor.nbytes
-    alike: dict[Hashable, list[tuple[list[str], _Node]]] = {}
+    alike: dict[Hashable, list[tuple[list[str], _Branch]]] = {}
     for name in sorted(node.children, key=natural_order):
         _fold(child := node.children[name], forms)
         node.parameters += child.parameters
@@ -77,7 +77,7 @@ def _as_ranges(numbers: list[int]) -> str:
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
 
 
-def _lines(node: _Node, indent: str | None, copies: int) -> Iterator[Line]:
+def _lines(node: _Branch, indent: str | None, copies: int) -> Iterator[Line]:
     for place, (label, repeats, child) in enumerate(node.folded, 1):
         while not child.tensor and len(child.folded) == 1:
             ((inner, more, child),) = child.folded

@@ -17,7 +17,7 @@ _Result = TypeVar("_Result")
 _Array: TypeAlias = NDArray[Any]
 # A source and its bytes, the frames' sizes, their values and width, the first value wanted and the
 # end of those, and a target and its bytes.
-_Run: TypeAlias = tuple[int, int, Sequence[int], int, int, int, int, int, int]
+_UnpackArguments: TypeAlias = tuple[int, int, Sequence[int], int, int, int, int, int, int]
 
 _BLOCK_VALUES = 1024
 _FRAME_VALUES = 256 * _BLOCK_VALUES
@@ -54,7 +54,9 @@ def pack_frames(
     return all(_side_by_side([partial(_pack, *pair) for pair in pairs], threads))
 
 
-def unpack_on_host(runs: Sequence[_Run], threads: int, cpus: Sequence[int]) -> int | None:
+def unpack_on_host(
+    runs: Sequence[_UnpackArguments], threads: int, cpus: Sequence[int]
+) -> int | None:
     """Returns the number of a damaged run, if there is one."""
     work = [(number, task) for number, run in enumerate(runs) for task in _unpacking(run)]
     intact = _side_by_side([task for _, task in work], threads)
@@ -104,7 +106,7 @@ def _choose_table(exponents: _Array) -> tuple[_Array, int]:
     return np.array([0, *commonest], np.uint8), len(exponents) - int(counts[commonest].sum())
 
 
-def _unpacking(run: _Run) -> Iterator[Callable[[], bool]]:
+def _unpacking(run: _UnpackArguments) -> Iterator[Callable[[], bool]]:
     """A task for each frame that has wanted values."""
     source, source_bytes, sizes, values, width, first, last, target, capacity = run
     fits = first <= last <= values <= _FRAME_VALUES * len(sizes)

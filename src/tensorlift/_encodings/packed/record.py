@@ -7,6 +7,7 @@ from typing import Annotated
 
 import msgspec
 
+from tensorlift._format.checksums import Versioned
 from tensorlift._format.entries import MAX_RANK, Entry, Metadata
 from tensorlift._format.header import InvalidRecordError
 from tensorlift._text import printable, quoted
@@ -32,10 +33,6 @@ class Packed(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     dtype: str
     shape: Annotated[tuple[_Positive, ...], msgspec.Meta(max_length=MAX_RANK)]
     frames: Sequence[_Positive]
-
-
-class _Versioned(msgspec.Struct):
-    version: int
 
 
 class _Record(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -66,7 +63,7 @@ def read_record(
 ) -> tuple[Metadata | None, dict[str, Packed]]:
     """The rest of the metadata, and the record's tensors, checked against the stored ones."""
     try:
-        version = msgspec.json.decode(metadata[PACKING_KEY], type=_Versioned).version
+        version = msgspec.json.decode(metadata[PACKING_KEY], type=Versioned).version
         if version > VERSION:
             raise InvalidRecordError(
                 _INVALID,

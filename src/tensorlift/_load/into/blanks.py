@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorlift._frameworks import PLACING_ERRORS, Tensor, UnsupportedError, cannot_place
 from tensorlift._load.into.target import Target
-from tensorlift._load.into.unsaved import Place, computed, give, refusal, unsaved
+from tensorlift._load.into.unsaved import DeviceOf, computed, give, refusal, unsaved
 from tensorlift._text import printable, quoted
 from tensorlift.errors import MismatchError
 
@@ -16,7 +16,7 @@ class Blanks:
     The module stays as it is until `install`.
     """
 
-    def __init__(self, module: Any, place: Place, location: str) -> None:
+    def __init__(self, module: Any, place: DeviceOf, location: str) -> None:
         self._target = target = Target(module)
         self._place = place
         self._before = target.members()
@@ -80,7 +80,7 @@ def kept_elsewhere(target: Target) -> list[str]:
 
 
 def allocate_blanks(
-    target: Target, names: Iterable[str], place: Place, location: str
+    target: Target, names: Iterable[str], place: DeviceOf, location: str
 ) -> dict[str, Tensor]:
     """A new tensor for each name. Tied names share one, and a DTensor gets this rank's part."""
     shared: dict[Hashable, Tensor] = {}

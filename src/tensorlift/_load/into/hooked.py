@@ -21,19 +21,21 @@ from tensorlift._load.into.stored import StoredTensors
 from tensorlift._load.into.target import Target
 from tensorlift._load.into.torch import backup, hooks
 from tensorlift._load.into.torch.hooks import HookResult, Unread
-from tensorlift._load.into.unsaved import Place, unsaved
+from tensorlift._load.into.unsaved import DeviceOf, unsaved
 from tensorlift._load.into.wrappers import prefix_of
 from tensorlift._text import printable, quoted
 from tensorlift.errors import SafetensorError
 
-_Names: TypeAlias = list[tuple[str, Any]]  # Of one tensor, each with the module that holds it.
+_NamesOfTensor: TypeAlias = list[
+    tuple[str, Any]
+]  # Of one tensor, each with the module that holds it.
 
 
 class Hooks:
     """Runs a target's load hooks. They see its own names, and the caller sees bare ones."""
 
     def __init__(
-        self, target: Target, stored: StoredTensors, strict: bool, place: Place | None
+        self, target: Target, stored: StoredTensors, strict: bool, place: DeviceOf | None
     ) -> None:
         """`place` is None where tensors on the meta device have nowhere to go."""
         self._target, self._stored, self._strict, self._place = target, stored, strict, place
@@ -127,7 +129,7 @@ class Hooks:
                 next(above, done)[name] = value
 
         hand_on(entries)
-        modules, passed = deque(_in_order(self._target.module, "")), dict[int, _Names]()
+        modules, passed = deque(_in_order(self._target.module, "")), dict[int, _NamesOfTensor]()
         watching = hooks.Watching(partial(self._catch_up, passed, done))
         for number, (start, (prefix, module)) in enumerate(zip(starts, self._early, strict=True)):
             own = waiting.pop(start)
@@ -142,7 +144,9 @@ class Hooks:
             hand_on(own)
         return done
 
-    def _catch_up(self, passed: dict[int, _Names], done: dict[str, Any], tensor: Tensor) -> None:
+    def _catch_up(
+        self, passed: dict[int, _NamesOfTensor], done: dict[str, Any], tensor: Tensor
+    ) -> None:
         """Fills a tensor that a hook is about to use, if its turn has passed."""
         target = self._target
         for name, owner in passed.pop(id(tensor), ()):

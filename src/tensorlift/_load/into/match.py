@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tensorlift._format.dtypes import CODES, DTYPES
 from tensorlift._frameworks import Device, TargetTensor, UnsupportedError, open_device
 from tensorlift._load.into.blanks import kept_elsewhere, plan_as_pretrained
-from tensorlift._load.into.naming import Naming
+from tensorlift._load.into.naming import NameMapping
 from tensorlift._load.into.naming import Rename as Rename
 from tensorlift._load.into.origins import ConvertedPair, ConvertedTensor, Origin, Pair
 from tensorlift._load.into.stored import StoredTensors
@@ -46,7 +46,7 @@ class Matching:
         self.ties = Ties(target, stored)
         if target.module is not None:
             self._prepare_module(stored)
-        self._naming = naming = Naming(target, stored, rename, self._hooks)
+        self._naming = naming = NameMapping(target, stored, rename, self._hooks)
         if self._hooks and self._hooks.have_run:
             plan_as_pretrained(target)
         while self.ties.untie_differing(self._pair_all()):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None] | None
 
 
-class Naming:
+class NameMapping:
     def __init__(
         self, target: Target, stored: StoredTensors, rename: Rename, hooks: "Hooks | None"
     ) -> None:

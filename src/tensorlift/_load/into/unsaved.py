@@ -7,10 +7,10 @@ from tensorlift._frameworks import Tensor
 from tensorlift._load.into.target import Target
 from tensorlift._text import listed
 
-Place: TypeAlias = Callable[[str], Any]  # The torch `Device` for a name of the target.
+DeviceOf: TypeAlias = Callable[[str], Any]  # The torch `Device` for a name of the target.
 
 
-def unsaved(target: Target, place: Place, absent: Iterable[str] = ()) -> dict[str, Tensor]:
+def unsaved(target: Target, place: DeviceOf, absent: Iterable[str] = ()) -> dict[str, Tensor]:
     """The unsaved tensors that must leave the meta device. `absent` adds saved names."""
     left = target.torch.unsaved_on_meta(target.module, target.state)
     left |= {name: target.state[name] for name in absent if target.state[name].is_meta}
@@ -35,7 +35,9 @@ def computed(target: Target, left: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: values[id(it)] for name, it in left.items() if id(it) in values}
 
 
-def give(target: Target, left: dict[str, Tensor], values: dict[str, Tensor], place: Place) -> None:
+def give(
+    target: Target, left: dict[str, Tensor], values: dict[str, Tensor], place: DeviceOf
+) -> None:
     if values:
         placed = {name: place(name).empty_like(left[name]).copy_(it) for name, it in values.items()}
         in_place_of = target.torch.in_place_of
