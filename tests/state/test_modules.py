@@ -142,6 +142,19 @@ def test_module_is_unchanged_where_its_hooks_do_not_mend_a_mismatch(fault, tmp_p
     assert not into["w"].any()
 
 
+def test_refused_load_gives_a_sparse_buffer_its_values_back(tmp_path):
+    def spoil(module, *_):
+        module.mask.mul_(0)
+
+    save_state({"weight": torch.ones(2, 2)}, tmp_path)
+    module = nn.Linear(2, 2)
+    module.register_buffer("mask", torch.eye(2).to_sparse(), persistent=False)
+    module._register_load_state_dict_pre_hook(spoil, with_module=True)
+    with pytest.raises(MismatchError, match="unchanged"):
+        load_state(tmp_path, into=module)
+    assert torch.equal(module.mask.to_dense(), torch.eye(2))
+
+
 def test_lazy_module_gets_its_shapes(tmp_path):
     first = with_optimizer(nn.Sequential(nn.Linear(3, 2)))
     first["model"](torch.ones(3)).sum().backward()

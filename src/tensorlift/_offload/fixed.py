@@ -28,7 +28,7 @@ from tensorlift._text import quoted
 class _Group:
     """The model's tensors that lie in one storage."""
 
-    name: str  # Of the first.
+    name: str  # Of its first tensor.
     storage: StorageWeakRef
     device: adapter.TorchDevice
     # Each of the model's tensors, followed by the entries of state dicts that stand for it.
@@ -69,7 +69,7 @@ class FixedTensors:
         self._entries[entry] = None
 
     def park(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """One of which somebody holds a view stays on the GPU, as that view's memory would."""
+        """Moves them to the host. One of which somebody holds a view stays on the GPU."""
         for group in self._groups(tensors, host := adapter.open_device("cpu")):
             if (held := group.move(host)) is not None and group.device is not host:
                 group.move_back(held)
@@ -109,7 +109,7 @@ class FixedTensors:
     def _groups(
         self, tensors: Mapping[str, torch.Tensor], device: adapter.TorchDevice
     ) -> list[_Group]:
-        """Those that must move to be on the device, and apart from views of before `offload`."""
+        """The groups that must move: to reach the device, or to leave older views behind."""
         self._ours = {it for it in self._ours if storage_of(it) is not None}
         entries: dict[object, list[torch.Tensor]] = {}
         for entry in list(self._entries):

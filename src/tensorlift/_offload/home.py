@@ -177,7 +177,7 @@ def lies_in(tensor: torch.Tensor, storage: StorageWeakRef) -> bool:
 
 
 def has_outgrown(tensor: torch.Tensor) -> bool:
-    """Where torch cannot enlarge a storage, it raises only after it has changed the shape."""
+    """Whether it ends past its storage, as it does after a resize that torch has refused."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     end = tensor.storage_offset() + 1 + sum((size - 1) * step for size, step in steps)
     return bool(tensor.numel()) and end * tensor.itemsize > tensor.untyped_storage().nbytes()
@@ -189,7 +189,7 @@ def references_to(tensor: torch.Tensor) -> int:
 
 
 def keep_address(tensor: torch.Tensor, old: torch.UntypedStorage) -> None:
-    """For a tensor that moves. A DLPack capsule holds only a tensor, but uses its old address."""
+    """Keeps a moved tensor's old memory alive, if a DLPack capsule may still use its address."""
     if references_to(tensor):
         _old_memory.setdefault(tensor, []).append(old)
 

@@ -147,7 +147,7 @@ class Manager:
                 weight.evict()
 
     def _pin(self, units: Sequence[Unit], budget: int) -> None:
-        """As many as `host_bytes` allows, the first ones first."""
+        """Pins as many units as `host_bytes` allows, in this order."""
         sources = self._streamer.sources
         for unit in units:
             if isinstance(source := sources[unit], EncodedUnit) and source.is_outdated:

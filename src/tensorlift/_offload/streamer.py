@@ -85,7 +85,7 @@ class Streamer:
             return weight.lend(layout)
 
     def evict_when_returned(self, weight: Weight) -> None:
-        """For one that has to stay on the GPU until somebody lets go of a view of it."""
+        """Evicts a weight as soon as the last view of it is dropped."""
         streamer, late = weakref.ref(self), weakref.ref(weight)
 
         def evict() -> None:

@@ -43,13 +43,13 @@ class Weight:
         self._unpack: Callable[[int], None] | None = None
         self.home = Home(self._host)
         self.is_resident = False
-        self.was_lent = False  # Whether its host memory has been, since this was last cleared.
+        self.was_lent = False  # Whether its host memory was lent since this was last cleared.
         # Of the host copy, as it was at `_fingerprinted_version`.
         self._fingerprint: torch.Tensor | None = None
         self.originals: list[torch.Tensor] = []  # The model's own parameters, on the host.
         self._counted: list[torch.Tensor] = []
         self.add_original(parameter)
-        self._writes = 0  # Our own, into the host copy.
+        self._writes = 0  # Counts our own writes into the host copy.
         self._fingerprinted_version = self._released_version = 0
 
     def add_original(self, parameter: torch.Tensor) -> None:
@@ -251,7 +251,7 @@ def find_units(components: Mapping[str, torch.nn.Module]) -> list[Unit]:
 
 
 def separate(weights: Sequence[Weight]) -> None:
-    """Parts those that overlap, as a move to the GPU would. A write to one would undo another."""
+    """Gives overlapping weights their own memory, as a move to the GPU would."""
     end = 0
     for weight in sorted(weights, key=lambda it: it.host.data_ptr()):
         if (addresses := addresses_of(weight.host)).start < end:

@@ -37,7 +37,7 @@ class _Survey:
         self.members: dict[int, Tensor] = {}
         self.quantized: dict[str, Any] = {}
         before, after = [], []
-        self.has_post_hooks = False  # Also those with which a wrapper keeps its books.
+        self.has_post_hooks = False  # Including those of wrappers, which change no value.
         for path, part in module.named_modules(remove_duplicate=False):
             for members in (part._parameters, part._buffers):
                 for it in members.values():
@@ -76,7 +76,7 @@ class ModuleLoad:
         self._copies: Collection[str] = ()  # Filling these would not reach the module.
         if not all(id(it) in survey.members for it in own.values()):
             own, self._copies, _ = targets.state_of(module)
-        self._names = _in_module(saved, own)  # From each saved key.
+        self._names = _in_module(saved, own)  # The module's name for each saved key.
         self._blanks: Blanks | None = None
         self._state: Any = OrderedDict()  # For `load_state_dict`.
         self._handed: set[str] = set()  # The names that only `load_state_dict` will fill.

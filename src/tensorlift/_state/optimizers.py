@@ -87,7 +87,7 @@ class _State:
         if torch.nn.parameter.is_lazy(parameter):
             return values.new(saved, path, for_object=True)
         model = self._known.real(parameter)
-        # In a model that now has another dtype, the state that had the parameter's goes with it.
+        # If the parameter's dtype has changed, state that had its old dtype gets the new one.
         recast = was if model.is_floating_point() and was != tensors.dtype_name(model) else None
         device, is_usual = tensors.local_device(model), tensors.is_plain_block(model)
         for key, it in saved.items():
@@ -115,7 +115,7 @@ class _State:
 
     def _subclass(self, saved: Any, parameter: Any, key: Any, current: Any, path: Path) -> Any:
         for optimizer in optimizers_in(self._optimizer) if current is None else ():
-            if hasattr(optimizer, "_new_buffer"):  # So torchao's make their state in a first step.
+            if hasattr(optimizer, "_new_buffer"):  # torchao's optimizers make their state with it.
                 current = optimizer._new_buffer(parameter, key == "exp_avg")
         return self._values.existing(saved, current, path)
 

@@ -77,7 +77,7 @@ class Saved:
     ) -> None:
         self._holding, self._ties, self._rank = checkpoint._shards.holding, metadata, rank
         self._seen: set[str] = set()
-        self._noted: list[Any] = []  # So that no other dict gets the id of one.
+        self._noted: list[Any] = []  # Keeps those dicts alive, so that no id is reused.
         # For each parameter of an optimizer: its dtype, and then its places in the tree.
         self.parameters: dict[int, list[list[str]]] = {}
         self.merged: set[int] = set()  # Those in which the ranks had different keys.

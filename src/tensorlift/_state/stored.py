@@ -17,7 +17,7 @@ class Stored(Deferred):
     name: str  # In the files. Tied tensors have the same.
     own_name: str
     entry: Entry
-    device: str | None  # That it was saved from. None for a NumPy array.
+    device: str | None  # Where it was saved from. None for a NumPy array.
 
 
 class StoredSparse(Deferred):

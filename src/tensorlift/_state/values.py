@@ -47,7 +47,7 @@ class Values:
         self._generators: dict[str, Any] = {}
         self._problems: list[str] = []
         self._assemblies: list[tuple[Path, Callable[[], object]]] = []
-        self.handovers: list[tuple[Path, Callable[[], object]]] = []  # For when all is filled.
+        self.handovers: list[tuple[Path, Callable[[], object]]] = []  # Run once all is filled.
 
     def new(self, saved: Any, path: Path, current: Any = None, *, for_object: bool = False) -> Any:
         """The value with new tensors. `current` says which are DTensors or subclasses."""

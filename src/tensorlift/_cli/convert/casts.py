@@ -33,7 +33,7 @@ class Cast:
         self._keep(never_narrowed(self._specs), "the second biases of routers", _WAY_OUT)
 
     def _ask(self, library: str, config: Mapping[str, object], wide: list[str]) -> None:
-        """The model's library knows. Without it, the dtypes in the source are the only sign."""
+        """Spares what the model's library names. Without one, it goes by the source's dtypes."""
         if (kept := kept_in_float32(config, self._dtype, wide)) is not None:
             self._keep(kept, f"the tensors that {library} holds in float32", _WAY_OUT)
         elif _has_little_float32(self._specs):

@@ -194,7 +194,7 @@ class Target:
 
 
 def remove_obsolete(tree: Tree, folder: str, entry: str, obsolete: Collection[str]) -> None:
-    """A save removes the usual names. Those of other forms would hide or rival the new `entry`."""
+    """Removes old files with unusual names, which a save leaves, and which would rival `entry`."""
     if not obsolete:
         return
     indexes = [it.entry for it in _entries(tree, folder) if it.is_index]
@@ -221,7 +221,7 @@ def _shards_of(tree: Tree, folder: str, index: str) -> set[str]:
 
 
 def _is_shard(name: str) -> bool:
-    """An index can name any file, and only weights are removed."""
+    """Whether the name is that of a safetensors file. An index can name any file."""
     found = as_candidate(posixpath.basename(name))
     return found is not None and not found.is_index
 

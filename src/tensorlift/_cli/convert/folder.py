@@ -66,7 +66,7 @@ class _FolderConversion:
             self._plan_folder(repository)
         else:
             self._plan_files(sources)
-        if not self._journal.resumes:  # Then they have matched in the first run.
+        if not self._journal.resumes:  # A resumed run was checked when it began.
             self._check_all_matched()
         configs = ModelConfigs(self._dst, self._copies, how.dtype)
         for job, rewrite in self._opened:
@@ -209,7 +209,7 @@ class _FolderConversion:
         return done
 
     def _notes_on_rivals(self) -> Iterator[str]:
-        """A new stem or variant can leave DST with several checkpoints and no default."""
+        """Says so where a new stem or variant leaves DST with no default checkpoint."""
         if self._one_file or not any(it.is_default and not it.path for it, _ in self._opened):
             return
         tree, key = self._dst
@@ -236,7 +236,7 @@ class _FolderConversion:
             raise ValueError(f"{printable(key)}: it is no folder, as it is in SRC. Move it away.")
 
     def _check_name(self, path: str) -> None:
-        """A bucket's names can be what Windows takes for a drive, a device or a way up."""
+        """Refuses a bucket's name that Windows would take for a drive, a device or a way up."""
         splits = any(os.sep in part for part in path.split("/"))
         if isinstance(self._dst.tree, LocalTree) and (splits or not is_ordinary(path)):
             raise ValueError(

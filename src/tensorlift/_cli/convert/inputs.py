@@ -65,7 +65,7 @@ class SafetensorsInput(Input):
         shared = functools.cache(Spec)  # Models repeat a few shapes many times.
         self.specs = {name: shared(it.dtype, it.shape) for name, it in stored.checkpoint.items()}
         self.packed = set(filter(stored.is_packed, self.specs))
-        if self.packed:  # So that a hash of the plain data is seen to hold for the new file too.
+        if self.packed:  # In a plain file's order, for which a hash in the metadata was made.
             self.specs = {name: self.specs[name] for name in in_write_order(self.specs)}
         self.notes = stored.warnings + [
             f"{printable(source.name)}: dropped {header.extra_bytes:,} bytes after its last tensor"

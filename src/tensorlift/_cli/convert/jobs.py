@@ -165,7 +165,7 @@ def _has_weights(folder: Folder) -> bool:
 
 
 def _reads_no_shards(folder: Folder) -> bool:
-    """peft does not, nor do the modules of sentence-transformers that are no transformers model."""
+    """Whether its library reads only one file, as peft and sentence-transformers' modules do."""
     if "adapter_config.json" in folder.files:
         return {it.stem for it in folder.listing.candidates} <= {ADAPTER}
     return folder.is_numbered_module and "model_type" not in folder.tree.config(folder.key)

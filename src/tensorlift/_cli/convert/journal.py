@@ -39,7 +39,7 @@ class _Planned(msgspec.Struct):
     folder: str  # Within DST.
     entry: str  # The result's file or index.
     digest: str  # Of the result's names, dtypes, shapes and metadata.
-    versions: dict[str, str | None]  # Of what was there under its names, as one file or an index.
+    versions: dict[str, str | None]  # Stamps of the one file and the index that were there before.
     in_place: bool
     shards_read: list[str]  # In place, those of the source's index.
     obsolete: list[str]
@@ -47,7 +47,7 @@ class _Planned(msgspec.Struct):
 
     @property
     def replaces_a_shard(self) -> bool:
-        """Other programs would then take the shard for the whole, and the index may go first."""
+        """Whether the result gets the name of a source shard, so that the index may go first."""
         return self.entry in self.shards_read
 
 
@@ -78,7 +78,7 @@ class ConvertJournal:
         return bool(self._earlier)
 
     def remove_replaced(self) -> None:
-        """Old files that the first run did not get to remove would look like other checkpoints."""
+        """Removes old files that the first run left, which would look like other checkpoints."""
         for planned in map(self._earlier.__getitem__, self._landed):
             names = [it for it in planned.obsolete if _is_weights_inside(it)]
             remove_obsolete(self._tree, self._key_of(planned, ""), self._result(planned), names)
@@ -167,7 +167,7 @@ class ConvertJournal:
         return planned.replaces_a_shard and not all(self._version(planned, it) for it in indexes)
 
     def _has_landed(self, planned: _Planned) -> bool:
-        """The digest tells the result from what someone else may have put there since."""
+        """Whether the first run wrote this result. The digest tells it from anyone else's file."""
         if not _is_weights_inside(posixpath.join(planned.folder, planned.entry)):
             return False
         entry = self._result(planned)
@@ -201,7 +201,7 @@ class ConvertJournal:
 
 
 def _is_weights_inside(path: str) -> bool:
-    """A journal is a file like any other, and may come with a downloaded folder."""
+    """Whether a path names weights within DST. A downloaded folder may bring any journal."""
     return stays_inside(path) and as_candidate(posixpath.basename(path)) is not None
 
 

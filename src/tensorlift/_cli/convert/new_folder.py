@@ -59,7 +59,7 @@ def building(path: str, mount: Mount) -> Iterator[str | None]:
 
 
 def _make_movable(hidden: str) -> bool:
-    """Some mounts of buckets rename files but no folders."""
+    """Makes the hidden folder by a rename. False on a mount that renames no folders."""
     os.mkdir(first := f"{hidden}-new")
     with suppress(OSError):
         rename(first, hidden)
@@ -67,7 +67,7 @@ def _make_movable(hidden: str) -> bool:
 
 
 def _commit(hidden: str, missing: list[str], above: Folder) -> None:
-    """Someone may have made a folder on the way meanwhile, for something else."""
+    """Renames the topmost folder that is still missing. Others may have been made meanwhile."""
     for path in reversed(missing):
         if not os.path.lexists(path):
             rename(os.path.normpath(os.path.join(hidden, os.path.relpath(path, missing[-1]))), path)

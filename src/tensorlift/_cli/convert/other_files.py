@@ -121,7 +121,7 @@ class OtherFiles:
 
 
 def _stem_of(job: ConvertJob) -> str:
-    """A pickle's checkpoint has one of the usual stems."""
+    """The stem of the job's checkpoint. A pickle counts as `model`."""
     return job.candidate.stem if job.candidate else USUAL_STEMS[0]
 
 

@@ -19,7 +19,7 @@ _REFERENCES = ("tensor", "array")
 
 
 def without_state(metadata: Mapping[str, str]) -> dict[str, str]:
-    """A step's number and the like mean nothing without the tree."""
+    """The metadata without the tree, and without our other keys, which depend on it."""
     return {key: value for key, value in metadata.items() if not key.startswith(OWN_PREFIX)}
 
 

@@ -47,7 +47,7 @@ def _start_downloader(urls: str) -> None:
         [sys.executable, "-P", script], stdin=subprocess.PIPE, env=environment, text=True
     )
     print(urls, file=downloader.stdin, flush=True)
-    atexit.register(downloader.poll)  # Which keeps the pipe open until then.
+    atexit.register(downloader.poll)  # This keeps the pipe open until the exit.
 
 
 def _tell_of_failure(warming: Future[None]) -> None:

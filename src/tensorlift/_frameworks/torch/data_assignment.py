@@ -19,7 +19,7 @@ def watch_data_assignments() -> object:
     """From now on, a subclass's `_becomes_data_of(target)` is called first, if it has one."""
     kernels: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # That it takes the place of torch's own kernel.
+        warnings.simplefilter("ignore")  # torch warns that this replaces its own kernel.
         kernels.impl("_has_compatible_shallow_copy_type", _check, _SUBCLASSES_FIRST.name)
     return kernels  # The kernel stays as long as this does.
 

@@ -48,8 +48,8 @@ class Hooks:
         self._fits = False
         self.have_run = False
         self.problems: list[str] = []
-        self.loaded: set[str] = set()  # By the modules themselves.
-        self.missing: list[str] = []  # As the hooks report them, and so are the next.
+        self.loaded: set[str] = set()  # The names that modules have filled themselves.
+        self.missing: list[str] = []  # This and `unexpected` are what the hooks report.
         self.unexpected: list[str] = []
 
     @property

@@ -23,7 +23,7 @@ def initial_values(
         if not left:
             break
         if not left.isdisjoint(map(id, (*module.parameters(), *module.buffers()))):
-            with torch.inference_mode(False):  # Whose tensors would count no writes.
+            with torch.inference_mode(False):  # Inference tensors would count no writes.
                 made |= _initialised(module, initialise, left)
             left -= made.keys()
     return made
