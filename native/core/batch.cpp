@@ -12,6 +12,8 @@ namespace {
 
 // A chunk of scattered runs is kept to the work of so many plain ones, so that threads share it.
 constexpr std::uint64_t most_chunk_cost = 2;
+// Enough to fill a GPU, and little enough that the sum after the last copy is soon over.
+constexpr std::uint64_t bytes_per_gpu_sum = 128 << 20;
 
 }  // namespace
 
@@ -40,7 +42,7 @@ Batch::Batch(std::shared_ptr<File> file, const std::vector<Copy>& table, Pattern
         cost_ += copy.bytes * (pattern ? pattern->cost_per_byte() : 1);
         uncut_bytes_ += copy.bytes;
     }
-    unfinished_bytes_ = uncut_bytes_;
+    unlanded_bytes_ = unfinished_bytes_ = uncut_bytes_;
 
     if (access_ == Access::bypass_cache) {
         std::uint64_t alignment = file_->bypass_alignment();
@@ -107,7 +109,7 @@ Chunk Batch::cut(std::uint64_t limit) {
             std::uint64_t aligned_end = round_down(address + bytes, boundary);
             if (aligned_end > address) bytes = aligned_end - address;
         }
-        std::uint64_t step = checksummed() ? checksum_step_bytes : bytes;
+        std::uint64_t step = sums_on_host() ? checksum_step_bytes : bytes;
         for (std::uint64_t at = 0; at < bytes; at += step) {
             std::uint64_t length = std::min(step, bytes - at);
             bool joins = at > 0 || (row.joins_previous && !chunk.pieces.empty());
@@ -126,7 +128,7 @@ Chunk Batch::cut(std::uint64_t limit) {
 }
 
 bool Batch::starts_with_cached_run(std::uint64_t bytes) const {
-    if (!pinnable_ || checksummed()) return false;
+    if (!pinnable_ || sums_on_host()) return false;
     std::uint64_t begin = rows_[next_row_].offset + taken_from_row_, end = rows_[next_row_].offset;
     for (auto row = rows_.begin() + next_row_; row != rows_.end(); ++row) {
         if (row->pattern || row->taken_back || row->offset != end) break;
@@ -157,6 +159,20 @@ void Batch::take_back_small_copies(Chunk& chunk, std::uint64_t least_bytes) {
         chunk.bytes -= bytes;
         uncut_bytes_ += bytes;
     }
+}
+
+void Batch::sum_into(std::uint32_t* checksums, bool on_gpu) {
+    checksums_ = checksums;
+    sums_on_gpu_ = on_gpu;
+}
+
+std::optional<Chunk> Batch::collect(const Chunk& landed) {
+    Chunk& all = collected_ ? *collected_ : collected_.emplace(Chunk{this, landed.offset, 0, {}});
+    all.pieces.insert(all.pieces.end(), landed.pieces.begin(), landed.pieces.end());
+    all.bytes += landed.bytes;
+    unlanded_bytes_ -= landed.bytes;
+    if (unlanded_bytes_ && all.bytes < bytes_per_gpu_sum) return std::nullopt;
+    return std::exchange(collected_, std::nullopt);
 }
 
 void Batch::finish(const Chunk& chunk) {

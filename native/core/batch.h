@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "core/pattern.h"
@@ -57,7 +58,8 @@ public:
     File& file() const { return *file_; }
     Access access() const { return access_; }
     bool writes() const { return access_ == Access::write || access_ == Access::write_through; }
-    bool checksummed() const { return checksums_ != nullptr; }
+    bool sums_on_host() const { return checksums_ && !sums_on_gpu_; }
+    bool sums_on_gpu() const { return sums_on_gpu_; }
     Gpu* gpu() const { return gpu_; }
     std::uint64_t uncut_bytes() const { return uncut_bytes_; }
     std::uint64_t cost() const { return cost_; }  // In bytes of plain reads.
@@ -71,10 +73,12 @@ public:
     // Takes the smaller copies out of a chunk of such a run. They are cut again later, for the
     // ring.
     void take_back_small_copies(Chunk& chunk, std::uint64_t least_bytes);
+    // Collects chunks that have reached the GPU. Returns them as one when they are due for a sum.
+    std::optional<Chunk> collect(const Chunk& landed);
     void finish(const Chunk& chunk);
 
     // Gives each row's CRC32C a place, which starts at 0 and is right once the batch is finished.
-    void sum_into(std::uint32_t* checksums) { checksums_ = checksums; }
+    void sum_into(std::uint32_t* checksums, bool on_gpu);
 
     std::size_t number = 0;  // Its place in the job, for errors.
     // Until its caller's stream has passed this, the memory may still be in use. Waiting on the
@@ -98,10 +102,13 @@ private:
     bool pinnable_ = false;
     std::vector<Row> rows_;
     std::uint32_t* checksums_ = nullptr;
+    bool sums_on_gpu_ = false;
+    std::optional<Chunk> collected_;
     std::uint64_t cost_ = 0;
     std::size_t next_row_ = 0;
     std::uint64_t taken_from_row_ = 0;
     std::uint64_t uncut_bytes_ = 0;
+    std::uint64_t unlanded_bytes_ = 0;
     std::uint64_t unfinished_bytes_ = 0;
 };
 

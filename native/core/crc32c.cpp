@@ -4,6 +4,8 @@
 #include <array>
 #include <cstring>
 
+#include "checksum/polynomial.h"
+
 #if defined(__x86_64__)
 #include <immintrin.h>
 #define TENSORLIFT_CRC_TARGET __attribute__((target("sse4.2")))
@@ -21,19 +23,7 @@
 namespace tensorlift {
 namespace {
 
-// Polynomials over GF(2) with the bits reversed, as the checksum has them: the top bit is x^0.
-constexpr std::uint32_t polynomial = 0x82F63B78;
-constexpr std::uint32_t one = 0x80000000;
-
-constexpr std::uint32_t times_x(std::uint32_t value) {
-    return (value >> 1) ^ (polynomial & (0 - (value & 1)));
-}
-
-constexpr std::uint32_t multiply(std::uint32_t left, std::uint32_t right) {
-    std::uint32_t product = 0;
-    for (; left; left <<= 1, right = times_x(right)) product ^= right & (0 - (left >> 31));
-    return product;
-}
+using namespace checksum;
 
 // Entry n moves a checksum past 2^n bytes.
 constexpr auto strides = [] {
@@ -86,12 +76,6 @@ TENSORLIFT_CRC_TARGET std::uint32_t advance_words(std::uint64_t state, const std
 
 #ifdef __x86_64__
 constexpr std::size_t fold_bytes = 128;
-
-constexpr std::uint32_t power_of_x(std::size_t exponent) {
-    std::uint32_t power = one;
-    for (; exponent; --exponent) power = times_x(power);
-    return power;
-}
 
 // Twice as fast again. Carry-less products move a block forward onto the next without changing
 // the checksum, until one block stands for all before it. Needs at least one block.

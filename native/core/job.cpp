@@ -34,7 +34,8 @@ void Job::add(std::shared_ptr<File> file, const std::vector<Copy>& table, Access
         batch->number = number;
         batch->gate = std::move(gate);
         if (state_->work.settings.checksums) {
-            batch->sum_into(state_->checksums.emplace_back(table.size()).data());
+            bool on_gpu = gpu && !batch->writes() && can_sum_on(*gpu);
+            batch->sum_into(state_->checksums.emplace_back(table.size()).data(), on_gpu);
         }
         ++state_->batches;
         state_->held.push_back(std::move(batch));
@@ -45,6 +46,15 @@ void Job::add(std::shared_ptr<File> file, const std::vector<Copy>& table, Access
         failure.batch = number;
         throw;
     }
+}
+
+bool Job::can_sum_on(Gpu& gpu) {
+    auto [known, is_new] = state_->kernel_works.try_emplace(&gpu);
+    if (is_new) {
+        Gpu::Scope scope(gpu);
+        known->second = GpuSums::work_on(gpu);
+    }
+    return known->second;
 }
 
 void Job::prepare(int ordinal) {

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <deque>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -31,7 +32,8 @@ public:
 
     std::uint64_t finished_bytes();
 
-    // The CRC32C of each row of a complete table, for a job with that setting.
+    // The CRC32C of each row of a complete table, for a job with that setting. Rows that land on
+    // a GPU are summed there, unless its driver refuses the kernel.
     std::vector<std::uint32_t> checksums(std::size_t batch);
 
     // When this returns, nothing touches the job's memory or files any more.
@@ -43,10 +45,12 @@ private:
         Work work;
         std::deque<std::unique_ptr<Batch>> held;  // For the host, and not started yet.
         std::deque<std::vector<std::uint32_t>> checksums;
+        std::map<const Gpu*, bool> kernel_works;
         std::size_t batches = 0;
     };
 
     State& state();
+    bool can_sum_on(Gpu& gpu);
 
     Pump& pump_;
     std::unique_ptr<State> state_;

@@ -84,7 +84,10 @@ bool Pump::wait(Work& work, std::size_t batches, std::chrono::microseconds timeo
     Lock lock(mutex_);
     if (work.admitted_cost <= small_job_bytes) {
         Scratch scratch;
+        auto deadline = std::chrono::steady_clock::now() + timeout;
         for (Step step; (step = next_step(work)) != Step::none && step != Step::watch_gate;) {
+            // On a GPU that is full of other kernels, ours may be long in coming.
+            if (step == Step::watch_sums && std::chrono::steady_clock::now() > deadline) break;
             take_step(work, lock, scratch);
         }
         if (next_work()) work_ready_.notify_one();

@@ -16,6 +16,7 @@
 #include <thread>
 #include <vector>
 
+#include "checksum/gpu_sums.h"
 #include "core/batch.h"
 #include "core/direct.h"
 #include "core/pace.h"
@@ -43,11 +44,17 @@ struct Flight {
     std::unique_ptr<Window> window{};
 };
 
+// Pieces that have reached a GPU, and the kernel that sums them there.
+struct Summing {
+    Chunk landed;
+    std::unique_ptr<GpuSums> sums;
+};
+
 // What the pump knows of one job. All of it is under the pump's lock.
 struct Work {
     explicit Work(Settings chosen) : settings(std::move(chosen)) {}
 
-    bool drained() const { return workers == 0 && flights.empty(); }
+    bool drained() const { return workers == 0 && flights.empty() && summing.empty(); }
     bool goes_direct() const;
 
     Settings settings;
@@ -56,6 +63,8 @@ struct Work {
     std::deque<Batch*> uncut;
     std::deque<Flight> unsent;   // Read while the driver was busy.
     std::deque<Flight> flights;  // Copies that the GPU has been given, oldest first.
+    std::deque<Chunk> unsummed;  // On the GPU, and due for its kernel.
+    std::deque<Summing> summing;
     std::size_t workers = 0;     // Inside any step of this job.
     std::size_t awaiting = 0;    // Those of them that wait for the GPU.
     std::size_t readers = 0;     // Those of them that read or write the file.
@@ -106,6 +115,8 @@ private:
         unpin_windows,
         grow_ring,
         await_gpu,
+        start_sums,
+        watch_sums,
         watch_gate
     };
 
@@ -140,6 +151,10 @@ private:
     void leave_to_ring(Work& work, Chunk& chunk, std::uint64_t least_bytes);
     void unpin_windows(Work& work, Lock& lock);
     void collect_landed(Work& work, Lock& lock);
+
+    // In sums.cpp.
+    void start_sums(Work& work, Lock& lock);
+    void collect_sums(Work& work, Lock& lock, bool idle);
 
     std::mutex mutex_;
     std::condition_variable work_ready_;

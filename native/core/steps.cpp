@@ -21,6 +21,7 @@ constexpr std::size_t most_patient_workers = 4;
 
 Pump::Step Pump::next_step(const Work& work) const {
     if (!work.unsent.empty() && !driver_is_busy_) return Step::send_unsent;
+    if (!work.stopped && !work.unsummed.empty() && !driver_is_busy_) return Step::start_sums;
     if (!work.stopped && work.preparing) return Step::grow_ring;
     if (!work.stopped && !work.uncut.empty() && work.uncut.front()->gate) {
         // Earlier copies come first, unless another worker is seeing to those.
@@ -31,7 +32,9 @@ Pump::Step Pump::next_step(const Work& work) const {
         if (ring_.free_slots()) return Step::use_slot;
         if (ring_.shortfall(work.settings.slots, work.settings.chunk_bytes)) return Step::grow_ring;
     }
-    return work.flights.empty() || driver_is_busy_ ? Step::none : Step::await_gpu;
+    if (driver_is_busy_) return Step::none;
+    if (!work.flights.empty()) return Step::await_gpu;
+    return work.summing.empty() ? Step::none : Step::watch_sums;
 }
 
 // The job that has waited longest, so that a small load does not queue behind a large one.
@@ -44,7 +47,8 @@ Work* Pump::next_work() const {
 
 void Pump::take_step(Work& work, Lock& lock, Scratch& scratch) {
     ++work.workers;
-    switch (next_step(work)) {
+    Step step = next_step(work);
+    switch (step) {
         case Step::move_on_host: move(work, nullptr, lock, scratch); break;
         case Step::use_slot: move(work, ring_.take(), lock, scratch); break;
         case Step::send_unsent: send(work, pop_front(work.unsent), lock); break;
@@ -53,8 +57,12 @@ void Pump::take_step(Work& work, Lock& lock, Scratch& scratch) {
         case Step::await_gpu: await(work, pop_front(work.flights), lock); break;
         case Step::grow_ring: grow_ring(work, lock); break;
         case Step::watch_gate: watch_gate(work, lock); break;
+        case Step::start_sums: start_sums(work, lock); break;
+        case Step::watch_sums:
         case Step::none: break;
     }
+    // After every step, since a busy job has no idle worker, and its caller waits for the sums.
+    collect_sums(work, lock, step == Step::watch_sums);
     --work.workers;
     if (work.stopped && work.drained()) work.changed.notify_all();
 }
@@ -154,7 +162,11 @@ bool Pump::send(Work& work, Flight flight, Lock& lock) {
 void Pump::land(Work& work, Flight flight, bool complete) {
     queued_bytes_ -= flight.chunk.bytes;
     if (complete && flight.window) work.settings.direct->copied_bytes += flight.chunk.bytes;
-    if (complete) finish(work, flight.chunk);
+    if (Batch& batch = *flight.chunk.batch; complete && batch.sums_on_gpu()) {
+        if (auto due = batch.collect(flight.chunk)) work.unsummed.push_back(std::move(*due));
+    } else if (complete) {
+        finish(work, flight.chunk);
+    }
     put_away(work, std::move(flight));
 }
 

@@ -24,8 +24,9 @@ std::vector<iovec> places_of(const Chunk& chunk, std::byte* buffer) {
     return places;
 }
 
-void checksum(Chunk& chunk, const std::vector<iovec>& places, std::size_t first, std::size_t end) {
-    for (std::size_t index = first; chunk.batch->checksummed() && index < end; ++index) {
+void sum_pieces(Chunk& chunk, const std::vector<iovec>& places, std::size_t first,
+                std::size_t end) {
+    for (std::size_t index = first; chunk.batch->sums_on_host() && index < end; ++index) {
         Piece& piece = chunk.pieces[index];
         std::uint32_t own = crc32c(static_cast<std::byte*>(places[index].iov_base), piece.bytes);
         piece.checksum_share = crc32c_share(own, piece.bytes_after);
@@ -38,16 +39,16 @@ void read_buffered(Chunk& chunk, std::byte* buffer) {
     if (chunk.batch->access() == Access::fill_cache && chunk.bytes >= least_fill_bytes) {
         fill_cache(file, chunk.offset, chunk.bytes);
     }
-    if (buffer && !chunk.batch->checksummed()) return file.read(chunk.offset, buffer, chunk.bytes);
+    if (buffer && !chunk.batch->sums_on_host()) return file.read(chunk.offset, buffer, chunk.bytes);
 
-    std::uint64_t step = chunk.batch->checksummed() ? checksum_step_bytes : chunk.bytes;
+    std::uint64_t step = chunk.batch->sums_on_host() ? checksum_step_bytes : chunk.bytes;
     std::vector<iovec> places = places_of(chunk, buffer);
     std::uint64_t offset = chunk.offset;
     for (std::size_t first = 0, end = 0; first < places.size(); first = end) {
         std::uint64_t bytes = 0;
         while (end < places.size() && bytes < step) bytes += places[end++].iov_len;
         file.read(offset, {places.begin() + first, places.begin() + end});
-        checksum(chunk, places, first, end);
+        sum_pieces(chunk, places, first, end);
         offset += bytes;
     }
 }
@@ -86,12 +87,12 @@ void read_past_cache_to_host(const Chunk& chunk, Buffer& buffer) {
 void read_pattern(Chunk& chunk, std::byte* target, Scratch& scratch) {
     gather(chunk.batch->file(), chunk.batch->access(), chunk.offset, *chunk.pattern, chunk.position,
            target, chunk.bytes, scratch);
-    checksum(chunk, places_of(chunk, target), 0, chunk.pieces.size());
+    sum_pieces(chunk, places_of(chunk, target), 0, chunk.pieces.size());
 }
 
 void write_out(Chunk& chunk, std::byte* buffer) {
     std::vector<iovec> places = places_of(chunk, buffer);
-    checksum(chunk, places, 0, places.size());
+    sum_pieces(chunk, places, 0, places.size());
     if (buffer) places = {{buffer, chunk.bytes}};
     chunk.batch->file().write(chunk.offset, std::move(places));
     if (chunk.batch->access() == Access::write_through) {
@@ -114,17 +115,6 @@ void queue_copies(const Chunk& chunk, std::byte* host, cuda::Stream stream) {
     }
 }
 
-template <class Action>
-auto draining_on_failure(Gpu& gpu, const PinnedBuffer& buffer, Action action) {
-    Gpu::Scope scope(gpu);
-    try {
-        return action();
-    } catch (const Failure&) {
-        cuda::driver().cuStreamSynchronize(buffer.stream);
-        throw;
-    }
-}
-
 }  // namespace
 
 void move_on_host(Chunk& chunk, Scratch& scratch) {
@@ -132,14 +122,14 @@ void move_on_host(Chunk& chunk, Scratch& scratch) {
     if (chunk.pattern) return read_pattern(chunk, host_pointer(chunk.pieces[0].address), scratch);
     if (chunk.batch->access() != Access::bypass_cache) return read_buffered(chunk, nullptr);
     read_past_cache_to_host(chunk, scratch.get());
-    checksum(chunk, places_of(chunk, nullptr), 0, chunk.pieces.size());
+    sum_pieces(chunk, places_of(chunk, nullptr), 0, chunk.pieces.size());
 }
 
 void read_to_slot(Chunk& chunk, Slot& slot, Scratch& scratch) {
     if (chunk.pattern) return read_pattern(chunk, slot.data, scratch);
     if (chunk.batch->access() != Access::bypass_cache) return read_buffered(chunk, slot.data);
     std::byte* start = read_past_cache(*chunk.batch, chunk.offset, chunk.bytes, slot.data);
-    checksum(chunk, places_of(chunk, start), 0, chunk.pieces.size());
+    sum_pieces(chunk, places_of(chunk, start), 0, chunk.pieces.size());
 }
 
 void write_from_gpu(Chunk& chunk, Slot& slot) {
@@ -151,7 +141,8 @@ void write_from_gpu(Chunk& chunk, Slot& slot) {
 void start_copies(const Chunk& chunk, PinnedBuffer& buffer) {
     Gpu& gpu = *chunk.batch->gpu();
     buffer.stream = gpu.next_stream();
-    draining_on_failure(gpu, buffer, [&] {
+    Gpu::Scope scope(gpu);
+    draining_on_failure(buffer.stream, [&] {
         Event& copied = buffer.copied[&gpu];
         std::uint64_t margin = chunk.pattern ? 0 : chunk.batch->margin(chunk.offset);
         queue_copies(chunk, buffer.data + margin, buffer.stream);
@@ -161,13 +152,15 @@ void start_copies(const Chunk& chunk, PinnedBuffer& buffer) {
 
 void await_copies(const Chunk& chunk, PinnedBuffer& buffer) {
     Gpu& gpu = *chunk.batch->gpu();
-    draining_on_failure(gpu, buffer,
+    Gpu::Scope scope(gpu);
+    draining_on_failure(buffer.stream,
                         [&] { buffer.copied.at(&gpu).wait(chunk.bytes <= small_job_bytes); });
 }
 
 bool copies_have_landed(const Chunk& chunk, PinnedBuffer& buffer) {
     Gpu& gpu = *chunk.batch->gpu();
-    return draining_on_failure(gpu, buffer, [&] { return buffer.copied.at(&gpu).reached(); });
+    Gpu::Scope scope(gpu);
+    return draining_on_failure(buffer.stream, [&] { return buffer.copied.at(&gpu).reached(); });
 }
 
 }  // namespace tensorlift

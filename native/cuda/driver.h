@@ -16,6 +16,7 @@ using Function = struct OpaqueFunction*;
 constexpr Result success = 0;
 constexpr Result not_ready = 600;
 constexpr unsigned stream_non_blocking = 1;
+constexpr int highest_priority = -100;  // The driver takes the nearest that it has.
 constexpr unsigned event_disable_timing = 2;
 constexpr unsigned host_alloc_device_map = 2;
 constexpr unsigned host_register_portable = 1;
@@ -34,6 +35,7 @@ constexpr int pageable_memory_access_uses_host_page_tables = 100;
     X(cuCtxPopCurrent_v2, (Context*))                                                        \
     X(cuThreadExchangeStreamCaptureMode, (int*))                                             \
     X(cuStreamCreate, (Stream*, unsigned))                                                   \
+    X(cuStreamCreateWithPriority, (Stream*, unsigned, int))                                  \
     X(cuStreamQuery, (Stream))                                                               \
     X(cuStreamSynchronize, (Stream))                                                         \
     X(cuStreamIsCapturing, (Stream, int*))                                                   \

@@ -38,6 +38,15 @@ Gpu::Gpu(int ordinal) {
 
 cuda::Stream Gpu::next_stream() { return streams_[turn_++ % streams_.size()]; }
 
+cuda::Stream Gpu::urgent_stream() {
+    std::lock_guard lock(mutex_);
+    if (!urgent_stream_) {
+        TENSORLIFT_CUDA(cuStreamCreateWithPriority, &urgent_stream_, cuda::stream_non_blocking,
+                        cuda::highest_priority);
+    }
+    return urgent_stream_;
+}
+
 bool Gpu::shares_host_page_tables() const {
     int shares = 0;
     TENSORLIFT_CUDA(cuDeviceGetAttribute, &shares,

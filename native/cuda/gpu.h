@@ -4,8 +4,10 @@
 #include <array>
 #include <atomic>
 #include <memory>
+#include <mutex>
 
 #include "cuda/driver.h"
+#include "failure.h"
 
 namespace tensorlift {
 
@@ -26,6 +28,8 @@ public:
     };
 
     cuda::Stream next_stream();
+    // Its kernels run ahead of what the caller's have not begun. The GPU must be current.
+    cuda::Stream urgent_stream();
 
     // On such a GPU, as in Grace Hopper, registering memory fills its pages and locks none.
     bool shares_host_page_tables() const;
@@ -37,6 +41,8 @@ private:
     cuda::Context context_ = nullptr;
     std::array<cuda::Stream, 2> streams_{};  // The second hides the gap between two copies.
     std::atomic<unsigned> turn_{0};
+    std::mutex mutex_;
+    cuda::Stream urgent_stream_ = nullptr;  // Made on first use.
 };
 
 // Every call but the destructor needs the event's GPU to be current.
@@ -56,5 +62,16 @@ public:
 private:
     cuda::Event event_ = nullptr;
 };
+
+// If the action fails, what it has queued ends before the memory can be given up.
+template <class Action>
+auto draining_on_failure(cuda::Stream stream, Action action) {
+    try {
+        return action();
+    } catch (const Failure&) {
+        cuda::driver().cuStreamSynchronize(stream);
+        throw;
+    }
+}
 
 }  // namespace tensorlift

@@ -52,12 +52,7 @@ Damage unpack_on_gpu(const std::vector<Frame>& frames, int ordinal, cuda::Stream
         return std::nullopt;
     }
     MappedWords damaged(gpu, 1);
-    try {
-        queue(frames, damaged.on_gpu(), gpu, stream);
-    } catch (const Failure&) {
-        cuda::driver().cuStreamSynchronize(stream);  // Earlier launches still use the memory.
-        throw;
-    }
+    draining_on_failure(stream, [&] { queue(frames, damaged.on_gpu(), gpu, stream); });
     TENSORLIFT_CUDA(cuStreamSynchronize, stream);
     return damaged[0] ? Damage(damaged[0] - 1) : std::nullopt;
 }

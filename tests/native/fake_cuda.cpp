@@ -85,6 +85,7 @@ struct State {
     std::string violation;
     int copy_delay = 50;
     int inline_copies = 0;
+    bool kernels_held = false;
     std::map<int, int> attributes;
     Address arena = 0;
 };
@@ -189,9 +190,11 @@ int copy(Address device, Address host, std::size_t bytes, Stream* stream, bool t
     }
     if (from_window && bytes <= inline_copy_bytes) violate("the CPU touches a window");
     if (from_window) state.counts["window_copied_bytes"] += static_cast<long>(bytes);
+    bool corrupts = enter("a sound copy", false);
     auto move = [=] {
         from_window ? copy_from_file(target, source, bytes)
                     : void(std::memcpy(target, source, bytes));
+        if (corrupts) static_cast<unsigned char*>(target)[bytes / 2] ^= 4;
     };
     if (state.inline_copies > 0) {
         --state.inline_copies;
@@ -282,6 +285,10 @@ int cuStreamCreate(Stream** stream, unsigned flags) {
     if (flags != 1) violate("a stream that synchronises with the legacy stream");
     *stream = start_stream(current_device());
     return 0;
+}
+
+int cuStreamCreateWithPriority(Stream** stream, unsigned flags, int) {
+    return cuStreamCreate(stream, flags);
 }
 
 int cuStreamQuery(Stream* stream) {
@@ -441,6 +448,7 @@ int cuLaunchKernel(Function* function, unsigned columns, unsigned rows, unsigned
     ++state.counts["pending_copies"];
     enqueue(stream, [=, delay = state.copy_delay] {
         std::this_thread::sleep_for(std::chrono::microseconds(delay));
+        for (Lock held(state.mutex); state.kernels_held;) state.changed.wait(held);
         run.work();
         Lock done(state.mutex);
         for (auto use : uses) state.in_use.erase(use);
@@ -523,6 +531,12 @@ void fake_set_inline_copies(int count) {
     state.inline_copies = count;
 }
 
+void fake_hold_kernels(int held) {
+    Lock lock(state.mutex);
+    state.kernels_held = held;
+    state.changed.notify_all();
+}
+
 void fake_set_attribute(int attribute, int value) {
     Lock lock(state.mutex);
     state.attributes[attribute] = value;
@@ -536,6 +550,8 @@ void fake_reset() {
     state.violation.clear();
     state.copy_delay = 50;
     state.inline_copies = 0;
+    state.kernels_held = false;
+    state.changed.notify_all();
     for (auto& [name, count] : state.counts) {
         if (name.rfind("cu", 0) == 0 || name == "copied_bytes" || name == "unpinned_bytes" ||
             name == "large_copies" || name == "peak_window_bytes" || name == "window_copied_bytes")

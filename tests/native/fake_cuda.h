@@ -15,10 +15,13 @@ void fake_set_capturing(void* stream, int capturing);
 
 // After `skip` more calls of the symbol, the next `times` calls give `code`. Pinning a file's
 // pages counts as the symbol "cuMemHostRegister_v2 read-only", and a kernel's launch also as its name.
+// Where "a sound copy" fails, no call does: the copy flips a bit.
 void fake_fail(const char* symbol, int skip, int times, int code);
 void fake_set_copy_delay(int microseconds);
 // So many more copies run inside their call. To the pump, that is a slow reader and an idle link.
 void fake_set_inline_copies(int count);
+// While held, kernels wait, as on a GPU that is full of others. Copies go on.
+void fake_hold_kernels(int held);
 // For every device, by its number in cuda.h.
 void fake_set_attribute(int attribute, int value);
 void fake_reset();

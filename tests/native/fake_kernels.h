@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "checksum/kernel.h"
 #include "cuda/kernel.h"
 #include "packing/kernel.h"
 
@@ -44,9 +45,31 @@ inline Run unpack(Grid grid, const void* argument) {
     return run;
 }
 
+inline Run sum(Grid grid, const void* argument) {
+    auto launch = *static_cast<const checksum::Launch*>(argument);
+    Run run;
+    for (u32 number = 0; number < launch.span_count; ++number) {
+        const checksum::Span& span = launch.spans[number];
+        run.memory.push_back({reinterpret_cast<const void*>(span.begin), span.end - span.begin});
+    }
+    run.work = [=] {
+        checksum::Table table;
+        for (u32 thread = grid.threads; thread--;) checksum::fill_table(table, thread);
+        for (u32 tile = grid.columns; tile--;) {
+            u32 sum = 0;
+            for (u32 thread = grid.threads; thread--;) {
+                sum ^= checksum::share_of_thread(launch, table, tile, thread);
+            }
+            launch.sums[tile] = sum;
+        }
+    };
+    return run;
+}
+
 using Twin = Run (*)(Grid grid, const void* argument);
 
 inline const std::map<std::string, Twin> kernels = {
+    {"tensorlift_checksum", sum},
     {"tensorlift_unpack", unpack},
 };
 

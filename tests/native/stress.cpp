@@ -14,6 +14,7 @@
 #include "core/crc32c.h"
 #include "core/job.h"
 #include "fake_cuda.h"
+#include "fake_kernels.h"
 
 using namespace tensorlift;
 using Random = std::mt19937_64;
@@ -77,9 +78,11 @@ void load_once(Random& random, const char* path, void* stream) {
     } route;
     if (random() % 2)
         route.direct = std::make_shared<DirectRoute>((256 << 10) << random() % 7, true, random() % 4 == 0);
+    bool summing = random() % 2;
     Job job({roomy ? 9 + random() % 8 : 1 + random() % 12, least_chunk_bytes * (1 + random() % 8),
-             roomy ? 24 : 1 + random() % 6, false, route.direct});
+             roomy ? 24 : 1 + random() % 6, summing, route.direct});
     std::size_t batches = 1 + random() % 4;
+    std::vector<std::uint32_t> sums;
     try {
         if (random() % 4 == 0) job.prepare(0);
         for (std::size_t batch = 0; batch < batches; ++batch) {
@@ -98,6 +101,9 @@ void load_once(Random& random, const char* path, void* stream) {
             return;
         }
         while (!job.wait(batches, std::chrono::milliseconds(5))) job.finished_bytes();
+        for (std::size_t batch = 0; summing && batch < batches; ++batch) {
+            for (std::uint32_t sum : job.checksums(batch)) sums.push_back(sum);
+        }
     } catch (const Failure& failure) {
         require(failure.kind == Failure::Kind::driver, "only injected faults fail a job");
         ++failed;
@@ -106,6 +112,10 @@ void load_once(Random& random, const char* path, void* stream) {
     for (const Tensor& tensor : tensors) {
         require(std::memcmp(tensor.data, &content[tensor.offset], tensor.bytes) == 0,
                 "bytes match");
+    }
+    for (std::size_t row = 0; summing && row < tensors.size(); ++row) {
+        require(sums.at(row) == crc32c(&content[tensors[row].offset], tensors[row].bytes),
+                "a load's checksums match");
     }
     ++completed;
     direct += route.direct && Pump::instance().copied_bytes(*route.direct) > 0;
@@ -189,7 +199,8 @@ void run_caller(unsigned seed, const char* path, int rounds) {
                               "cuEventRecord",           "cuStreamIsCapturing",
                               "cuEventCreate",           "cuEventQuery",
                               "cuMemHostRegister_v2",    "cuStreamQuery",
-                              "cuMemGetAddressRange_v2", "cuMemHostRegister_v2 read-only"};
+                              "cuMemGetAddressRange_v2", "cuMemHostRegister_v2 read-only",
+                              "tensorlift_checksum"};
     Random random(seed);
     void* stream = fake_new_stream(0);
     for (int round = 0; round < rounds; ++round) {
@@ -211,6 +222,20 @@ void check_checksums(Random& random) {
         std::uint32_t expected = crc32c_portable(data, bytes);
         require(crc32c(data, bytes) == expected && crc32c_without_vectors(data, bytes) == expected,
                 "every way to sum agrees");
+    }
+}
+
+// The kernel's code on memory from malloc, where AddressSanitizer sees one byte too many.
+void check_kernel_bounds(Random& random) {
+    for (std::size_t round = 1; round < 300; ++round) {
+        std::size_t before = random() % 16, bytes = round < 100 ? round : 1 + random() % 200'000;
+        Tensor tensor(-1, 0, before + bytes);
+        checksum::Launch launch{};
+        std::uint32_t sums[2];
+        launch.sums = sums;
+        std::uint64_t begin = tensor.copy().address + before;
+        launch.spans[launch.span_count++] = {begin, begin + bytes, 0};
+        fake::sum({2, 1, checksum::threads_per_tile}, &launch).work();
     }
 }
 
@@ -256,6 +281,7 @@ int main(int, char** arguments) {
 
     check_bounds();
     check_checksums(random);
+    check_kernel_bounds(random);
     std::vector<std::thread> callers;
     for (unsigned seed = 1; seed <= 6; ++seed) {
         callers.emplace_back(run_caller, seed, arguments[1], std::atoi(arguments[2]));
@@ -264,6 +290,7 @@ int main(int, char** arguments) {
     Pump::instance().release();
 
     require(direct > 10, "jobs take the direct route");
+    require(fake_count("tensorlift_checksum") > 100, "the GPU sums");
     const char* violation = fake_violation();
     require(!violation, violation ? violation : "");
     for (const char* left :

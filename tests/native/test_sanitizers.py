@@ -32,7 +32,8 @@ def test_damaged_frames_keep_every_decoder_in_bounds(tmp_path):
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 def test_random_jobs_with_faults_and_cancellations(tmp_path, sanitizer):
     flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g1"]
-    of_the_pump = [it for name in ("core", "cuda", "os") for it in (NATIVE / name).glob("*.cpp")]
+    folders = ("checksum", "core", "cuda", "os")
+    of_the_pump = [it for name in folders for it in (NATIVE / name).glob("*.cpp")]
     sources = [NATIVE_TESTS / "stress.cpp", *of_the_pump]
     objects = [tmp_path / f"{source.stem}.o" for source in sources]
 
