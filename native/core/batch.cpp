@@ -113,7 +113,8 @@ Chunk Batch::cut(std::uint64_t limit) {
         for (std::uint64_t at = 0; at < bytes; at += step) {
             std::uint64_t length = std::min(step, bytes - at);
             bool joins = at > 0 || (row.joins_previous && !chunk.pieces.empty());
-            chunk.pieces.push_back({address + at, length, joins, row.number, left - at - length});
+            std::uint64_t after = left - at - length + row.bytes_after;
+            chunk.pieces.push_back({address + at, length, joins, row.number, after});
         }
         chunk.bytes += bytes;
         if (bytes < left) {
@@ -153,7 +154,8 @@ void Batch::take_back_small_copies(Chunk& chunk, std::uint64_t least_bytes) {
         }
         for (auto piece = first; piece != end; offset += piece++->bytes) {
             Copy copy{offset, piece->bytes, piece->address, piece->bytes};
-            rows_.push_back({copy, piece->row, nullptr, piece->joins_previous, true});
+            rows_.push_back(
+                {copy, piece->row, nullptr, piece->joins_previous, true, piece->bytes_after});
         }
         gap += bytes;
         chunk.bytes -= bytes;

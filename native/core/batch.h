@@ -91,6 +91,7 @@ private:
         const Pattern* pattern;
         bool joins_previous = false;
         bool taken_back = false;
+        std::uint64_t bytes_after = 0;  // In the table's row, of which one taken back is a part.
     };
 
     void join_neighbours();
