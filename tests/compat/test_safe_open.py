@@ -21,7 +21,7 @@ from support.files import (
 
 import tensorlift
 import tensorlift.torch
-from tensorlift._load import reader
+from tensorlift._pump import open_pump_job
 
 
 @pytest.mark.parametrize("backend", ["mmap", "pread"])
@@ -50,7 +50,7 @@ def test_small_read_into_host_memory_opens_no_job(tmp_path, nbytes, jobs):
     tensors = {"w": torch.arange(1, nbytes + 1).to(torch.uint8)}
     with (
         tensorlift.safe_open(write_file(tmp_path / "w", tensors), "np") as file,
-        mock.patch.object(reader, "open_job", wraps=reader.open_job) as open_job,
+        mock.patch("tensorlift._load.settings.open_pump_job", wraps=open_pump_job) as open_job,
     ):
         assert_same({"w": torch.from_numpy(file.get_tensor("w"))}, tensors)
     assert open_job.call_count == jobs

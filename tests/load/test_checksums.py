@@ -170,24 +170,6 @@ def test_cast_of_a_large_packed_tensor_is_checked_in_one_pass(tmp_path, monkeypa
         assert checkpoint.report.bytes_read > checkpoint["w"].stored_nbytes
 
 
-@pytest.mark.native
-def test_parts_keep_the_direct_route_beside_a_small_whole_tensor(tmp_path, cuda):
-    tensors = {"norm": torch.ones(999), "w": random_tensor((4096, 1024))}
-    tensorlift.save(tensors, path := tmp_path / "m.safetensors", checksums=True)
-    path.read_bytes()
-    select = {"norm": ..., "w": Part(0, 1, 2)}
-    with tensorlift.open(path, io=IO(direct=True)) as checkpoint:
-        assert_same(
-            checkpoint.load(device=cuda, select=select), tensors | {"w": tensors["w"][2048:]}
-        )
-        assert checkpoint.report.direct_bytes
-        assert_same(checkpoint.load(device=cuda), tensors)
-        assert not checkpoint.report.direct_bytes
-    flip_bit(path, "norm")
-    with pytest.raises(ChecksumError, match="'norm'"):
-        tensorlift.load(path, device=cuda, select=select, io=IO(direct=True))
-
-
 def test_a_bucket_gets_the_same_files_and_its_loads_are_checked(tmp_path, s3):
     for location in (s3.url, tmp_path):
         tensorlift.save(LAYERS, location, checksums=True, max_shard_bytes=1 << 20)

@@ -123,7 +123,7 @@ def copy_held_through_two_ctrl_cs(monkeypatch, module, name):
 
 @each_of(["portable", "ring-portable", "remote-gpu"])
 def test_a_second_ctrl_c_does_not_cut_the_wait_for_a_copy_short(kind, path, monkeypatch):
-    monkeypatch.setattr("tensorlift._pump.ring.SMALL_JOB_BYTES", 0)  # The test's slots are small.
+    monkeypatch.setattr("tensorlift._pump.framework.SMALL_JOB_BYTES", 0)  # The slots are small.
     copy = (remote_job, "_table_of_fetch") if kind.served else (portable_job, "move_on_host")
     with on_disk(kind, path) as file:
         table = reading(kind, file, (0, 4_000_000))

@@ -252,7 +252,7 @@ def test_the_collector_may_close_a_forgotten_job_on_a_reading_thread(kind, path,
         return move(*arguments)
 
     monkeypatch.setattr(portable_job, "move_on_host", collecting)
-    monkeypatch.setattr("tensorlift._pump.ring.SMALL_JOB_BYTES", 0)  # The test's slots are small.
+    monkeypatch.setattr("tensorlift._pump.framework.SMALL_JOB_BYTES", 0)  # The slots are small.
     with on_disk(kind, path) as file:
         job.submit(reading(kind, file, (0, len(CONTENT))))
         job.start()

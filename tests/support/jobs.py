@@ -14,15 +14,16 @@ import torch
 from support.fake_gpu import hide_driver
 from tensorlift import IO
 from tensorlift._frameworks import open_device
-from tensorlift._pump import Access, CopyTable, File, InlineJob, NativeJob, _native, open_pump_job
+from tensorlift._pump import Access, CopyTable, File, NativeJob, _native, open_pump_job
+from tensorlift._pump.framework import FrameworkJob
 from tensorlift._pump.portable.file import Handle
 from tensorlift._pump.portable.job import PortableJob
-from tensorlift._pump.ring import RingJob
 from tensorlift._pump.settings import Settings
 from tensorlift._storage.remote.job import RemoteJob
 from tensorlift._storage.remote.trees import WebTree
 
 SETTINGS = Settings(threads=3, chunk_bytes=64 << 10, slots=4, cpus=())
+BY_FRAMEWORK = SETTINGS._replace(by_framework=True)
 CONTENT = random.Random(0).randbytes(6 << 20)
 
 
@@ -37,15 +38,23 @@ class Kind(NamedTuple):
 
 
 def ring_job(sums):
-    return open_pump_job(SETTINGS, sums, by_framework=True)
+    return open_pump_job(BY_FRAMEWORK, sums)
 
 
-def remote_job(sums):
-    return RemoteJob(SETTINGS, sums, IO())
+def remote_job(sums, settings=SETTINGS):
+    return RemoteJob(settings, sums, IO())
+
+
+def remote_ring_job(sums):
+    return remote_job(sums, BY_FRAMEWORK)
+
+
+def inline_job(sums):
+    return open_pump_job(SETTINGS._replace(threads=0), sums)
 
 
 def ring_of_portable_jobs(sums):
-    return RingJob(SETTINGS, sums, lambda: PortableJob(SETTINGS, sums))
+    return FrameworkJob(SETTINGS, sums, lambda: PortableJob(SETTINGS, sums))
 
 
 KINDS = {
@@ -55,14 +64,14 @@ KINDS = {
     "ring": Kind(ring_job, _native.File, True, "cuda", by_ring=True),
     "ring-portable": Kind(ring_of_portable_jobs, Handle, True, "cuda", by_ring=True),
     "ring-host": Kind(ring_job, _native.File, True),
-    "inline": Kind(InlineJob, _native.File),
-    "inline-portable": Kind(InlineJob, Handle),
+    "inline": Kind(inline_job, _native.File),
+    "inline-portable": Kind(inline_job, Handle),
     "remote": Kind(remote_job, _native.File, served=True),
     "remote-gpu": Kind(remote_job, _native.File, False, "cuda", served=True),
-    "remote-ring": Kind(remote_job, _native.File, False, "cuda", by_ring=True, served=True),
+    "remote-ring": Kind(remote_ring_job, _native.File, False, "cuda", by_ring=True, served=True),
     # A remote checkpoint may have local files too.
     "mixed": Kind(remote_job, _native.File),
-    "mixed-ring": Kind(remote_job, _native.File, False, "cuda", by_ring=True),
+    "mixed-ring": Kind(remote_ring_job, _native.File, False, "cuda", by_ring=True),
 }
 
 

@@ -12,9 +12,9 @@ from support.fake_gpu import ALIAS, ALIASES
 from support.files import assert_same
 from tensorlift._pump import NativeJob
 from tensorlift._pump.compiled import NATIVE_PROBLEM
-from tensorlift._pump.ring import RingJob
+from tensorlift._pump.framework import FrameworkJob
 
-GPU_JOB = RingJob if NATIVE_PROBLEM else NativeJob
+GPU_JOB = FrameworkJob if NATIVE_PROBLEM else NativeJob
 GPU = "cuda:0" if torch.cuda.is_available() else ALIAS
 
 

@@ -137,10 +137,10 @@ def write_checkpoint(shapes: Shapes, folder: Path) -> None:
 
 
 def write_copy(files: list[str], folder: str, kind: str) -> list[str]:
-    """Returns the files of the copy, which is "packed" or has "checksums"."""
+    """Returns the files of the copy, which has checksums and may be "packed"."""
     load_file = importlib.import_module("tensorlift.torch").load_file
     tensors = {name: it for file in files for name, it in load_file(file).items()}
-    tensorlift.save(tensors, folder, pack=kind == "packed", checksums=kind == "checksums")
+    tensorlift.save(tensors, folder, pack=kind == "packed", checksums=True)
     if (config := Path(files[0]).with_name("config.json")).exists():
         shutil.copy(config, folder)
     return sorted(map(str, Path(folder).glob("*.safetensors")))

@@ -100,14 +100,16 @@ def _read_disk(task: Task, threads: int, direct: bool) -> None:
     disk.read_files(task.files, threads, direct=direct)
 
 
-def _load(task: Task, copy: Copy | None = None, direct: bool | None = None) -> Tensors:
+def _load(
+    task: Task, copy: Copy | None = None, direct: bool | None = None, verify: bool | None = None
+) -> Tensors:
     location = task.copies[copy] if copy else task.location
-    return tensorlift.load(location, device=task.device, io=tensorlift.IO(direct=direct))
+    io = tensorlift.IO(direct=direct)
+    return tensorlift.load(location, device=task.device, verify=verify, io=io)
 
 
-def _of_copy(setting: str, copy: Copy, direct: bool | None = None) -> Contender:
-    run = partial(_load, copy=copy, direct=direct)
-    return Contender("tensorlift.load", setting, run, copy=copy)
+def _of_copy(setting: str, copy: Copy, **options: Any) -> Contender:
+    return Contender("tensorlift.load", setting, partial(_load, copy=copy, **options), copy=copy)
 
 
 LINK = Contender("link", "pinned copy", _link_seconds, checked=False)
@@ -122,6 +124,7 @@ RING = Contender("tensorlift.load", "direct=False", partial(_load, direct=False)
 WITHOUT_NATIVE = {"TENSORLIFT_NATIVE": "0"}
 PORTABLE = Contender("tensorlift.load", "no native module", _load, environment=WITHOUT_NATIVE)
 PACKED = [_of_copy("packed", "packed"), _of_copy("packed, direct=False", "packed", direct=False)]
+PACKED_UNCHECKED = _of_copy("packed, verify=False", "packed", verify=False)
 LOAD_AGAIN = Contender("tensorlift.load in the next process", "", _load)
 LOAD_FILE = Contender("tensorlift load_file", "", partial(by_load_file, "tensorlift.torch"))
 GET_TENSOR = Contender("tensorlift get_tensor", "", _by_get_tensor)

@@ -56,7 +56,7 @@ def make_job(name: str, gpu: bool) -> Job:
             field = [ours.LOAD, ours.PACKED[0]]
             return Job(name, f"plain and packed, not cached, to {place}", device, "cold", field)
         case "checksums":
-            field = [*link, ours.LOAD, ours.CHECKSUMS]
+            field = [*link, ours.LOAD, ours.CHECKSUMS, ours.PACKED[0], ours.PACKED_UNCHECKED]
             return cached(f"without and with checksums, to {place}", contenders=field)
         case "vllm":
             field = [*link, *vllm.WHOLE, vllm.PACKED, *(vllm.peers(cold=False) if gpu else ())]

@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 
-from tensorlift._load.run import open_job
 from tensorlift._load.settings import ReadSettings
 from tensorlift._os import memory
 from tensorlift._pump import Access, CopyTable, address_of
@@ -44,7 +43,7 @@ def read_rate(settings: ReadSettings, shards: Sequence[Shard], access: Access) -
             for offset in range(at, end, _BUFFER_BYTES):
                 nbytes = min(_BUFFER_BYTES, end - offset)
                 table.add(offset, nbytes, address_of(buffer), _BUFFER_BYTES, owner=buffer)
-            with closing(open_job(settings, checksums=False)) as job:
+            with closing(settings.open_job()) as job:
                 job.submit(table)
                 job.wait()
             done, at = done + end - at, end

@@ -37,7 +37,7 @@ from tensorlift._plan.boxes import Box
 from tensorlift._plan.regions import region_of
 from tensorlift._plan.sharing import SharedPiece, Sharing, Wanted
 from tensorlift._progress import Reporter
-from tensorlift._pump import IO, DirectRoute, prefer_huge_pages
+from tensorlift._pump import IO, prefer_huge_pages
 from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.resolve import Shards
 from tensorlift._storage.tree import Shard
@@ -72,9 +72,7 @@ class SharedCheckpoint(Checkpoint):
         super().__init__(shards, io)
         self._ranks = ranks
 
-    def _run(
-        self, planner: Planner, plan: LoadPlan, reporter: Reporter, direct: DirectRoute | None
-    ) -> Run:
+    def _run(self, planner: Planner, plan: LoadPlan, reporter: Reporter) -> Run:
         reporter = self._ranks.watching(reporter)
         parts = unchecked_parts(plan)
         everyone = self._gather_situations(plan, bool(parts))
@@ -84,7 +82,7 @@ class SharedCheckpoint(Checkpoint):
             return Exchange(self._ranks, self._shards, planner, plan, reporter, sums)
         if sum(it.checks_parts for it in everyone) > 1:
             return SummedRun(self._ranks, plan, parts, reporter)
-        return super()._run(planner, plan, reporter, direct)
+        return super()._run(planner, plan, reporter)
 
     def _gather_situations(self, plan: LoadPlan, checks_parts: bool) -> list[_Situation]:
         files = self._shards.files
@@ -96,7 +94,7 @@ class SharedCheckpoint(Checkpoint):
             fingerprint=_fingerprint(files),
             stamps=_stamps(files),
             can_share=can_share,
-            from_storage=plan.settings.job == "remote" or plan.settings.cache != "read",
+            from_storage=plan.settings.remote or plan.settings.cache != "read",
             checks_whole=bool(plan.checksums),
             checks_parts=checks_parts,
         )

@@ -6,7 +6,8 @@ from itertools import chain
 from tensorlift._distributed.group import Ranks
 from tensorlift._frameworks import Tensor
 from tensorlift._load.plan import LoadPlan, Read
-from tensorlift._load.run import LoadRun, verifier_of
+from tensorlift._load.run import LoadRun
+from tensorlift._load.verify import Verifier
 from tensorlift._progress import Reporter
 from tensorlift._pump import Copy
 
@@ -35,7 +36,7 @@ class SharedSums:
     def check(self, whole: Mapping[Read, int]) -> None:
         """Every rank calls it. Unlike a part, each of `whole` is checked whatever that takes."""
         expected = {**self._parts, **whole}
-        verifier = verifier_of(self._plan._replace(checksums=expected))
+        verifier = Verifier(self._plan._replace(checksums=expected))
         reads = {read.name: read for read in expected}
         # The first sum of a range counts, and ranks may have copies of their own of a file.
         for name, offset, nbytes, checksum in chain(self._own, *self._ranks.gather(self._own)):

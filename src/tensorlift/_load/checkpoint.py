@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self, cast
 
 from tensorlift._frameworks import Device, Tensor
+from tensorlift._load.direct import going_direct
 from tensorlift._load.into.fill import Filling
 from tensorlift._load.into.match import IncompatibleKeys, Matching, Rename
 from tensorlift._load.into.stored import StoredTensors
@@ -16,10 +17,10 @@ from tensorlift._load.into.target import Target
 from tensorlift._load.plan import LoadPlan, Planner
 from tensorlift._load.request import Request, Select
 from tensorlift._load.route import RouteName, reported_route
-from tensorlift._load.run import LoadRun, Run, direct_route_for
+from tensorlift._load.run import LoadRun, Run
 from tensorlift._load.settings import CacheUse
 from tensorlift._progress import Progress, Reporter, progress_bar
-from tensorlift._pump import IO, DirectRoute
+from tensorlift._pump import IO
 from tensorlift._pump.native import pinning_ring
 from tensorlift._pump.settings import choose_settings
 from tensorlift._storage.resolve import Shards
@@ -152,9 +153,9 @@ class Checkpoint(Mapping[str, TensorInfo]):
             with _pinning_early(planner, request):
                 names = request.names_in_data_order()
                 plan = planner.plan(request.reads(planner, names, dtype), verify=verify)
-                with _showing(progress, plan) as reporter, direct_route_for(plan) as direct:
-                    tensors = self._run(planner, plan, reporter, direct).take_all()
-        self._report = _report_of(planner, request, plan, started, direct)
+                with _showing(progress, plan) as reporter, going_direct(plan) as plan:
+                    tensors = self._run(planner, plan, reporter).take_all()
+        self._report = _report_of(planner, request, plan, started)
         loaded = dict(zip(names, tensors, strict=True))
         return loaded if select is None else {name: loaded[name] for name in request.indices}
 
@@ -216,11 +217,11 @@ class Checkpoint(Mapping[str, TensorInfo]):
                 matching.check()
                 filling = Filling(filled, matching, request, planner)
                 plan = planner.plan(list(filling.reads), verify=verify)
-                with _showing(progress, plan) as reporter, direct_route_for(plan) as direct:
-                    filling.finish(self._run(planner, plan, reporter, direct))
+                with _showing(progress, plan) as reporter, going_direct(plan) as plan:
+                    filling.finish(self._run(planner, plan, reporter))
         keys = matching.finish()
         plan = plan._replace(nbytes=plan.nbytes + stored.bytes_read)
-        self._report = _report_of(planner, request, plan, started, direct)
+        self._report = _report_of(planner, request, plan, started)
         return keys
 
     def close(self) -> None:
@@ -235,11 +236,9 @@ class Checkpoint(Mapping[str, TensorInfo]):
         if verify is None or verify:
             self._shards.check_records()
 
-    def _run(
-        self, planner: Planner, plan: LoadPlan, reporter: Reporter, direct: DirectRoute | None
-    ) -> Run:
+    def _run(self, planner: Planner, plan: LoadPlan, reporter: Reporter) -> Run:
         """A distributed load overrides this, to share the reading among its ranks."""
-        return LoadRun(plan, reporter, direct=direct)
+        return LoadRun(plan, reporter)
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -264,7 +263,7 @@ def _pinning_early(
         if planner.route(device).name == "gpu":
             if (nbytes := request.estimated_bytes()) < _LEAST_BYTES_TO_PIN_EARLY:
                 break
-            settings = choose_settings(planner.io, nbytes, gpu=True, from_disk=False)
+            settings = choose_settings(planner.io, nbytes, [device.gpu_stream()])
             return pinning_ring(settings, device.ordinal)
     return nullcontext()
 
@@ -273,13 +272,7 @@ def _showing(progress: Progress, plan: LoadPlan) -> AbstractContextManager[Repor
     return nullcontext() if progress is False else progress_bar(progress, "Loading", plan.nbytes)
 
 
-def _report_of(
-    planner: Planner,
-    request: Request,
-    plan: LoadPlan,
-    started: float,
-    direct: DirectRoute | None = None,
-) -> Report:
+def _report_of(planner: Planner, request: Request, plan: LoadPlan, started: float) -> Report:
     route = reported_route({it: planner.route(it) for it in plan.devices or request.devices.used})
-    seconds, direct_bytes = time.perf_counter() - started, direct.copied_bytes() if direct else 0
-    return Report(route, plan.nbytes, seconds, plan.settings.cache, direct_bytes)
+    seconds = time.perf_counter() - started
+    return Report(route, plan.nbytes, seconds, plan.settings.cache, plan.settings.direct_bytes)

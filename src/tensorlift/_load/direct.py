@@ -11,9 +11,10 @@ from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 
 from tensorlift._frameworks import Device
+from tensorlift._load.plan import LoadPlan
+from tensorlift._load.settings import ReadSettings
 from tensorlift._os.machine import available_memory
 from tensorlift._pump import IO, DirectRoute
-from tensorlift._pump.compiled import NATIVE_PROBLEM
 
 LEAST_DIRECT_BYTES = 64 << 20
 
@@ -24,32 +25,40 @@ _IDLE_PACKAGES = frozenset({"tqdm", "ipykernel", "IPython", "tensorlift"})
 
 
 @contextmanager
+def going_direct(plan: LoadPlan) -> Iterator[LoadPlan]:
+    """For a plan that runs to its end in one call, since the pages stay pinned until then."""
+    gpus = {step.reads[0].device for step in plan.steps if step.on_gpu}
+    with direct_route(plan.settings, gpus, plan.nbytes) as settings:
+        yield plan._replace(settings=settings)
+
+
+@contextmanager
 def direct_route(
-    io: IO, gpus: Collection[Device], nbytes: int, *, idle: bool = False
-) -> Iterator[DirectRoute | None]:
-    """The route for a call that loads so many bytes, or None. Nothing stays pinned after it.
+    settings: ReadSettings, gpus: Collection[Device], nbytes: int, *, idle: bool = False
+) -> Iterator[ReadSettings]:
+    """Adds the route to the settings of a call that may take it. Nothing stays pinned after it.
 
     `idle` is for a caller who knows that nothing but its own copies use the GPUs. Pinning would
     hold those up, so the route then pins only while that caller waits for it.
     """
-    may_pin = _may_pin(io, gpus, nbytes, idle)
+    may_pin = _may_pin(settings, gpus, nbytes, idle)
     # Pinned pages cannot be reclaimed, so most of the free memory is left to others.
     cap = min(_MOST_PINNED_BYTES, available_memory() // 4) if may_pin else 0
     if cap < _LEAST_CAP_BYTES:
-        yield None
+        yield settings
         return
-    with closing(DirectRoute(cap, bool(io.direct), idle)) as route:
-        yield route
+    with closing(DirectRoute(cap, bool(settings.io.direct), idle)) as route:
+        yield settings.through(route)
 
 
 def direct_enabled(io: IO) -> bool:
     return io.direct is not False and os.environ.get("TENSORLIFT_DIRECT") != "0"
 
 
-def _may_pin(io: IO, gpus: Collection[Device], nbytes: int, idle: bool) -> bool:
-    if NATIVE_PROBLEM or not direct_enabled(io):
+def _may_pin(settings: ReadSettings, gpus: Collection[Device], nbytes: int, idle: bool) -> bool:
+    if not (gpus and settings.by_native_pump and direct_enabled(settings.io)):
         return False
-    if io.direct:
+    if settings.io.direct:
         return True
     busy = any(gpu.may_be_busy() for gpu in gpus) or _other_thread_may_use_gpu()
     return nbytes >= LEAST_DIRECT_BYTES and (idle or not busy)

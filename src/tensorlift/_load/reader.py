@@ -7,15 +7,16 @@ from typing import Any
 from tensorlift._encodings import EncodedEntry
 from tensorlift._format.dtypes import item_bytes
 from tensorlift._frameworks import PLACING_ERRORS, Device, Tensor, cannot_place
+from tensorlift._load.direct import going_direct
 from tensorlift._load.finish import allocate, hand_out
 from tensorlift._load.plan import Into, LoadPlan, Planner, Read
 from tensorlift._load.prefetch import Prefetcher, stop_all
 from tensorlift._load.request import shape_on, warn_of_narrowing
-from tensorlift._load.run import LoadRun, direct_route_for, open_job, verifier_of
+from tensorlift._load.run import LoadRun
 from tensorlift._load.settings import ReadSettings
-from tensorlift._load.verify import mismatch
+from tensorlift._load.verify import Verifier, mismatch
 from tensorlift._plan.regions import Region, region_of
-from tensorlift._pump import IO, Access, CopyTable, DirectRoute, crc32c, view_at
+from tensorlift._pump import IO, Access, CopyTable, crc32c, view_at
 from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.tree import Shard
 from tensorlift.errors import TransferError
@@ -60,15 +61,14 @@ class TensorReader:
         return planner.plan(reads)
 
     def read_all(self, device: Device) -> dict[str, Tensor]:
-        plan = self.plan(dict.fromkeys(self.header.entries), device, IO())
-        with direct_route_for(plan) as direct:
-            tensors = LoadRun(plan, direct=direct).take_all()
+        with going_direct(self.plan(dict.fromkeys(self.header.entries), device, IO())) as plan:
+            tensors = LoadRun(plan).take_all()
         return dict(zip(self.header.entries, tensors, strict=True))
 
     def check_all(self, device: Device) -> None:
         """Reads the file through a small buffer, and raises where its checksums do not match."""
         plan = self.plan(dict.fromkeys(self.header.entries), device, IO())
-        verifier_of(plan).check(plan.checksums)
+        Verifier(plan).check(plan.checksums)
 
     def read(self, name: str, device: Device, region: Region | None = None) -> Tensor:
         """Reads ahead for a caller who takes tensors in order."""
@@ -79,15 +79,15 @@ class TensorReader:
         if prefetcher and (tensor := prefetcher.take(read)) is not None:
             return tensor
         try:
-            return self._read_now(read, settings, prefetcher, None)
+            return self._read_now(read, settings, prefetcher)
         except TransferError:
             if not stop_all():  # What was prefetched may be what fills the GPU.
                 raise
-        return self._read_now(read, settings, None, None)
+        return self._read_now(read, settings, None)
 
-    def run(self, read: Read, direct: DirectRoute | None) -> None:
-        """Completes one read into an existing tensor. `direct` is the route of a larger call."""
-        self._read_now(read, self._settings_for(read.device), None, direct)
+    def run(self, read: Read, settings: ReadSettings | None = None) -> None:
+        """Completes one read into an existing tensor. `settings` are those of a larger call."""
+        self._read_now(read, settings or self._settings_for(read.device), None)
 
     def stop_prefetching(self) -> None:
         prefetcher, self._prefetcher = self._prefetcher, None
@@ -131,16 +131,12 @@ class TensorReader:
         return self._settings[device]
 
     def _read_now(
-        self,
-        read: Read,
-        settings: ReadSettings,
-        prefetcher: Prefetcher | None,
-        direct: DirectRoute | None,
+        self, read: Read, settings: ReadSettings, prefetcher: Prefetcher | None
     ) -> Tensor:
         """A lone straight copy needs no plan. The link idles between two of these calls."""
         if not read.as_stored:
             plan = self._planner.plan([read], settings=settings)
-            return LoadRun(plan, direct=direct).take_all()[0]
+            return LoadRun(plan).take_all()[0]
         source, gpu = self.shard.source, read.device.gpu_stream()
         access = settings.access[self.header]
         expected = self.checksum_of(read.name) if self.header.checksums else None
@@ -150,8 +146,8 @@ class TensorReader:
             return self._read_without_job(read, expected)
         table = CopyTable("load", source.file, access, gpu)
         offset, pattern = read.locate()
-        summing = expected is not None  # The direct route gives no sums.
-        job, tensor = open_job(settings, summing, None if summing else direct), None
+        summing = expected is not None
+        job, tensor = settings.open_job(summing), None
         try:
             tensor, address, capacity = allocate(read)
             table.add(

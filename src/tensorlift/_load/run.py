@@ -1,28 +1,24 @@
 """Running a `LoadPlan`: allocate a step's tensors, give its table to a job, hand them out."""
 
 import math
-import traceback
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
 from tensorlift._frameworks import Tensor
 from tensorlift._load.decode import DecodedCopies
-from tensorlift._load.direct import direct_route
 from tensorlift._load.finish import Outputs, allocate
 from tensorlift._load.plan import LoadPlan, Read, Step
 from tensorlift._load.scratch import ScratchCopies, Slabs
-from tensorlift._load.settings import ReadSettings
 from tensorlift._load.verify import Verifier
 from tensorlift._progress import Reporter
-from tensorlift._pump import Copy, CopyTable, DirectRoute, InlineJob, Job, open_pump_job
-from tensorlift._storage.remote.job import RemoteJob
+from tensorlift._pump import (
+    Copy,
+    CopyTable,
+    closing_on_error,
+)
 
 TakeSum: TypeAlias = Callable[[Read, Copy, int], None]  # Is given the checksum of a read's row.
-
-_MOST_SHARE_READ_TWICE = 1 / 32
 
 
 class Run(Protocol):
@@ -71,34 +67,6 @@ class StraightCopies:
         return [(read, row.owner) for read, row in zip(step.reads, table.rows, strict=True)]
 
 
-def open_job(settings: ReadSettings, checksums: bool, direct: DirectRoute | None = None) -> Job:
-    if settings.job == "remote":
-        return RemoteJob(settings.pump, checksums, settings.io)
-    if settings.job == "inline":
-        return InlineJob(checksums)
-    return open_pump_job(settings.pump, checksums, direct, by_framework=settings.job == "ring")
-
-
-def verifier_of(plan: LoadPlan) -> Verifier:
-    return Verifier(plan, partial(open_job, plan.settings, checksums=True))
-
-
-def direct_route_for(plan: LoadPlan) -> AbstractContextManager[DirectRoute | None]:
-    """For a plan that runs to its end in one call, since the pages stay pinned until then."""
-    gpus = {step.reads[0].device for step in plan.steps if step.on_gpu}
-    if not gpus or plan.settings.job != "pump" or not _checks_little(plan):
-        return nullcontext()
-    return direct_route(plan.settings.io, gpus, plan.nbytes)
-
-
-def _checks_little(plan: LoadPlan) -> bool:
-    """The direct route gives no sums, since the CPU never sees the bytes.
-
-    A load of parts keeps that route all the same, and reads its few whole tensors a second time.
-    """
-    return sum(read.nbytes for read in plan.checksums) <= _MOST_SHARE_READ_TWICE * plan.nbytes
-
-
 class LoadRun:
     """Keeps a job supplied within the read-ahead, and hands out tensors in the order of the reads.
 
@@ -110,18 +78,17 @@ class LoadRun:
         plan: LoadPlan,
         report: Reporter = None,
         *,
-        direct: DirectRoute | None = None,
         alone_above: float = math.inf,
         take_sum: TakeSum | None = None,
     ) -> None:
         """A tensor larger than `alone_above` is read only when it is asked for, and by itself.
 
-        `take_sum` is for a caller who checks what the plan does not. It rules out `direct`.
+        `take_sum` is for a caller who checks what the plan does not.
         """
         self._plan, self._report, self._alone_above = plan, report, alone_above
-        self._verifier = verifier_of(plan) if plan.checksums else None
+        self._verifier = Verifier(plan) if plan.checksums else None
         self._sum_takers = [take_sum] if take_sum else []
-        if self._verifier and (take_sum or not (direct and _checks_little(plan))):
+        if self._verifier:
             self._sum_takers.append(self._verifier.add_row)
         self._outputs = Outputs(plan)
         self.unreliable = self._outputs.unreliable
@@ -137,18 +104,17 @@ class LoadRun:
         self._ready: deque[tuple[Read, Tensor]] = deque()
         self._ended_steps = 0
         self._ahead_bytes = 0  # Of the tensors that are running or ready.
-        summing = bool(self._sum_takers)
-        self._job = open_job(plan.settings, summing, None if summing else direct)
+        self._job = plan.settings.open_job(checksums=bool(self._sum_takers))
 
     def start(self) -> None:
         """Sets the job going on as much as the read-ahead allows."""
-        with self._closing_on_error():
+        with closing_on_error(self.close):
             self._begin_steps()
             self._job.start()
 
     def take(self) -> tuple[str, Tensor] | None:
         """The next tensor with its name, or None after the last."""
-        with self._closing_on_error():
+        with closing_on_error(self.close):
             while not self._ready and self._advance():
                 pass
             self._settle()
@@ -164,7 +130,7 @@ class LoadRun:
     def take_all(self) -> list[Tensor]:
         tensors: list[Tensor] = []
         try:
-            with self._closing_on_error():
+            with closing_on_error(self.close):
                 while self._advance():
                     self._ahead_bytes -= sum(read.new_bytes for read, _ in self._ready)
                     tensors += (tensor for _, tensor in self._ready)
@@ -237,14 +203,3 @@ class LoadRun:
         self._outputs.synchronize()
         if self._verifier:
             self._verifier.raise_if_damaged()
-
-    @contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.close()
-            traceback.clear_frames(error.__traceback__)
-            if error.__context__:
-                traceback.clear_frames(error.__context__.__traceback__)
-            raise

@@ -39,7 +39,7 @@ class Slabs:
 
     def __init__(self, plan: LoadPlan) -> None:
         self._nbytes = plan.slab_bytes
-        self._host_slabs = _REMOTE_HOST_SLABS if plan.settings.job == "remote" else _HOST_SLABS
+        self._host_slabs = _REMOTE_HOST_SLABS if plan.settings.remote else _HOST_SLABS
         self._made: Counter[Device] = Counter()
         self._free: defaultdict[Device, deque[Slab]] = defaultdict(deque)
         self._in_use: deque[Slab] = deque()

@@ -1,11 +1,11 @@
 """Comparing what a load read with the checksums that its files keep."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing
 
 from tensorlift._format.checksums import LIKELY_CAUSES
 from tensorlift._load.plan import LoadPlan, Read
-from tensorlift._pump import Copy, CopyTable, Job, address_of, extend_checksum
+from tensorlift._pump import Copy, CopyTable, address_of, extend_checksum
 from tensorlift._text import listed, printable
 from tensorlift.errors import ChecksumError
 
@@ -29,9 +29,8 @@ def _extent_of(read: Read) -> tuple[int, int]:
 class Verifier:
     """Joins the sums that a job gives for its rows. What they leave out of a tensor, it reads."""
 
-    def __init__(self, plan: LoadPlan, open_job: Callable[[], Job]) -> None:
-        self._expected, self._access = plan.checksums, plan.settings.access
-        self._open_job = open_job
+    def __init__(self, plan: LoadPlan) -> None:
+        self._expected, self._settings = plan.checksums, plan.settings
         # For each read, from an offset in the file to the length and the sum of what starts there.
         self._ranges: dict[Read, dict[int, tuple[int, int]]] = {}
         self._buffer = memoryview(b"")
@@ -88,9 +87,10 @@ class Verifier:
         if len(self._buffer) < size:
             self._buffer = memoryview(bytearray(size))
         source, header = read.shard
-        part, table = self._buffer[:size], CopyTable("load", source.file, self._access[header])
+        part = self._buffer[:size]
+        table = CopyTable("load", source.file, self._settings.access[header])
         table.add(offset, size, address_of(part), size, owner=part, tensor_name=read.name)
-        with closing(self._open_job()) as job:
+        with closing(self._settings.open_job(checksums=True)) as job:
             job.submit(table)
             job.wait()
             return size, job.checksums(0)[0]

@@ -1,9 +1,8 @@
 """Copying torch tensors between the host and GPUs, a group at a time."""
 
 import itertools
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -13,7 +12,7 @@ from tensorlift._frameworks.torch import addresses_of
 from tensorlift._frameworks.torch.plain import is_bytes
 from tensorlift._move.run import Move, MoveRun
 from tensorlift._plan.batches import Batcher
-from tensorlift._pump import IO
+from tensorlift._pump import IO, closing_on_error
 
 Copies: TypeAlias = dict[int, Tensor]  # By the id of their originals.
 
@@ -48,7 +47,7 @@ class Mover:
             return dict
 
         copies = self._uncollected[ticket := object()] = {}
-        with self._closing_on_error():
+        with closing_on_error(self.close):
             if not to_host:
                 by_gpu[device] = self._start_pinned(by_gpu[device], device, copies)
             total = later_bytes + sum(it.nbytes for it in itertools.chain(*by_gpu.values()))
@@ -89,20 +88,10 @@ class Mover:
     def _collect(self, ticket: object, job: MoveRun, tables: int) -> Copies:
         if ticket not in self._uncollected:
             return {}
-        with self._closing_on_error():
+        with closing_on_error(self.close):
             job.wait(job.pending_bytes, job.submitted - tables)
             self._synchronize()
         return self._uncollected.pop(ticket)
-
-    @contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.close()
-            # A traceback keeps its frames' variables, and with them the memory.
-            traceback.clear_frames(error.__traceback__)
-            raise
 
 
 def copy_many(tensors: Sequence[Tensor], device: Any, io: IO) -> Copies:

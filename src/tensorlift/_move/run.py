@@ -1,12 +1,11 @@
 """Running copies between host tensors and a GPU. To the pump, host memory is one more file."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tensorlift._frameworks import Device, Tensor
-from tensorlift._pump import IO, Access, CopyTable, File, Pattern, open_pump_job
+from tensorlift._pump import IO, Access, CopyTable, File, Pattern, closing_on_error, open_pump_job
 from tensorlift._pump.settings import choose_settings, choose_write_settings
 
 
@@ -23,17 +22,15 @@ class MoveRun:
     def __init__(
         self, io: IO, expected_bytes: int, gpus: Iterable[Device], to_host: bool = False
     ) -> None:
-        by_framework = not all(gpu.has_driver for gpu in gpus)
+        streams = [gpu.gpu_stream() for gpu in gpus]
         if to_host:
-            settings = choose_write_settings(io, expected_bytes, files=None, gpu=True)
+            settings = choose_write_settings(io, expected_bytes, streams, files=None)
         else:
-            settings = choose_settings(
-                io, expected_bytes, gpu=True, from_disk=False, by_framework=by_framework
-            )
+            settings = choose_settings(io, expected_bytes, streams)
         self._access = Access.WRITE if to_host else Access.READ
         self._finished = self.pending_bytes = 0
         self._pending: deque[int] = deque()  # Each table's bytes.
-        self._job = open_pump_job(settings, by_framework=by_framework)
+        self._job = open_pump_job(settings)
 
     @property
     def submitted(self) -> int:
@@ -46,7 +43,7 @@ class MoveRun:
         for host, on_gpu, owners, pattern in moves:
             size = len(on_gpu)
             table.add(host.start - base, size, on_gpu.start, size, pattern, owner=owners)
-        with self._closing_on_error():
+        with closing_on_error(self.close):
             self._job.submit(table)
         self._pending.append(table.nbytes)
         self.pending_bytes += table.nbytes
@@ -58,18 +55,10 @@ class MoveRun:
             self.pending_bytes -= self._pending.popleft()
             self._finished += 1
         if self._finished > before:
-            with self._closing_on_error():
+            with closing_on_error(self.close):
                 self._job.wait(self._finished)
 
     def close(self) -> None:
         self._pending.clear()
         self.pending_bytes = 0
         self._job.close()
-
-    @contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.close()
-            raise

@@ -9,8 +9,8 @@ from tensorlift._pump.backend import (
     release,
     take_peak_pinned_bytes,
 )
-from tensorlift._pump.gpu import DriverStream, GpuStream, needs_framework
-from tensorlift._pump.job import InlineJob, Job
+from tensorlift._pump.gpu import DriverStream, GpuStream
+from tensorlift._pump.job import Job, closing_on_error
 from tensorlift._pump.native import File, NativeJob, driver_reaches, extend_checksum
 from tensorlift._pump.opening import open_pump_job
 from tensorlift._pump.portable.memory import view_at
@@ -26,16 +26,15 @@ __all__ = [
     "DriverStream",
     "File",
     "GpuStream",
-    "InlineJob",
     "Job",
     "NativeJob",
     "Pattern",
     "address_of",
+    "closing_on_error",
     "crc32c",
     "crc32c_share",
     "driver_reaches",
     "extend_checksum",
-    "needs_framework",
     "open_pump_job",
     "prefer_huge_pages",
     "release",

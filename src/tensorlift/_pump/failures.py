@@ -1,5 +1,7 @@
 """The one place where a failure of the pump, native or portable, becomes a public error."""
 
+import traceback
+
 from tensorlift._pump.compiled import Failure
 from tensorlift._pump.table import CopyTable, Verb
 from tensorlift._text import printable, quoted
@@ -10,6 +12,12 @@ _UNNAMED = {"load": "its tensors", "save": "it", "move": "tensors"}
 
 def misuse(detail: str) -> Failure:
     return Failure("misuse", detail, 0, 0, 0)
+
+
+def clear_frames(error: BaseException) -> None:
+    """A traceback keeps its frames' variables, and with them tensors and open files."""
+    for each in filter(None, (error, error.__context__)):
+        traceback.clear_frames(each.__traceback__)
 
 
 def part_named(verb: Verb, tensor_name: str | None) -> str:

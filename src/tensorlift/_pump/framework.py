@@ -1,4 +1,4 @@
-"""`RingJob`: the `Job` for a GPU that only the framework's own calls reach.
+"""`FrameworkJob`: the `Job` for a GPU that only the framework's own calls reach.
 
 Each chunk takes a pinned slot and two steps. In a load, a host job's threads fill the slot from the
 file, and the framework then copies it on a side stream. A save takes the steps the other way round.
@@ -26,13 +26,13 @@ from tensorlift._pump.table import CopyTable
 _NAP_SECONDS = 100e-6
 
 
-class RingChunk(NamedTuple):
+class SlotChunk(NamedTuple):
     pieces: list[Piece]  # They lie end to end in the slot.
     nbytes: int
     may_start: Callable[[], bool] | None  # None for a whole table that needs no slot.
 
 
-class RingJob(ThreadedJob[RingChunk]):
+class FrameworkJob(ThreadedJob[SlotChunk]):
     def __init__(self, settings: Settings, checksums: bool, open_host: Callable[[], Job]) -> None:
         super().__init__(settings, checksums, threads=1)
         self._open_host = open_host
@@ -41,10 +41,10 @@ class RingJob(ThreadedJob[RingChunk]):
         super().submit(table)
         self._start_unless_small()  # The link works while the caller allocates.
 
-    def _cut(self, table: CopyTable) -> Iterator[RingChunk]:
+    def _cut(self, table: CopyTable) -> Iterator[SlotChunk]:
         if not needs_framework(table.gpu):
             rows = [Piece(number, 0, it.nbytes, 0, 0) for number, it in enumerate(table.rows)]
-            yield RingChunk(rows, table.nbytes, None)
+            yield SlotChunk(rows, table.nbytes, None)
             return
         gpu = cast(FrameworkStream, table.gpu)
         with _explaining(table):
@@ -54,12 +54,12 @@ class RingJob(ThreadedJob[RingChunk]):
         for number, row in enumerate(table.rows):
             for piece in pieces_of(number, row.address + row.start, row.nbytes, limit):
                 if used + piece.nbytes > limit:
-                    yield RingChunk(pieces, used, may_start)
+                    yield SlotChunk(pieces, used, may_start)
                     pieces, used = [], 0
                 pieces.append(piece)
                 used += piece.nbytes
         if pieces:
-            yield RingChunk(pieces, used, may_start)
+            yield SlotChunk(pieces, used, may_start)
 
     def _run_on_caller(self) -> None:
         """Raised between two steps, Ctrl-C could lose a slot with its copy still under way."""
@@ -89,7 +89,7 @@ class RingJob(ThreadedJob[RingChunk]):
 
 @dataclass
 class _Flight:
-    taken: Taken[RingChunk]
+    taken: Taken[SlotChunk]
     slot: Slot | None
     number: int = 0  # Of its table in the host job.
 
@@ -112,7 +112,7 @@ class _Pipeline:
     def is_busy(self) -> bool:
         return bool(self._first or self._second)
 
-    def admit(self, taken: Taken[RingChunk]) -> bool:
+    def admit(self, taken: Taken[SlotChunk]) -> bool:
         """False where the chunk must wait for a slot, or for the work that its caller queued."""
         slot = None
         with _explaining(taken.table):
@@ -124,7 +124,7 @@ class _Pipeline:
             self._start_step(flight, on_host=not flight.writing)
         return True
 
-    def advance(self) -> Iterator[tuple[Taken[RingChunk], list[int]]]:
+    def advance(self) -> Iterator[tuple[Taken[SlotChunk], list[int]]]:
         """Waits for one step. Gives the chunks that are complete, with their shares of the sums."""
         must_wait = not self._first
         if self._first:
@@ -175,7 +175,7 @@ class _Pipeline:
         return [crc32c_share(checksum, piece.bytes_after) for checksum, piece in pairs]
 
 
-def _table_of_slot(table: CopyTable, chunk: RingChunk, slot: Slot) -> CopyTable:
+def _table_of_slot(table: CopyTable, chunk: SlotChunk, slot: Slot) -> CopyTable:
     part, used = CopyTable(table.verb, table.file, table.access), 0
     for piece in chunk.pieces:
         row = table.rows[piece.row]
@@ -194,7 +194,7 @@ def _table_of_slot(table: CopyTable, chunk: RingChunk, slot: Slot) -> CopyTable:
     return part
 
 
-def _stretches_of(table: CopyTable, chunk: RingChunk) -> list[Stretch]:
+def _stretches_of(table: CopyTable, chunk: SlotChunk) -> list[Stretch]:
     owners = (table.rows[piece.row].owner for piece in chunk.pieces)
     return [
         Stretch(owner[0] if isinstance(owner, tuple) else owner, piece.address, piece.nbytes)

@@ -1,11 +1,11 @@
-"""`Job`, the protocol for running tables of copies, and its simplest implementation."""
+"""`Job`, the protocol for running tables of copies."""
 
-from collections import deque
-from typing import Protocol, cast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
 
 from tensorlift._progress import Reporter
-from tensorlift._pump.backend import crc32c
-from tensorlift._pump.native import File
+from tensorlift._pump.failures import clear_frames
 from tensorlift._pump.table import CopyTable
 
 
@@ -22,44 +22,21 @@ class Job(Protocol):
         """Returns when the first `count` tables are complete, or by default all of them."""
 
     def checksums(self, number: int) -> list[int]:
-        """The CRC32C of each row of a complete table, for a job that was opened to sum them."""
+        """The CRC32C of each row of a complete table, for a job that was opened to sum them.
+
+        Where it can, a job sums a GPU's rows on that GPU, so that the sums cover the copy too.
+        """
 
     def close(self) -> None:
         """Abandons what is left. Nothing is still copying when this returns."""
 
 
-class InlineJob:
-    """Reads into host buffers on the calling thread, for `IO(pump=False)`."""
-
-    def __init__(self, checksums: bool) -> None:
-        self._summing = checksums
-        self._pending: deque[CopyTable] = deque()
-        self._checksums: list[list[int]] = []  # Of each complete table.
-        self._done_bytes = 0
-
-    def submit(self, table: CopyTable) -> None:
-        self._pending.append(table)
-
-    def start(self) -> None:
-        """Nothing runs in the background."""
-
-    def wait(self, count: int | None = None, report: Reporter = None) -> None:
-        while self._pending and (count is None or len(self._checksums) < count):
-            self._checksums.append(self._read(self._pending.popleft()))
-            if report:
-                report(self._done_bytes)
-
-    def checksums(self, number: int) -> list[int]:
-        return self._checksums[number]
-
-    def close(self) -> None:
-        self._pending.clear()
-
-    def _read(self, table: CopyTable) -> list[int]:
-        checksums = []
-        for row in table.rows:
-            target = memoryview(row.owner)[row.start : row.start + row.nbytes]
-            cast(File, table.file).read_into(row.offset, target, row.pattern, row.tensor_name)
-            checksums += [crc32c(target)] if self._summing else []
-            self._done_bytes += row.nbytes
-        return checksums
+@contextmanager
+def closing_on_error(close: Callable[[], None]) -> Iterator[None]:
+    """For whatever holds a job, so that after an error nothing copies and no memory is kept."""
+    try:
+        yield
+    except BaseException as error:
+        close()
+        clear_frames(error)
+        raise

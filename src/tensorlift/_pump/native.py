@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any, Self, cast
 
 from tensorlift._progress import Reporter
-from tensorlift._pump.backend import DirectRoute, Handle, crc32c_share
+from tensorlift._pump.backend import Handle, crc32c_share
 from tensorlift._pump.compiled import (
     NATIVE_PROBLEM,
     TURNED_OFF,
@@ -106,16 +106,11 @@ class File:
 class NativeJob:
     """A `Job` on the pump's worker threads."""
 
-    def __init__(
-        self, settings: Settings, checksums: bool = False, direct: DirectRoute | None = None
-    ) -> None:
-        """With `direct`, long runs of cached files may skip the ring."""
+    def __init__(self, settings: Settings, checksums: bool = False) -> None:
         self._pending: dict[int, CopyTable] = {}
         self._submitted = self._complete = 0
-        if direct and settings.slots >= 2 * settings.threads:
-            settings = beside_direct_route(settings)
         try:
-            self._native = _native.Job(*settings, checksums, direct)
+            self._native = _open(beside_direct_route(settings), checksums)
         except Failure as failure:
             raise self._error(failure) from None
 
@@ -184,12 +179,16 @@ class NativeJob:
         return error_in_table(failure, table)
 
 
+def _open(it: Settings, checksums: bool) -> "_native.Job":
+    return _native.Job(it.threads, it.chunk_bytes, it.slots, it.cpus, checksums, it.direct)
+
+
 @contextlib.contextmanager
 def pinning_ring(settings: Settings, gpu: int) -> Iterator[None]:
     """Has a worker pin the ring meanwhile, for a job that is still being planned."""
     with contextlib.ExitStack() as held:
         with contextlib.suppress(Failure):  # That job meets the same fault, and reports it.
-            job = held.enter_context(contextlib.closing(_native.Job(*settings, False, None)))
+            job = held.enter_context(contextlib.closing(_open(settings, False)))
             job.prepare(gpu)
         yield
 

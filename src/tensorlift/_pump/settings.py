@@ -1,13 +1,17 @@
 """`IO`, and the pump's default settings: threads, chunks, slots, and the use of the page cache."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from tensorlift._os.machine import available_memory, cpus_beyond_binding, usable_cpus
+from tensorlift._pump.gpu import GpuStream, needs_framework
 from tensorlift._pump.table import Access, FileLike
 from tensorlift._text import URL_START
+
+if TYPE_CHECKING:
+    from tensorlift._pump._native import DirectRoute
 
 _LIMITS = {"threads": (1, 256), "chunk_bytes": (64 << 10, 256 << 20)}
 
@@ -73,10 +77,14 @@ class IO:
 
 
 class Settings(NamedTuple):
-    threads: int
+    """All that it takes to open a job."""
+
+    threads: int  # With none, the calling thread does the work.
     chunk_bytes: int
     slots: int
     cpus: Sequence[int]  # For the workers, where the calling thread has been tied to fewer.
+    by_framework: bool = False  # Whether some tables may have a `FrameworkStream`.
+    direct: "DirectRoute | None" = None  # With one, long runs of cached files may skip the ring.
 
 
 def checked_io(io: IO | None) -> IO:
@@ -89,17 +97,23 @@ def pump_enabled(io: IO) -> bool:
     return io.pump is not False and os.environ.get("TENSORLIFT_PUMP") != "0"
 
 
-def choose_write_settings(io: IO, total_bytes: int, *, files: int | None, gpu: bool) -> Settings:
+def choose_write_settings(
+    io: IO, total_bytes: int, streams: Iterable[GpuStream | None], *, files: int | None
+) -> Settings:
     """`files` is how many are written side by side, or None where they are in memory."""
     useful = usable_cpus() if files is None else min(_WRITERS_PER_FILE * files, 2 * usable_cpus())
     threads = io.threads or min(_MOST_THREADS, useful)
-    settings = choose_settings(replace(io, threads=threads), total_bytes, gpu=gpu, from_disk=False)
+    io = replace(io, threads=threads, chunk_bytes=io.chunk_bytes or _CHUNK_BYTES)
+    settings = choose_settings(io, total_bytes, streams)
     return settings._replace(slots=min(settings.slots, threads))
 
 
 def choose_settings(
-    io: IO, total_bytes: int, *, gpu: bool, from_disk: bool, by_framework: bool = False
+    io: IO, total_bytes: int, streams: Iterable[GpuStream | None], *, from_disk: bool = False
 ) -> Settings:
+    """`streams` are those that the job's tables will have."""
+    gpus = [it for it in streams if it is not None]
+    by_framework = any(map(needs_framework, gpus))
     threads, chunk_bytes = min(_MOST_THREADS, usable_cpus()), _CHUNK_BYTES
     if from_disk:
         # These threads mostly sleep, and a disk needs many requests at once.
@@ -109,7 +123,7 @@ def choose_settings(
         threads, chunk_bytes = threads - threads // 4, 2 * _CHUNK_BYTES
     threads = io.threads or threads
     chunk_bytes = io.chunk_bytes or chunk_bytes
-    if not gpu:
+    if not gpus:
         return Settings(threads, chunk_bytes, 0, cpus_beyond_binding())
     # Two slots let a thread read one while the GPU copies the other.
     slots = min(
@@ -117,11 +131,13 @@ def choose_settings(
         max(2, _RING_BYTES // chunk_bytes),
         1 + total_bytes // (_LOADS_TO_REPAY_A_SLOT * chunk_bytes),
     )
-    return Settings(threads, chunk_bytes, slots, cpus_beyond_binding())
+    return Settings(threads, chunk_bytes, slots, cpus_beyond_binding(), by_framework)
 
 
 def beside_direct_route(settings: Settings) -> Settings:
     """The ring's copies queue behind windows. With too few slots, it would leave more to those."""
+    if not settings.direct or settings.slots < 2 * settings.threads:
+        return settings
     slots = min(6 * settings.threads, _RING_BYTES // settings.chunk_bytes)
     return settings._replace(slots=max(settings.slots, slots))
 

@@ -13,10 +13,11 @@ from tensorlift._frameworks import torch as adapter
 from tensorlift._load.direct import direct_route
 from tensorlift._load.plan import Into, Planner, Read
 from tensorlift._load.reader import TensorReader
-from tensorlift._load.run import LoadRun, verifier_of
+from tensorlift._load.run import LoadRun
 from tensorlift._load.settings import ReadSettings
+from tensorlift._load.verify import Verifier
 from tensorlift._plan.regions import Region
-from tensorlift._pump import IO, DirectRoute
+from tensorlift._pump import IO
 from tensorlift._pump.native import pinning_ring
 from tensorlift._record.ahead import ReadAhead
 from tensorlift._record.feed import Feed
@@ -51,7 +52,6 @@ class Copier:
         self._misses = 0
         self._settings: dict[Device, ReadSettings] = {}
         self._held = ExitStack()
-        self._direct: DirectRoute | None = None
         self._parts: defaultdict[Stored, set[Region | None]] = defaultdict(set)
 
     def add(self, shards: Sequence[Shard]) -> None:
@@ -66,18 +66,18 @@ class Copier:
             return settings
         sizes = {shard: shard.source.size for shard in self.readers}
         settings = self.planner.settings(sizes, [gpu])
-        if settings.job == "pump" and not self._settings:
+        if settings.by_native_pump and not self._settings:
             self._held.enter_context(pinning_ring(settings.pump, gpu.ordinal))
-            route = direct_route(settings.io, [gpu], sum(sizes.values()), idle=self.gpu_is_idle)
-            self._direct = self._held.enter_context(route)
+            route = direct_route(settings, [gpu], sum(sizes.values()), idle=self.gpu_is_idle)
+            settings = self._held.enter_context(route)
         self._settings[gpu] = settings
         return settings
 
     def open_feed(self, gpu: Device) -> Feed:
         settings = self.prepare(gpu)
-        few_readers = self._direct and settings.pump.threads <= _FEW_READERS
+        few_readers = settings.pump.direct and settings.pump.threads <= _FEW_READERS
         planner = Planner(settings.io, _WIDE_SLAB_BYTES) if few_readers else self.planner
-        return Feed(planner, settings, self._direct)
+        return Feed(planner, settings)
 
     def copy(self, stored: Stored, region: Region | None, target: torch.Tensor) -> None:
         """When this returns, the target has its values, or will have them in its stream's order."""
@@ -87,7 +87,7 @@ class Copier:
                 with self._lock:
                     self._copy_to_gpu((stored, region), target, device)
             else:
-                self.readers[stored.shard].run(self.read(stored, region, target, device), None)
+                self.readers[stored.shard].run(self.read(stored, region, target, device))
         except SafetensorError as error:
             self.failure = self.failure or error
             raise
@@ -110,7 +110,8 @@ class Copier:
         """Completes reads to GPUs, as one ordinary load."""
         with self._lock:
             self._make_room(reads)
-            LoadRun(self.planner.plan(reads), direct=self._direct).take_all()
+            plan, prepared = self.planner.plan(reads), self.prepare(reads[0].device)
+            LoadRun(plan._replace(settings=plan.settings.through(prepared.pump.direct))).take_all()
 
     def check_parts(self) -> None:
         """A tensor whose parts were all read has a checksum to meet, although no read was whole."""
@@ -128,23 +129,22 @@ class Copier:
         summed = (it for it in tensors if it.shard.header.checksums)
         if reads := [self.planner.read(it.shard, it.name, host) for it in summed]:
             plan = self.planner.plan(reads)
-            verifier_of(plan).check(plan.checksums)
+            Verifier(plan).check(plan.checksums)
 
     def release(self) -> None:
         """Gives back all memory and pinned pages. A later copy takes them anew."""
         with self._lock:
             self._stop_reading_ahead()
-            self.direct_bytes += self._direct.copied_bytes() if self._direct else 0
-            self._direct = None
+            self.direct_bytes += sum(it.direct_bytes for it in self._settings.values())
             self._settings.clear()
             self._held.close()
 
     def _copy_to_gpu(self, request: Request, target: torch.Tensor, gpu: Device) -> None:
         try:
             if not (self._served(request, target, gpu) or self._served_anew(request, target, gpu)):
-                self.prepare(gpu)
+                settings = self.prepare(gpu)
                 self._make_room([read := self.read(*request, target, gpu)])
-                self.readers[read.shard].run(read, self._direct)
+                self.readers[read.shard].run(read, settings)
         except BaseException:
             self._stop_reading_ahead()
             raise

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorlift._load.plan import Planner, Read, Step
-from tensorlift._load.run import open_job, verifier_of
 from tensorlift._load.settings import ReadSettings
 from tensorlift._load.verify import Verifier
-from tensorlift._pump import CopyTable, DirectRoute
+from tensorlift._pump import CopyTable
 
 
 class Wave(NamedTuple):
@@ -20,18 +19,15 @@ class Wave(NamedTuple):
 
 
 class Feed:
-    def __init__(
-        self, planner: Planner, settings: ReadSettings, direct: DirectRoute | None
-    ) -> None:
+    def __init__(self, planner: Planner, settings: ReadSettings) -> None:
         self.planner, self._settings = planner, settings
-        summing = any(header.checksums for header in settings.access)
-        self._job = open_job(settings, summing, None if summing else direct)
+        self._job = settings.open_job(any(header.checksums for header in settings.access))
         self._running: deque[tuple[Step, CopyTable, Verifier | None]] = deque()
         self._complete = 0
 
     def plan(self, reads: Sequence[Read]) -> Wave:
         plan = self.planner.plan(reads, settings=self._settings)
-        return Wave(plan.steps, plan.slab_bytes, verifier_of(plan) if plan.checksums else None)
+        return Wave(plan.steps, plan.slab_bytes, Verifier(plan) if plan.checksums else None)
 
     def start(self, wave: Wave, step: Step, table: CopyTable) -> int:
         """Returns the step's number."""

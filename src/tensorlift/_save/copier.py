@@ -17,7 +17,6 @@ from tensorlift._pump import (
     Job,
     address_of,
     extend_checksum,
-    needs_framework,
     open_pump_job,
 )
 from tensorlift._pump.settings import choose_write_settings
@@ -148,11 +147,10 @@ class Copier:
         settings = choose_write_settings(
             self._io,
             self._started_bytes,
+            [table.gpu for table in tables],
             files=None if any(file.fileno() < 0 for file in files) else len(files),
-            gpu=any(table.gpu is not None for table in tables),
         )
-        by_framework = any(needs_framework(table.gpu) for table in tables)
-        job = open_pump_job(settings, self._summing, by_framework=by_framework)
+        job = open_pump_job(settings, self._summing)
         self._running.append((job, tables))
         for table in tables:
             job.submit(table)

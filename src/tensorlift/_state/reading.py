@@ -10,8 +10,8 @@ from itertools import pairwise
 
 from tensorlift._frameworks import Device, Tensor, is_instance
 from tensorlift._load.checkpoint import Checkpoint
+from tensorlift._load.direct import going_direct
 from tensorlift._load.plan import Into, Planner
-from tensorlift._load.run import direct_route_for
 from tensorlift._progress import Progress, Reporter, progress_bar
 from tensorlift._state.stored import Stored
 
@@ -57,11 +57,10 @@ class Reading:
             planner.read(holding[it.name], it.name, device, into=Into(tensor, address))
             for it, tensor, device, address in sorted(landings, key=lambda it: position(it[0].name))
         ]
-        plan = planner.plan(reads, verify=self._verify)
-        with direct_route_for(plan) as direct:
+        with going_direct(planner.plan(reads, verify=self._verify)) as plan:
             report = self._reporter(landings)
             run = checkpoint._run(
-                planner, plan, report and (lambda done: report(done, plan.nbytes)), direct
+                planner, plan, report and (lambda done: report(done, plan.nbytes))
             )
             try:
                 run.take_all()

@@ -107,7 +107,7 @@ def _examine_storage(stored: RawCheckpoint, device: Device) -> Storage:
     shards, sizes = stored.shards, [shard.source.size for shard in stored.shards]
     expected, total = dict(zip(shards, sizes, strict=True)), sum(sizes)
     planned = Planner(IO()).settings(expected, [device])
-    remote = planned.job == "remote"
+    remote = planned.remote
     local = [shard.source for shard in shards if isinstance(shard.source, LocalSource)]
     shares = [source.file.cached_share() for source in local]
     cached = None

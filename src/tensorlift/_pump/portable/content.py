@@ -3,10 +3,11 @@
 import ctypes
 import errno
 import os
+import sys
 from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tensorlift._os import files
 from tensorlift._pump.compiled import Failure
@@ -78,3 +79,18 @@ class InMemory(Content):
             target, source = (inside, address) if writing else (address, inside)
             ctypes.memmove(target, source, nbytes)  # Unlike a slice's copy, it lets threads run.
             inside += nbytes
+
+
+class BehindNativeHandle(Content):
+    """For reads of a file that the native module opened. It checks the ranges itself."""
+
+    writable = False
+
+    def __init__(self, handle: Any) -> None:
+        super().__init__(0, sys.maxsize)
+        self._handle = handle
+
+    def copy(self, offset: int, places: Sequence[Place], writing: bool = False) -> None:
+        for address, nbytes in places:
+            self._handle.read_into(offset, view_at(address, nbytes), ())
+            offset += nbytes

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import os
 import threading
-import traceback
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
@@ -17,7 +16,7 @@ from tensorlift._os.machine import undo_binding
 from tensorlift._progress import Reporter
 from tensorlift._pump.compiled import Failure
 from tensorlift._pump.exiting import join_daemons
-from tensorlift._pump.failures import error_in_table, misuse
+from tensorlift._pump.failures import clear_frames, error_in_table, misuse
 from tensorlift._pump.portable.chunks import Piece
 from tensorlift._pump.settings import Settings
 from tensorlift._pump.table import CopyTable
@@ -213,9 +212,7 @@ class ThreadedJob(ABC, Generic[_Chunk]):
         try:
             self._run()
         except BaseException as error:
-            # A traceback keeps its frames' variables, and with them tensors and open files.
-            for each in filter(None, (error, error.__context__)):
-                traceback.clear_frames(each.__traceback__)
+            clear_frames(error)
             with self._lock:
                 self._error = self._error or error
                 self._drop_waiting()

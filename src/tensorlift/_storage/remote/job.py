@@ -20,7 +20,6 @@ from tensorlift._pump import (
     File,
     address_of,
     crc32c_share,
-    needs_framework,
     open_pump_job,
     prefer_huge_pages,
 )
@@ -219,10 +218,7 @@ class RemoteJob:
             batch.checksums = self._pump(table)
 
     def _pump(self, table: CopyTable) -> list[int]:
-        by_framework = needs_framework(table.gpu)
-        with closing(
-            open_pump_job(self._settings, self._summing, by_framework=by_framework)
-        ) as job:
+        with closing(open_pump_job(self._settings, self._summing)) as job:
             job.submit(table)
             job.wait(None, lambda _: self._raise_if_closed())
             return job.checksums(0) if self._summing else []
