@@ -62,7 +62,7 @@ class Reader(nn.Module):
         self.head.weight = self.embedding.weight
 
     def forward(self, x):
-        # These are used long after the ring has moved on.
+        # These are used long after the arena has moved on.
         rows, flat = self.embedding.weight[3:7], self.q.weight.reshape(-1).to(x.dtype)
         conjugate, halves = self.spectrum.conj(), self.k.weight.T.chunk(2)
         x = x @ torch.cat([self.q.weight, self.k.weight, self.v.weight]).t()[:, ::3]
@@ -194,7 +194,7 @@ def test_write_into_weights_is_kept(cuda, write, mode, host_bytes):
     model, x = Stack(), inputs()
     expected = resident(model)
     with tensorlift.offload(model, cuda, gpu_bytes=8 * LAYER_BYTES, host_bytes=host_bytes) as it:
-        for _ in range(2):  # The first layers of the next pass are then in the ring.
+        for _ in range(2):  # The first layers of the next pass are then in the arena.
             model(x).cpu()
         with mode():
             write(model), write(expected)

@@ -25,7 +25,7 @@ def test_late_copies_are_waited_for(fake_gpu, host_bytes):
 @ROUTES
 @pytest.mark.parametrize("changes_stream", [False, True])
 def test_copy_waits_for_the_kernel_that_still_uses_its_place(fake_gpu, host_bytes, changes_stream):
-    """The first layer leaves a slow kernel behind, which writes over the ring."""
+    """The first layer leaves a slow kernel behind, which writes over the arena."""
     model, x, allocated = Stack(), inputs(), []
     expected = resident(model)
     fake_gpu.on_allocate = lambda address, size: allocated.append((address, size))
@@ -38,7 +38,7 @@ def test_copy_waits_for_the_kernel_that_still_uses_its_place(fake_gpu, host_byte
                 fake_gpu.use_new_stream()
             model(x, [number])
             fake_gpu.wait_for(slow)
-            # This finds the layer in the ring, where a copy that came too early is now spoilt.
+            # This finds the layer in the arena, where a copy that came too early is now spoilt.
             same_bits(model(x, [number]), expected(x, [number]))
 
 
@@ -50,7 +50,7 @@ def test_needless_copy_ends_before_its_place_is_used_again(fake_gpu):
         model(x, [0, 1, 2, 3, 4, 0, 1])
         model(x, [3])
         fake_gpu.slow_down(50_000)
-        model(x, [4])  # Layer 0 follows it into the ring's first place, slowly.
+        model(x, [4])  # Layer 0 follows it into the arena's first place, slowly.
         fake_gpu.slow_down(0)
         model(x, [11])
         fake_gpu.torch_cuda.synchronize(0)

@@ -168,7 +168,7 @@ class Writes(RuleBasedStateMachine):
     @rule(order=names([None, [0], [1, 0]]))
     def run(self, order):
         expected, x = resident(self.plain), inputs()
-        for _ in range(2):  # The next pass's first layers are then in the ring.
+        for _ in range(2):  # The next pass's first layers are then in the arena.
             same_bits(self.model(x, order), expected(x, order))
         same_bits(self.model.layers[0](x), expected.layers[0](x))
 

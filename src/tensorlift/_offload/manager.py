@@ -118,7 +118,7 @@ class Manager:
 
         sizes = [unit.nbytes for unit in self._units]
         priorities = [_priority(unit) for unit in self._units]
-        chosen, ring_bytes = place(sizes, priorities, budget - self._fixed_bytes())
+        chosen, arena_bytes = place(sizes, priorities, budget - self._fixed_bytes())
         resident = [self._units[number] for number in sorted(chosen)]
         resident = [unit for unit in resident if not _is_held_on_host(unit)]
         staying = set(resident)
@@ -130,7 +130,7 @@ class Manager:
         self._streamer.link.staging = empty_bytes(self._gpu, self._staging_bytes)
         self._load([unit for unit in resident if not all(map(_IS_RESIDENT, unit.weights))])
         self._model.swap_parameters(set(_weights_of(resident)))
-        self._streamer.start(ring_bytes)
+        self._streamer.start(arena_bytes)
         self.streamed_bytes = sum(unit.weight_bytes for unit in streamed)
         self.resident_bytes = sum(unit.weight_bytes for unit in resident)
         self.resident_bytes += sum(self._model.fixed_bytes())
@@ -206,7 +206,7 @@ class Manager:
 
     def _usual_budget(self) -> int:
         self._gpu.calls.empty_cache()
-        held = self.resident_bytes + self._streamer.ring_bytes
+        held = self.resident_bytes + self._streamer.arena_bytes
         return int(min(self._gpu.free_bytes() + held, sys.maxsize) * _GPU_SHARE)
 
 

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
-# Beside its largest unit, the ring has room for so many typical ones.
+# Beside its largest unit, the arena has room for so many typical ones.
 _UNITS_AHEAD = 3
 # Compared with a typical unit, an outlier is so many times larger and a tiny one so many smaller.
 _OUTLIER, _TINY = 2, 64
@@ -18,7 +18,7 @@ _Recent: TypeAlias = tuple[int | None, int | None]  # The last two units, the ea
 
 class Placement(NamedTuple):
     resident: frozenset[int]
-    ring_bytes: int
+    arena_bytes: int
 
 
 def least_budget(sizes: Sequence[int]) -> int:
@@ -26,7 +26,7 @@ def least_budget(sizes: Sequence[int]) -> int:
 
 
 def place(sizes: Sequence[int], priorities: Sequence[int], budget: int) -> Placement:
-    """Divides at least `least_budget` bytes between resident units and a ring for the others.
+    """Divides at least `least_budget` bytes between resident units and an arena for the others.
 
     Units of a lower priority number become resident first. Among equals, the resident ones are
     spread evenly, so that their compute hides the copies of those between them.
@@ -37,7 +37,7 @@ def place(sizes: Sequence[int], priorities: Sequence[int], budget: int) -> Place
     largest_first = sorted(units, key=lambda unit: -sizes[unit])
     typical = _size_of_middle_byte(sorted(sizes))
 
-    # An embedding that streams needs a ring of its own size, so it may as well stay.
+    # An embedding that streams needs an arena of its own size, so it may as well stay.
     outliers = taken = 0
     for count, (unit, following) in enumerate(itertools.pairwise(largest_first), 1):
         if sizes[unit] <= _OUTLIER * typical:
@@ -47,8 +47,8 @@ def place(sizes: Sequence[int], priorities: Sequence[int], budget: int) -> Place
             outliers = count
     resident = set(largest_first[:outliers])
     room = budget - sum(sizes[unit] for unit in resident)
-    ring_bytes = min(room, sizes[largest_first[outliers]] + _UNITS_AHEAD * typical)
-    room -= ring_bytes
+    arena_bytes = min(room, sizes[largest_first[outliers]] + _UNITS_AHEAD * typical)
+    room -= arena_bytes
 
     # A tiny unit costs more in calls than in bytes.
     tiers = [[unit for unit in units if sizes[unit] * _TINY <= typical]]
@@ -57,7 +57,7 @@ def place(sizes: Sequence[int], priorities: Sequence[int], budget: int) -> Place
         chosen = _spread([unit for unit in tier if unit not in resident], sizes, room)
         resident |= chosen
         room -= sum(sizes[unit] for unit in chosen)
-    return Placement(frozenset(resident), ring_bytes)
+    return Placement(frozenset(resident), arena_bytes)
 
 
 def _size_of_middle_byte(ascending: Sequence[int]) -> int:
@@ -113,11 +113,11 @@ class Order:
 
 
 class RingChange(NamedTuple):
-    dropped: list[int]  # Units whose place in the ring is free again,
+    dropped: list[int]  # Units whose place in the arena is free again,
     added: list[int]  # and those to copy now, in this order.
 
 
-class Ring:
+class Arena:
     """The place of each unit in a circular buffer: first those in use, then those expected next."""
 
     def __init__(self, sizes: Sequence[int], capacity: int, on_demand: Collection[int]) -> None:

@@ -1,9 +1,9 @@
-"""Running the schedule: each operation gets its weights from the ring, while later ones copy.
+"""Running the schedule: each operation gets its weights from the arena, while later ones copy.
 
 Four rules keep a kernel from reading wrong bytes:
 
 1. A copy starts behind all work that the caller has queued, which includes every kernel that
-   reads what its part of the ring held before.
+   reads what its part of the arena held before.
 2. The caller waits for a unit's copy before it uses the unit.
 3. The caller also waits for a copy that turned out to be needless. By the first rule, two copies
    into the same memory then never overlap, whichever way each takes.
@@ -22,7 +22,7 @@ from tensorlift._frameworks import Tensor
 from tensorlift._frameworks.torch import TorchGpu
 from tensorlift._frameworks.torch.ring import is_capturing
 from tensorlift._offload.home import plain_mode
-from tensorlift._offload.schedule import Ring
+from tensorlift._offload.schedule import Arena
 from tensorlift._offload.sources import Arrival, HostCopy, Link, Unpinned
 from tensorlift._offload.weights import Unit, Weight, empty_bytes
 
@@ -52,23 +52,23 @@ class Streamer:
         self.lock = threading.RLock()
         self.refusal: str | None = PARKED  # Why no pass can run now.
         self._memory: Tensor = None
-        self._ring = Ring(self._sizes, 0, on_demand)
+        self._arena = Arena(self._sizes, 0, on_demand)
         self._slots: dict[int, _UnitOnGpu] = {}
         self.link = Link(gpu, sum(self._sizes))
 
     @property
-    def ring_bytes(self) -> int:
+    def arena_bytes(self) -> int:
         return 0 if self._memory is None else len(self._memory)
 
-    def start(self, ring_bytes: int) -> None:
-        self._memory = empty_bytes(self._gpu, ring_bytes)
-        self._ring = Ring(self._sizes, ring_bytes, self._on_demand)
+    def start(self, arena_bytes: int) -> None:
+        self._memory = empty_bytes(self._gpu, arena_bytes)
+        self._arena = Arena(self._sizes, arena_bytes, self._on_demand)
         self.refusal = None
 
     def stop(self) -> None:
-        """Frees the ring, once nothing on the GPU uses it or any weight."""
+        """Frees the arena, once nothing on the GPU uses it or any weight."""
         self.refusal = PARKED
-        self._empty_ring()
+        self._empty_arena()
         self._memory = None
 
     def begin_pass(self) -> None:
@@ -81,7 +81,7 @@ class Streamer:
     def share(self, weight: Weight, layout: Tensor) -> Tensor:
         with self.lock:
             if not weight.is_resident:
-                self._empty_ring()  # Copies that are queued must not see the caller's writes.
+                self._empty_arena()  # Copies that are queued must not see the caller's writes.
             return weight.lend(layout)
 
     def evict_when_returned(self, weight: Weight) -> None:
@@ -100,7 +100,7 @@ class Streamer:
             return
         try:
             if weight.is_resident and not is_capturing(self._gpu.calls):
-                self._empty_ring()
+                self._empty_arena()
                 with plain_mode():
                     weight.evict()
         finally:
@@ -113,7 +113,7 @@ class Streamer:
             try:
                 slots = self._fetch([it for it in weights if not it.is_resident])
             except BaseException:
-                self._empty_ring()
+                self._empty_arena()
                 raise
             try:
                 yield [
@@ -121,7 +121,7 @@ class Streamer:
                     for it in weights
                 ]
             except BaseException:
-                self._empty_ring()  # The operation may have written into half of a weight.
+                self._empty_arena()  # The operation may have written into half of a weight.
                 raise
 
     def _check(self) -> None:
@@ -135,15 +135,15 @@ class Streamer:
     def _fetch(self, weights: Sequence[Weight]) -> dict[int, _UnitOnGpu]:
         self.link.stream.follow_caller()
         if any(self._is_stale(weight) for weight in weights):
-            self._empty_ring()
+            self._empty_arena()
         needed = list(dict.fromkeys(weight.unit for weight in weights))
-        dropped, added = self._ring.advance(needed)
+        dropped, added = self._arena.advance(needed)
         for unit in dropped:
             if slot := self._slots.pop(unit, None):
                 slot.wait()
         for unit in added:
             if not self._is_lent(unit):
-                self._slots[unit] = self._send(unit, self._memory[self._ring.offsets[unit] :])
+                self._slots[unit] = self._send(unit, self._memory[self._arena.offsets[unit] :])
         slots = {unit: self._slots.get(unit) or self._send_for_one_use(unit) for unit in needed}
         for slot in slots.values():
             slot.wait()
@@ -167,8 +167,8 @@ class Streamer:
 
     def _send_for_one_use(self, number: int) -> _UnitOnGpu:
         """For a unit that is lent, or for which an operation's other units leave no room."""
-        if number in self._ring.offsets:
-            memory = self._memory[self._ring.offsets[number] :]
+        if number in self._arena.offsets:
+            memory = self._memory[self._arena.offsets[number] :]
         else:
             with plain_mode():
                 memory = empty_bytes(self._gpu, self._sizes[number])
@@ -178,12 +178,12 @@ class Streamer:
             self._gpu.synchronize()
         return slot
 
-    def _empty_ring(self) -> None:
-        self._ring.offsets.clear()
+    def _empty_arena(self) -> None:
+        self._arena.offsets.clear()
         self._slots.clear()
         self.link.stop()
 
     def __del__(self) -> None:
-        """The ring and the pinned memory must outlast the copies that run ahead."""
+        """The arena and the pinned memory must outlast the copies that run ahead."""
         if self._slots and not sys.is_finalizing():
             self.link.stop()

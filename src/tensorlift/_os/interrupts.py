@@ -18,16 +18,16 @@ class Bell:
     """Wakes a thread that waits for some state, which it must then look at again."""
 
     def __init__(self) -> None:
-        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def ring(self) -> None:
-        if self._rings.empty():
-            self._rings.put(None)
+    def wake(self) -> None:
+        if self._calls.empty():
+            self._calls.put(None)
 
     def wait(self) -> None:
-        """Also returns after a moment, since another thread may have taken the ring."""
+        """Also returns after a moment, since another thread may have been woken instead."""
         with suppress(queue.Empty):
-            self._rings.get(timeout=_POLL_SECONDS)
+            self._calls.get(timeout=_POLL_SECONDS)
 
 
 def see_through(finish: Callable[[], object]) -> None:

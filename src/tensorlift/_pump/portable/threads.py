@@ -176,7 +176,7 @@ class ThreadedJob(ABC, Generic[_Chunk]):
             self._done_bytes += chunk.nbytes
             batch.unfinished -= 1
             if not batch.unfinished:
-                self._changed.ring()
+                self._changed.wake()
 
     def _start_unless_small(self) -> None:
         if self._waiting_chunks > 1 and self._waiting_bytes > SMALL_JOB_BYTES:
@@ -205,7 +205,7 @@ class ThreadedJob(ABC, Generic[_Chunk]):
                     self._queued.wait(_IDLE_SECONDS)
                 if not self._queue:
                     self._threads.remove(threading.current_thread())
-                    self._changed.ring()
+                    self._changed.wake()
                     return
 
     def _run_or_fail(self) -> None:
@@ -216,7 +216,7 @@ class ThreadedJob(ABC, Generic[_Chunk]):
             with self._lock:
                 self._error = self._error or error
                 self._drop_waiting()
-                self._changed.ring()
+                self._changed.wake()
 
     def _stop(self) -> None:
         with self._lock:
@@ -253,7 +253,7 @@ def _stop_for_exit() -> None:
     jobs = [it for it in alive if it._process == os.getpid() and not it._closed]
     for job in jobs:
         job._error = SystemExit()
-        job._changed.ring()
+        job._changed.wake()
     for job in jobs:
         see_through(job._stop)
     join_daemons(job._caller for job in jobs)

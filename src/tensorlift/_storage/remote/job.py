@@ -145,11 +145,11 @@ class RemoteJob:
                 # After a close nobody asks, and its traceback would keep the tensors alive.
                 if not self._closed:
                     self._failure = self._failure or error
-                self._changed.ring()
+                self._changed.wake()
         else:
             with self._lock:
                 batch.unfinished -= 1
-                self._changed.ring()
+                self._changed.wake()
 
     @contextmanager
     def _writing(self, batch: _Batch, nbytes: int) -> Iterator[CopyTable]:
@@ -165,7 +165,7 @@ class RemoteJob:
                 self._writers -= 1
                 self._done_bytes += nbytes
                 if self._closed:
-                    self._changed.ring()
+                    self._changed.wake()
 
     def _fetch_straight(self, batch: _Batch, source: RemoteSource, fetch: list[Segment]) -> None:
         at, pending = fetch[0].begin, 0
