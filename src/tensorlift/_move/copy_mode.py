@@ -95,7 +95,7 @@ class RingCopies(TorchFunctionMode):
         self._run.submit(
             [Move(host, adapter.addresses_of(contiguous), (contiguous, source), pattern)], gpu
         )
-        self._run.wait()
+        self._run.wait(self._run.submitted)
 
 
 def _takes_the_ring(gpu: Device, nbytes: int) -> bool:

@@ -89,7 +89,7 @@ class Mover:
         if ticket not in self._uncollected:
             return {}
         with closing_on_error(self.close):
-            job.wait(job.pending_bytes, job.submitted - tables)
+            job.wait(tables)
             self._synchronize()
         return self._uncollected.pop(ticket)
 

@@ -1,6 +1,5 @@
 """Running copies between host tensors and a GPU. To the pump, host memory is one more file."""
 
-from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -28,13 +27,8 @@ class MoveRun:
         else:
             settings = choose_settings(io, expected_bytes, streams)
         self._access = Access.WRITE if to_host else Access.READ
-        self._finished = self.pending_bytes = 0
-        self._pending: deque[int] = deque()  # Each table's bytes.
+        self.submitted = self._finished = 0  # These count tables.
         self._job = open_pump_job(settings)
-
-    @property
-    def submitted(self) -> int:
-        return self._finished + len(self._pending)
 
     def submit(self, moves: Sequence[Move], gpu: Device) -> None:
         base, end = min(it.host.start for it in moves), max(it.host.stop for it in moves)
@@ -45,20 +39,15 @@ class MoveRun:
             table.add(host.start - base, size, on_gpu.start, size, pattern, owner=owners)
         with closing_on_error(self.close):
             self._job.submit(table)
-        self._pending.append(table.nbytes)
-        self.pending_bytes += table.nbytes
+        self.submitted += 1
 
-    def wait(self, most_bytes: int = 0, most_tables: int = 0) -> None:
-        """Waits until no more than this is pending."""
-        before = self._finished
-        while self.pending_bytes > most_bytes or len(self._pending) > most_tables:
-            self.pending_bytes -= self._pending.popleft()
-            self._finished += 1
-        if self._finished > before:
+    def wait(self, tables: int) -> None:
+        """Waits for the first so many tables. After `close` it returns at once."""
+        if tables > self._finished:
+            self._finished = tables
             with closing_on_error(self.close):
-                self._job.wait(self._finished)
+                self._job.wait(tables)
 
     def close(self) -> None:
-        self._pending.clear()
-        self.pending_bytes = 0
+        self._finished = self.submitted
         self._job.close()

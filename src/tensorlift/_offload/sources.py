@@ -42,7 +42,7 @@ class Link:
         ]
         run.submit(moves, self.gpu)
         tables = run.submitted
-        return lambda: run.wait(run.pending_bytes, run.submitted - tables)
+        return lambda: run.wait(tables)
 
     def stop(self) -> None:
         """Afterwards nothing is copying or computing. A copy not waited for may be partial."""
