@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from tensorlift._compat import arguments
-from tensorlift._compat.handle import Handle
+from tensorlift._compat.handle import OpenFile
 from tensorlift._encodings import RECORD_KEYS
 from tensorlift._format.header import LENGTH_BYTES, MAX_HEADER_BYTES
 from tensorlift._frameworks import Outgoing, Tensor, UnsupportedError
@@ -60,7 +60,7 @@ def load_content(data: bytes, framework: str, device: object = "cpu") -> dict[st
     device = arguments.parse_device(device, framework)
     shard = open_content(data)
     with closing(shard.source):
-        return Handle(shard, framework, device, "pread").tensors()
+        return OpenFile(shard, framework, device, "pread").tensors()
 
 
 def borrow_each(

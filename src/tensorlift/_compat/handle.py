@@ -8,7 +8,7 @@ from tensorlift._load.reader import TensorReader
 from tensorlift._storage.tree import Shard
 
 
-class Handle:
+class OpenFile:
     """An open file, and where its tensors go. The file closes with the last reference to this."""
 
     def __init__(self, shard: Shard, framework: str, device: Any, backend: str) -> None:

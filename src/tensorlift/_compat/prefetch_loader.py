@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from tensorlift._compat import arguments
-from tensorlift._compat.handle import Handle
+from tensorlift._compat.handle import OpenFile
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._frameworks import Tensor, device_for
 from tensorlift._load.run import LoadRun
@@ -99,7 +99,7 @@ class PrefetchLoader:
 
 
 def prefetch(
-    handle: Handle, plan: Mapping[str, slice | None] | None, device: object, threads: int
+    handle: OpenFile, plan: Mapping[str, slice | None] | None, device: object, threads: int
 ) -> PrefetchLoader:
     if handle.framework != "torch":
         raise SafetensorError('prefetch is only compatible with framework="pt"')
@@ -130,7 +130,7 @@ def prefetch(
     return PrefetchLoader(names, LoadRun(reader.plan(regions, target, io)))
 
 
-def _check_rows(handle: Handle, name: Any, rows: Any) -> None:
+def _check_rows(handle: OpenFile, name: Any, rows: Any) -> None:
     if not isinstance(name, str):
         raise SafetensorError("prefetch plan keys must be tensor names")
     shown = printable(name)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tensorlift._compat import arguments
 from tensorlift._compat.files import open_file
-from tensorlift._compat.handle import Handle
+from tensorlift._compat.handle import OpenFile
 from tensorlift._compat.prefetch_loader import DEFAULT_THREADS, PrefetchLoader, prefetch
 from tensorlift._compat.slices import PySafeSlice
 from tensorlift._frameworks import Tensor
@@ -47,7 +47,7 @@ class safe_open:  # noqa: N801
         framework = arguments.parse_framework(framework)
         device = arguments.parse_device(device, framework)
         arguments.check_backend(backend)
-        self._handle: Handle | None = Handle(open_file(path), framework, device, backend)
+        self._handle: OpenFile | None = OpenFile(open_file(path), framework, device, backend)
 
     def __enter__(self) -> Self:
         return self
@@ -100,13 +100,13 @@ class safe_open:  # noqa: N801
         """
         return prefetch(self._open_handle(), plan, device, threads)
 
-    def _open_handle(self) -> Handle:
+    def _open_handle(self) -> OpenFile:
         handle = self._handle
         if handle is None:
             raise SafetensorError("File is closed")
         return handle
 
-    def _handle_of(self, name: str) -> Handle:
+    def _handle_of(self, name: str) -> OpenFile:
         handle = self._open_handle()
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name is a str, not {type(name).__name__}")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensorlift._compat.handle import Handle
+from tensorlift._compat.handle import OpenFile
 from tensorlift._compat.strict_index import checked_index
 from tensorlift._frameworks import Tensor, open_device
 from tensorlift._plan.regions import as_integer
@@ -11,7 +11,7 @@ from tensorlift._plan.regions import as_integer
 class PySafeSlice:
     """A tensor that has not been read. Indexing it reads the selected bytes, also after a close."""
 
-    def __init__(self, handle: Handle, name: str) -> None:
+    def __init__(self, handle: OpenFile, name: str) -> None:
         self._handle = handle
         self._name = name
 

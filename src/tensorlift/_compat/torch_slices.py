@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorlift._compat.handle import Handle
+from tensorlift._compat.handle import OpenFile
 from tensorlift._encodings import EncodedEntry
 from tensorlift._frameworks.torch import INTEGERS, device_of
 from tensorlift._plan.regions import Region
@@ -16,7 +16,7 @@ from tensorlift._plan.regions import Region
 _MOST_ROWS_SHARE = 0.25
 
 
-def slice_of(handle: Handle, name: str, index: Any) -> Any:
+def slice_of(handle: OpenFile, name: str, index: Any) -> Any:
     if handle.lazy and not handle.reader.is_encoded(name):
         return _indexed(handle.tensor(name), index)
     reader, device = handle.reader, handle.device
@@ -46,7 +46,7 @@ def _on_the_cpu(index: Any) -> Any:
     return index.cpu() if isinstance(index, torch.Tensor) else index
 
 
-def _region(handle: Handle, name: str, index: Any) -> Region | None:
+def _region(handle: OpenFile, name: str, index: Any) -> Region | None:
     """The selected bytes. None if they form no grid, or if torch should refuse the index."""
     if isinstance(index, list) and not index:
         index = slice(0, 0)

@@ -16,7 +16,7 @@ from tensorlift._progress import Progress, Reporter, progress_bar
 from tensorlift._state.stored import Stored
 
 # A stored tensor with the contiguous memory that takes its bytes: the owner, device and address.
-Landing = tuple[Stored, Tensor, Device, int]
+StraightFill = tuple[Stored, Tensor, Device, int]
 
 
 class Reading:
@@ -24,7 +24,7 @@ class Reading:
         self._checkpoint, self._strict, self._verify = checkpoint, strict, verify
         self._report: Reporter = None
         self._done = 0
-        self.new: list[Landing] = []
+        self.new: list[StraightFill] = []
         self.shaped: list[tuple[Stored, Tensor]] = []  # New as well, but strided, cast or sharded.
         self.existing: list[tuple[Stored, Tensor]] = []
 
@@ -49,7 +49,7 @@ class Reading:
             mark_changed([it[1] for it in landings])
         self._read(landings, overwrites=bool(landings))
 
-    def _read(self, landings: Sequence[Landing], overwrites: bool = False) -> None:
+    def _read(self, landings: Sequence[StraightFill], overwrites: bool = False) -> None:
         """Fills tensors that take their bytes as stored, without `load_into`'s matching."""
         checkpoint, shards = self._checkpoint, self._checkpoint._shards
         planner, holding, position = Planner(checkpoint._io), shards.holding, shards.position
@@ -98,7 +98,7 @@ def _nbytes(places: Sequence[Sequence[Tensor]]) -> int:
     return sum(it[0].entry.nbytes for it in places)
 
 
-def _landings_of(places: Sequence[tuple[Stored, Tensor]]) -> list[Landing] | None:
+def _landings_of(places: Sequence[tuple[Stored, Tensor]]) -> list[StraightFill] | None:
     """Where each tensor's bytes go. None if any needs a cast, is strided or overlaps another."""
     if not places:
         return []
@@ -107,7 +107,7 @@ def _landings_of(places: Sequence[tuple[Stored, Tensor]]) -> list[Landing] | Non
     from tensorlift._frameworks import torch as adapter
     from tensorlift._state.tensors import address_to_fill
 
-    found: dict[tuple[int, str], Landing] = {}  # A tie on both sides is read once.
+    found: dict[tuple[int, str], StraightFill] = {}  # A tie on both sides is read once.
     for stored, tensor in places:
         if (address := address_to_fill(tensor, stored.entry)) is None:
             return None

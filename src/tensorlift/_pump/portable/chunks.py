@@ -8,7 +8,7 @@ import msgspec
 from tensorlift._os.libc import HUGE_PAGE_BYTES, prefer_huge_pages
 from tensorlift._pump.failures import misuse
 from tensorlift._pump.portable.checksums import crc32c, crc32c_share
-from tensorlift._pump.portable.content import Content
+from tensorlift._pump.portable.content import FileContent
 from tensorlift._pump.portable.memory import view_at
 from tensorlift._pump.portable.pattern import Grid
 from tensorlift._pump.table import CopyTable
@@ -28,7 +28,7 @@ class Chunk(NamedTuple):
     With a grid, it is some of the runs of one row, whose grid starts at `offset`.
     """
 
-    content: Content
+    content: FileContent
     writing: bool
     offset: int
     nbytes: int
@@ -36,7 +36,7 @@ class Chunk(NamedTuple):
     grid: Grid | None = None
 
 
-def cut(table: CopyTable, content: Content, limit: int) -> Iterator[Chunk]:
+def cut(table: CopyTable, content: FileContent, limit: int) -> Iterator[Chunk]:
     """A large row gives many chunks, and small neighbours share one. Raises at a bad row."""
     writing = table.access.writes
     if writing and not content.writable:

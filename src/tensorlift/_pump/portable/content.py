@@ -14,10 +14,10 @@ from tensorlift._pump.compiled import Failure
 from tensorlift._pump.failures import misuse
 from tensorlift._pump.portable.memory import view_at
 
-Place: TypeAlias = tuple[int, int]  # An address in host memory, and a length that is not 0.
+HostRange: TypeAlias = tuple[int, int]  # An address in host memory, and a length that is not 0.
 
 
-class Content:
+class FileContent:
     """A job holds this, so a descriptor's number is never reused while a thread still reads it."""
 
     descriptor = -1
@@ -30,12 +30,12 @@ class Content:
         if offset < self.begin or offset + nbytes > self.size:
             raise misuse("a copy reaches past the end of its file")
 
-    def copy(self, offset: int, places: Sequence[Place], writing: bool = False) -> None:
+    def copy(self, offset: int, places: Sequence[HostRange], writing: bool = False) -> None:
         """Between one stretch of the file and these places in order. It copies all, or raises."""
         raise NotImplementedError
 
 
-class OnDisk(Content):
+class OnDisk(FileContent):
     def __init__(self, descriptor: int, size: int) -> None:
         """Takes over the descriptor."""
         super().__init__(0, size)
@@ -45,7 +45,7 @@ class OnDisk(Content):
     # This runs no Python code, in which a Ctrl-C would be swallowed and the file left open.
     __del__ = property(attrgetter("_close"))
 
-    def copy(self, offset: int, places: Sequence[Place], writing: bool = False) -> None:
+    def copy(self, offset: int, places: Sequence[HostRange], writing: bool = False) -> None:
         call, name = (files.write_from_many, "write") if writing else (files.read_into_many, "read")
         views, first = [view_at(*place) for place in places], 0
         end = offset + sum(map(len, views))
@@ -66,14 +66,14 @@ class OnDisk(Content):
                 views[first] = views[first][moved:]
 
 
-class InMemory(Content):
+class InMemory(FileContent):
     def __init__(self, address: int, nbytes: int, begin: int, held: memoryview | None) -> None:
         """The memory has the file's bytes from `begin` on. `held` keeps it from being freed."""
         super().__init__(begin, begin + nbytes)
         self._origin, self._held = address - begin, held
         self.writable = held is None or not held.readonly
 
-    def copy(self, offset: int, places: Sequence[Place], writing: bool = False) -> None:
+    def copy(self, offset: int, places: Sequence[HostRange], writing: bool = False) -> None:
         inside = self._origin + offset
         for address, nbytes in places:
             target, source = (inside, address) if writing else (address, inside)
@@ -81,7 +81,7 @@ class InMemory(Content):
             inside += nbytes
 
 
-class BehindNativeHandle(Content):
+class BehindNativeHandle(FileContent):
     """For reads of a file that the native module opened. It checks the ranges itself."""
 
     writable = False
@@ -90,7 +90,7 @@ class BehindNativeHandle(Content):
         super().__init__(0, sys.maxsize)
         self._handle = handle
 
-    def copy(self, offset: int, places: Sequence[Place], writing: bool = False) -> None:
+    def copy(self, offset: int, places: Sequence[HostRange], writing: bool = False) -> None:
         for address, nbytes in places:
             self._handle.read_into(offset, view_at(address, nbytes), ())
             offset += nbytes

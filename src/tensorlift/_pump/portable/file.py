@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from tensorlift._os import libc
 from tensorlift._pump.compiled import Failure
-from tensorlift._pump.portable.content import Content, InMemory, OnDisk
+from tensorlift._pump.portable.content import FileContent, InMemory, OnDisk
 from tensorlift._pump.portable.memory import address_of
 from tensorlift._pump.portable.pattern import Grid
 from tensorlift._pump.table import Pattern
@@ -13,8 +13,8 @@ _WARMING_BYTES = 4 << 20
 
 
 class Handle:
-    def __init__(self, content: Content) -> None:
-        self._content: Content | None = content
+    def __init__(self, content: FileContent) -> None:
+        self._content: FileContent | None = content
 
     @classmethod
     def adopt(cls, descriptor: int, size: int) -> Self:
@@ -30,7 +30,7 @@ class Handle:
         return cls(InMemory(address, size, 0, None))
 
     @property
-    def content(self) -> Content:
+    def content(self) -> FileContent:
         if (content := self._content) is None:
             raise ValueError("the file is closed")
         return content
@@ -74,7 +74,7 @@ class Handle:
         self._content = None
 
 
-def _read(content: Content, offset: int, target: memoryview, pattern: Pattern) -> None:
+def _read(content: FileContent, offset: int, target: memoryview, pattern: Pattern) -> None:
     if target.readonly:
         raise BufferError("the target of a read is not writable")
     grid = Grid(pattern) if pattern else None

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tensorlift._pump.failures import misuse
-from tensorlift._pump.portable.content import Content
+from tensorlift._pump.portable.content import FileContent
 from tensorlift._pump.portable.memory import view_at
 from tensorlift._pump.table import Pattern
 
@@ -41,7 +41,7 @@ class Grid:
         self._nbytes = nbytes
         self.cost_per_byte = min(extent // nbytes, 1 + _GAP_BYTES // self._run)
 
-    def check(self, content: Content, offset: int, nbytes: int) -> None:
+    def check(self, content: FileContent, offset: int, nbytes: int) -> None:
         if self.first + nbytes > self._nbytes:
             raise misuse("a copy outruns its pattern")
         if nbytes:
@@ -49,7 +49,13 @@ class Grid:
             content.check_range(offset + begin, last + 1 - begin)
 
     def gather(
-        self, content: Content, offset: int, position: int, target: int, nbytes: int, depth: int = 0
+        self,
+        content: FileContent,
+        offset: int,
+        position: int,
+        target: int,
+        nbytes: int,
+        depth: int = 0,
     ) -> None:
         """Copies from `position` on, of the levels from `depth` inwards that start at `offset`."""
         if depth == len(self._levels):
@@ -67,7 +73,7 @@ class Grid:
                 self.gather(content, start, within, target, done, depth + 1)
             position, target, nbytes = position + done, target + done, nbytes - done
 
-    def _pick(self, content: Content, offset: int, items: int, target: int, depth: int) -> None:
+    def _pick(self, content: FileContent, offset: int, items: int, target: int, depth: int) -> None:
         """Reads some whole items with their gaps, and keeps the runs."""
         import numpy as np
 

@@ -38,7 +38,7 @@ _lock = threading.Lock()
 _open: weakref.WeakValueDictionary[str, Download] = weakref.WeakValueDictionary()
 
 
-class _Entry(NamedTuple):
+class _KeptFile(NamedTuple):
     used_ns: int
     path: str
     size: int  # Once it is whole.
@@ -127,7 +127,7 @@ class DownloadFolder:
         for entry in going:
             _remove(entry.path)
 
-    def _entries(self) -> Iterator[_Entry]:
+    def _entries(self) -> Iterator[_KeptFile]:
         found = filter(None, map(_NAME.fullmatch, os.listdir(self._path)))
         for name, size in {it[1]: int(it[2]) for it in found}.items():
             path = os.path.join(self._path, name)
@@ -138,7 +138,7 @@ class DownloadFolder:
                     on_disk = min(size, 512 * getattr(status, "st_blocks", size))
             with suppress(FileNotFoundError):
                 used_ns = os.stat(path + JOURNAL).st_mtime_ns
-            yield _Entry(used_ns, path, size, on_disk, _is_in_use(path))
+            yield _KeptFile(used_ns, path, size, on_disk, _is_in_use(path))
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

@@ -39,13 +39,13 @@ class _ClosedError(Exception):
 
 
 @dataclass
-class _Batch:
+class _RemoteTable:
     table: CopyTable | None  # None once it is complete, which lets its tensors go.
     checksums: list[int]
     unfinished: int
 
 
-_Serve: TypeAlias = Callable[[_Batch, RemoteSource, list[Segment]], None]
+_Serve: TypeAlias = Callable[[_RemoteTable, RemoteSource, list[Segment]], None]
 
 
 class RemoteJob:
@@ -55,14 +55,14 @@ class RemoteJob:
         self._settings, self._summing, self._io = settings, checksums, io
         self._requests = Requests(io.threads or _THREADS)
         self._buffers: list[mmap.mmap] = []
-        self._batches: list[_Batch] = []
+        self._batches: list[_RemoteTable] = []
         self._lock, self._changed = threading.RLock(), Bell()
         self._complete = self._writers = self._done_bytes = 0
         self._failure: BaseException | None = None
         self._closed = False
 
     def submit(self, table: CopyTable) -> None:
-        batch = _Batch(table, [0] * len(table.rows), 0)
+        batch = _RemoteTable(table, [0] * len(table.rows), 0)
         self._batches.append(batch)
         tasks = self._tasks_for(batch, table)
         for row in table.rows if table.gpu is None else ():
@@ -116,7 +116,7 @@ class RemoteJob:
         while self._writers:
             self._changed.wait()
 
-    def _tasks_for(self, batch: _Batch, table: CopyTable) -> list[Callable[[], None]]:
+    def _tasks_for(self, batch: _RemoteTable, table: CopyTable) -> list[Callable[[], None]]:
         if not isinstance(table.file, RemoteSource):  # A checkpoint may have local files too.
             return [partial(self._read_locally, batch)]
         patterned = any(row.pattern for row in table.rows)
@@ -129,14 +129,14 @@ class RemoteJob:
         return [partial(self._serve, serve, batch, table.file, fetch) for fetch in fetches]
 
     def _serve(
-        self, by_request: _Serve, batch: _Batch, source: RemoteSource, fetch: list[Segment]
+        self, by_request: _Serve, batch: _RemoteTable, source: RemoteSource, fetch: list[Segment]
     ) -> None:
         if whole := source.keeper.whole_file():
             self._copy_from(whole.file, batch, fetch)
         else:
             by_request(batch, source, fetch)
 
-    def _run(self, batch: _Batch, task: Callable[[], None]) -> None:
+    def _run(self, batch: _RemoteTable, task: Callable[[], None]) -> None:
         try:
             task()
         except BaseException as error:
@@ -152,7 +152,7 @@ class RemoteJob:
                 self._changed.wake()
 
     @contextmanager
-    def _writing(self, batch: _Batch, nbytes: int) -> Iterator[CopyTable]:
+    def _writing(self, batch: _RemoteTable, nbytes: int) -> Iterator[CopyTable]:
         """Only inside this may a thread hold the table: an abandoned request must not keep it."""
         with self._lock:
             if self._closed or batch.table is None:
@@ -167,7 +167,9 @@ class RemoteJob:
                 if self._closed:
                     self._changed.wake()
 
-    def _fetch_straight(self, batch: _Batch, source: RemoteSource, fetch: list[Segment]) -> None:
+    def _fetch_straight(
+        self, batch: _RemoteTable, source: RemoteSource, fetch: list[Segment]
+    ) -> None:
         at, pending = fetch[0].begin, 0
         for piece in source.fetch(at, fetch[-1].end):
             end, parts = at + len(piece), []
@@ -181,7 +183,7 @@ class RemoteJob:
             self._store(batch, parts, address_of(piece) - at)
             at = end
 
-    def _store(self, batch: _Batch, parts: list[Segment], file_address: int) -> None:
+    def _store(self, batch: _RemoteTable, parts: list[Segment], file_address: int) -> None:
         """`file_address` is where the file's first byte would lie, had it been fetched."""
         with self._writing(batch, sum(part.nbytes for part in parts)) as table:
             for part in parts:
@@ -190,7 +192,7 @@ class RemoteJob:
                 ctypes.memmove(target, file_address + part.begin, part.nbytes)
 
     def _fetch_through_buffer(
-        self, batch: _Batch, source: RemoteSource, fetch: list[Segment]
+        self, batch: _RemoteTable, source: RemoteSource, fetch: list[Segment]
     ) -> None:
         begin, filled = fetch[0].begin, 0
         try:
@@ -205,7 +207,7 @@ class RemoteJob:
         self._copy_from(file, batch, fetch)
         self._buffers.append(buffer)
 
-    def _copy_from(self, file: File, batch: _Batch, fetch: list[Segment]) -> None:
+    def _copy_from(self, file: File, batch: _RemoteTable, fetch: list[Segment]) -> None:
         with self._writing(batch, sum(segment.nbytes for segment in fetch)) as table:
             sums = self._pump(_table_of_fetch(table, file, fetch))
             with self._lock:
@@ -213,7 +215,7 @@ class RemoteJob:
                     after = table.rows[segment.row].nbytes - segment.position - segment.nbytes
                     batch.checksums[segment.row] ^= crc32c_share(checksum, after)
 
-    def _read_locally(self, batch: _Batch) -> None:
+    def _read_locally(self, batch: _RemoteTable) -> None:
         with self._writing(batch, batch.table.nbytes if batch.table else 0) as table:
             batch.checksums = self._pump(table)
 
