@@ -344,15 +344,25 @@ def test_damage_under_an_open_checkpoint_raises(served, folder):
                     checkpoint.load()
 
 
-def test_failed_checksum_makes_the_next_load_mend_the_file(served, folder, monkeypatch):
+@pytest.mark.parametrize("on_the_way", [False, True])
+def test_file_that_fails_its_checksums_is_fetched_again(served, folder, monkeypatch, on_the_way):
+    def flip_unnoticed():
+        flip(served.path, 1 << 20)
+        os.utime(served.path, (1, 1))
+
     tensorlift.save(WEIGHTS, served.path, checksums=True)
-    served.wire()
-    flip(path := whole(folder)[0], 1 << 20)
-    hide_damage(path)
-    monkeypatch.setattr(download, "_SAMPLES", 0)
+    if on_the_way:
+        flip_unnoticed()
+    else:
+        served.wire()
+        flip(path := whole(folder)[0], 1 << 20)
+        hide_damage(path)
+        monkeypatch.setattr(download, "_SAMPLES", 0)
     with pytest.raises(tensorlift.ChecksumError):
         served.wire()
-    assert SNIFF < served.wire() < BYTES // 2
+    if on_the_way:
+        flip_unnoticed()
+    assert (served.wire(), served.wire()) == (served.path.stat().st_size, SNIFF)
 
 
 def test_least_recently_used_goes_and_nothing_else(web, folder, monkeypatch):

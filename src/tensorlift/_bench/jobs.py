@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal
 
 from tensorlift._bench import contenders as ours
-from tensorlift._bench import drop_in, libraries, models, offloading, peers, remote, vllm
+from tensorlift._bench import downloads, drop_in, libraries, models, offloading, peers, remote, vllm
 from tensorlift._bench.contenders import Contender
 from tensorlift._bench.saving import SAVERS
 
@@ -21,6 +21,9 @@ class Job:
     # Where the job makes new tensors, whose memory is not counted as extra.
     makes: Literal["device", "host", "nothing"] = "device"
     latency: float | None = None  # Of the relay to an S3 server, in seconds.
+    # How fast that relay is: unlimited, as `--link` says, or such that the checkpoint takes as long
+    # as a program's imports.
+    link: Literal["free", "given", "imports"] = "free"
 
     @property
     def fills_host(self) -> bool:
@@ -43,6 +46,13 @@ def make_job(name: str, gpu: bool) -> Job:
             return from_s3("from S3", contenders=remote.LOADERS)
         case "s3-latency":
             return from_s3("from S3 with 30 ms of latency", contenders=remote.LOADERS, latency=0.03)
+        case "s3-download":
+            title = f"from S3 and from a download folder, to {place}"
+            return Job(name, title, device, "s3", downloads.LOADERS, latency=0, link="given")
+        case "s3-start":
+            title = f"a whole process up to its first token, loading to {place}"
+            field = downloads.STARTERS
+            return Job(name, title, device, "s3", field, makes="nothing", latency=0, link="imports")
         case "s3-rows":
             return from_s3(
                 "one eighth of the rows, from S3", contenders=remote.ROWS, cut="rows", latency=0

@@ -27,7 +27,7 @@ class TrialProcess:
     def __init__(
         self, job: str, contender: Contender, task: Task, watch_gpu: bool, import_from: str | None
     ) -> None:
-        environment = dict(os.environ)
+        environment = {**os.environ, "TENSORLIFT_DOWNLOAD_DIR": "0"}  # Each load is a first one.
         if task.environment:  # The user's own keys and endpoints must play no part.
             environment = {
                 name: it for name, it in environment.items() if not name.startswith("AWS_")

@@ -33,16 +33,21 @@ def served(program: Path, folder: Path, files: Sequence[str]) -> Iterator[int]:
     """Gives the port of a server that holds these files."""
     with s3_server.minio(program, folder / "s3") as port:
         store = _store(s3_server.client_environment(port))
-        for file in map(Path, files):
+        for file in [*map(Path, files), *Path(files[0]).parent.glob("*.json")]:
             store.put(file.name, file, chunk_size=64 << 20)
         page_cache.flush_all()
         yield port
 
 
 @contextmanager
-def reached(port: int, latency: float | None, task: Task) -> Iterator[tuple[Task, Relay | None]]:
+def reached(
+    port: int, latency: float | None, rate: float | None, task: Task
+) -> Iterator[tuple[Task, Relay | None]]:
     """The task as its contenders see it. With no latency at all there is no relay."""
-    with closing(Relay(port, latency or 0)) as relay:
+    with (
+        closing(Relay(port, latency or 0, rate)) as relay,
+        tempfile.TemporaryDirectory(dir=Path(task.output).parent) as kept,
+    ):
         urls = [f"s3://{BUCKET}/{Path(file).name}" for file in task.files]
         environment = s3_server.client_environment(port if latency is None else relay.port)
         yield (
@@ -51,6 +56,7 @@ def reached(port: int, latency: float | None, task: Task) -> Iterator[tuple[Task
                 location=urls[0] if len(urls) == 1 else urls,
                 files=urls,
                 environment=environment,
+                state={"local_files": task.files, "kept": kept},
             ),
             None if latency is None else relay,
         )
@@ -75,7 +81,8 @@ def _download_and_load(task: Task) -> Tensors:
                 write_at(copy.fileno(), memoryview(content), start)
 
             list(pool.map(fetch, range(0, size, _DOWNLOAD_BYTES)))
-            tensors |= {name: tensor.clone() for name, tensor in load_file(copy.name).items()}
+            loaded = load_file(copy.name, device=task.device).items()
+            tensors |= {name: it.clone() if it.is_cpu else it for name, it in loaded}
     return tensors
 
 

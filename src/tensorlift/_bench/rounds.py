@@ -1,6 +1,7 @@
 """Running a job: a warm-up round, then timed rounds in which the contenders take turns."""
 
 import random
+import shutil
 import statistics
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
@@ -108,7 +109,7 @@ class Rounds:
             row.error = str(error)
         if self.task.output:
             for written in Path(self.task.output).iterdir():
-                written.unlink()
+                shutil.rmtree(written) if written.is_dir() else written.unlink()
 
     def _start(self, row: Row, number: int) -> TrialProcess:
         import_from = self.prefetch_from if row.contender.loader == PREFETCH else None

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import tensorlift
-from tensorlift._bench import checkpoints, remote, training
+from tensorlift._bench import checkpoints, downloads, remote, training
 from tensorlift._bench.contenders import LOAD, LOAD_AGAIN, Contender, Task
 from tensorlift._bench.digest import expected_of_files
 from tensorlift._bench.jobs import Job, make_job
@@ -51,8 +51,9 @@ def run_benchmark(
     announce: Callable[[str], None],
     download: Callable[[str], None],
     minio: Path | None = None,
+    link: float = 100e6,
 ) -> dict[str, Any]:
-    """`download` copies the checkpoint at a URL into a folder."""
+    """`download` copies the checkpoint at a URL into a folder. `link` is in bytes a second."""
     if not all(1 <= count <= usable_cpus() for count in cpus):
         raise ValueError(f"--cpus takes 1 to {usable_cpus()}, which is what this process may use")
     if cpus and not CAN_RESTRICT_CPUS:
@@ -121,14 +122,16 @@ def run_benchmark(
                 output = held.enter_context(_scratch_folder(scratch)) if writes else ""
                 task = Task(location, files, job.device, kept, output, len(digests), count)
                 task, relay = replace(task, copies=copies), None
+                rate = _rate_of(job, link, nbytes)
                 if job.cache == "s3":
-                    task, relay = held.enter_context(remote.reached(port, job.latency, task))
+                    task, relay = held.enter_context(remote.reached(port, job.latency, rate, task))
                 if job.cache == "remote":
                     task = replace(task, location=_one_or_list(locations))
                 at_once = _at_once(nbytes, gpu)
                 rounds = Rounds(job, task, digests, at_once, import_from, announce, relay)
                 rows = [row.summary() for row in rounds.run(field, repeats)]
             title = f"{job.title}, on {count} CPU{'s' * (count > 1)}" if count else job.title
+            title += f", over a link of {rate / 1e6:,.0f} MB/s" if rate else ""
             facts = {"job": job.name, "title": title, "device": job.device, "bytes": kept}
             results.append(facts | {"cpus": count or usable_cpus(), "rows": rows})
 
@@ -143,6 +146,12 @@ def run_benchmark(
         },
         "jobs": results,
     }
+
+
+def _rate_of(job: Job, link: float, nbytes: int) -> float | None:
+    if job.link == "imports":
+        return nbytes / downloads.seconds_of_imports()
+    return link if job.link == "given" else None
 
 
 def _can_run(job: Job) -> bool:

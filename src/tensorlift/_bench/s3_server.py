@@ -1,4 +1,4 @@
-"""A MinIO server on loopback, and a relay that delays its requests and counts its answers."""
+"""A MinIO server on loopback, and a relay that stands for a network and counts its bytes."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ BUCKET = "bench"
 
 _USER, _SECRET = "dummyuser", "dummysecret"
 _START_SECONDS = 30
+_BURST_SECONDS = 0.005  # What a link makes up for after the relay has overslept.
 
 
 def free_port() -> int:
@@ -76,7 +77,9 @@ def wait_for(port: int, server: "subprocess.Popen[bytes]", path: str = "/") -> N
 
 
 class Relay:
-    def __init__(self, port: int, latency_seconds: float) -> None:
+    def __init__(self, port: int, latency_seconds: float, rate: float | None = None) -> None:
+        """`rate` is in bytes a second, for all connections together."""
+        self._rate, self._free_at, self._lock = rate, 0.0, threading.Lock()
         self._target, self._latency = ("127.0.0.1", port), latency_seconds
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
         self._counts: list[list[int]] = []
@@ -108,6 +111,13 @@ class Relay:
         with contextlib.suppress(OSError):
             server.shutdown(socket.SHUT_RDWR)
 
+    def _wait_for_link(self, nbytes: int) -> None:
+        if self._rate:
+            with self._lock:
+                now = time.monotonic()
+                self._free_at = due = max(self._free_at, now - _BURST_SECONDS) + nbytes / self._rate
+            time.sleep(max(0, due - now))
+
     def _answer(self, client: socket.socket, server: socket.socket) -> None:
         """Passes answers on by splice, which takes little CPU time from what is measured."""
         self._counts.append(count := [0])
@@ -115,6 +125,7 @@ class Relay:
         with contextlib.suppress(OSError), client, server:
             while held := os.splice(server.fileno(), into, 1 << 20):
                 count[0] += held
+                self._wait_for_link(held)
                 while held:
                     held -= os.splice(out, client.fileno(), held)
         os.close(out)

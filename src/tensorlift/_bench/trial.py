@@ -67,7 +67,8 @@ def measure(contender: Contender, task: Task, watch_gpu: bool) -> dict[str, Any]
         result = contender.run(task)
         if on_gpu:
             torch.cuda.synchronize()
-        figures["seconds"] = time.perf_counter() - started
+        # A contender that starts a program times that itself.
+        figures["seconds"] = task.state.get("seconds", time.perf_counter() - started)
         figures["cpu_seconds"] = time.process_time() - cpu_started
     figures["pinned_cache_bytes"] = take_peak_pinned_bytes()
     if contender.collect:

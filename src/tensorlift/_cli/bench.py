@@ -52,6 +52,8 @@ class JobName(StrEnum):
     REMOTE = "remote"
     S3 = "s3"
     S3_LATENCY = "s3-latency"
+    S3_DOWNLOAD = "s3-download"
+    S3_START = "s3-start"
     S3_ROWS = "s3-rows"
     S3_RANKS = "s3-ranks"
 
@@ -93,6 +95,9 @@ def bench(
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="MinIO's server program, for the s3 jobs."),
     ] = None,
+    link: Annotated[
+        int, typer.Option(min=1, metavar="MB/S", help="The speed of the link in s3-download.")
+    ] = 100,
     plot: Annotated[
         Path | None,
         typer.Option(dir_okay=False, help="Draw the comparison into a .png, .svg or .pdf file."),
@@ -127,6 +132,7 @@ def bench(
             scratch=scratch,
             prefetch_from=prefetch_from,
             minio=minio,
+            link=link * 1e6,
             download=partial(_download, locations or [], variant),
             announce=lambda step: status.update(Text(step)),
         )

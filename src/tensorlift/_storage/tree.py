@@ -43,7 +43,7 @@ class Source(ABC):
         """A load may read so many of its bytes. That decides whether a remote file is kept."""
 
     def suspect_damage(self) -> None:  # noqa: B027
-        """Its data has failed a checksum. If it is a download, the next load mends that."""
+        """Its data has failed a checksum. If it is a download, the next load fetches it again."""
 
 
 class Shard(NamedTuple):

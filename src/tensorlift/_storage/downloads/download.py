@@ -38,7 +38,7 @@ IN_USE, _SEALING, _CLAIMS = range(3)
 
 _POLL_SECONDS = 0.01
 # A claim is ignored after so long without a new record: its process may have been stopped.
-_PATIENCE_SECONDS = 10
+_PATIENCE_SECONDS = 30
 _SAMPLES = 3
 _SYNCED = "synced"
 
@@ -54,7 +54,7 @@ class DownloadedSource(LocalSource):
 
     def suspect_damage(self) -> None:
         if download := self._download:
-            download.break_seal()
+            download.discard()
 
     def close(self) -> None:
         super().close()
@@ -132,7 +132,7 @@ class Download:
     def open_whole(self, origin: RemoteSource) -> DownloadedSource | None:
         """None unless the file is whole and sound."""
         if self._is_sealed() and not all(map(self._read, self.journal.sample(_SAMPLES))):
-            self.break_seal()
+            self._break_seal()
             return None
         if not self._is_sealed():
             self.journal.refresh()
@@ -155,7 +155,14 @@ class Download:
         finally:
             self._sealing.release()
 
-    def break_seal(self) -> None:
+    def discard(self) -> None:
+        """For damage that the journal may not show, since the bytes can have arrived that way."""
+        self._break_seal()
+        for suffix in filter(self._is_at, (PART, WHOLE)):
+            with suppress(OSError):
+                os.unlink(self._path + suffix)
+
+    def _break_seal(self) -> None:
         self._suspect = True
         self.journal.trusted.clear()
         with suppress(OSError):

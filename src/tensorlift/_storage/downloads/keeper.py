@@ -4,6 +4,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 from tensorlift._format.lookalikes import SNIFF_BYTES
@@ -88,7 +89,7 @@ class FolderKeeper(Keeper):
 
     def suspect_damage(self) -> None:
         if download := self._download:
-            download.break_seal()
+            download.discard()
 
     def close(self) -> None:
         """Where a load has skipped a few tensors, they follow, so that the next start is local."""
@@ -100,8 +101,9 @@ class FolderKeeper(Keeper):
             download.journal.refresh()
             if download.size * NEARLY_ALL <= download.journal.held_bytes:
                 background = Requests(_BACKGROUND_THREADS)
-                for request in _requests_for(download, self._source):
-                    background.submit(request)
+                with suppress(RuntimeError):  # No thread starts once Python is exiting.
+                    for request in _requests_for(download, self._source):
+                        background.submit(request)
 
     def _begin(self) -> Download | None:
         with self._lock:
