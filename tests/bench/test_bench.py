@@ -76,6 +76,17 @@ def test_ranks_meet_in_a_relative_scratch_folder(bench, model_file, tmp_path, mo
 
 
 @pytest.mark.slow
+def test_download_job_counts_what_crosses_its_link(bench, model_file, tmp_path):
+    options = ["--minio", program("bin/minio"), "--scratch", tmp_path, "--repeats", 1, "--json"]
+    result = bench(model_file, "--job", "s3-download", "--loader", "*second from", *options)
+    assert result.returncode == 0, result.stderr
+    (row,) = json.loads(result.stdout)["jobs"][0]["rows"]
+    assert row["bytes_correct"]
+    assert 0 < row["fetched_bytes"] < 5000
+    assert list(tmp_path.iterdir()) == [model_file]
+
+
+@pytest.mark.slow
 def test_each_kind_of_work_is_checked(bench, tmp_path):
     checkpoints.write_checkpoint({"a.weight": (64, 32), "a.bias": (64,)}, tmp_path)
     jobs = ["columns", "jax", "into", "cast", "stream"]

@@ -76,6 +76,15 @@ def test_shared_bytes_are_fetched_once(launch, s3):
     assert fetched - 3 * 3 * s3.proxy.fetched == pytest.approx(wanted, rel=0.005)
 
 
+def test_ranks_keep_their_downloads(launch, s3, tmp_path):
+    tensorlift.save(TENSORS, "", store=s3.store, max_shard_bytes=2 << 20)
+    assert launch(3, s3.url, "download_folders") == 3
+    # Rank 1 fetches all, the others a third each, and then all of them together once more.
+    assert s3.proxy.fetched < 2.9 * sum(it.nbytes for it in TENSORS.values())
+    kept = list(tmp_path.glob("kept by all/*/*.safetensors"))
+    assert len(kept) == len(s3.names()) - 1
+
+
 @pytest.mark.parametrize("world", [3, 4])
 def test_from_and_to_a_bucket(launch, s3, world):
     tensorlift.save(TENSORS, "", store=s3.store, max_shard_bytes=2 << 20)

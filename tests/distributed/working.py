@@ -251,3 +251,13 @@ def save_to_different_places_changes_nothing():
     with pytest.raises(tensorlift.TransferError, match="same bucket"):
         distributed.save(TENSORS, "", store=store, max_shard_bytes=1 << 20)
     everything()
+
+
+def download_folders():
+    """First each rank is a machine of its own, of which one has all, and then they share one."""
+    own = tensorlift.IO(download_dir=FOLDER / f"kept by {RANK}")
+    if RANK == 1:
+        tensorlift.load(LOCATION, io=own)
+    shared = tensorlift.IO(download_dir=FOLDER / "kept by all")
+    for io in (own, own, shared, shared):
+        assert_same(distributed.load(LOCATION, device=DEVICE, io=io), TENSORS)
