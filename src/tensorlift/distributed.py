@@ -4,31 +4,29 @@ When one rank fails, every rank raises, naming that rank and the cause.
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch
 
-from tensorlift._distributed.gather import gathered, writer_of
+from tensorlift._distributed.gather import GatheredTensors
 from tensorlift._distributed.group import Ranks
 from tensorlift._distributed.load import SharedCheckpoint
-from tensorlift._distributed.save import save_locally, save_to_bucket
 from tensorlift._distributed.shard_map import ShardMap
 from tensorlift._distributed.state import merge_state
 from tensorlift._frameworks import Tensor
 from tensorlift._load.checkpoint import Checkpoint
 from tensorlift._load.into.match import IncompatibleKeys, Rename
 from tensorlift._load.request import Select
-from tensorlift._progress import Progress, progress_bar
+from tensorlift._progress import Progress
 from tensorlift._pump import IO
 from tensorlift._pump.settings import checked_io
-from tensorlift._save.older_weights import warn_of_older_weights
-from tensorlift._save.plan import DEFAULT_SHARD_BYTES, copy_metadata, keeps_checksums, lay_out
+from tensorlift._save.api import run_save
+from tensorlift._save.plan import DEFAULT_SHARD_BYTES, Cast, copy_metadata, plan_save
 from tensorlift._state.format import Rank
 from tensorlift._state.restore import restore
 from tensorlift._storage.destination import find_destination
-from tensorlift._storage.local.sink import LocalDestination
-from tensorlift._storage.remote.sink import BucketDestination
 from tensorlift._storage.remote.threads import Requests, result_of
 from tensorlift._storage.resolve import Location, resolve
 from tensorlift._text import printable
@@ -108,72 +106,56 @@ def save(
     location: str | os.PathLike[str],
     *,
     group: Any = None,
+    dtype: object = None,
     metadata: Mapping[str, str] | None = None,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
     stem: str = "model",
     variant: str | None = None,
     checksums: bool | None = None,
+    pack: bool = False,
     durable: bool = True,
     wait: bool = True,
     progress: Progress = False,
     store: Any = None,
     io: IO | None = None,
-) -> None:
+) -> Future[None] | None:
     """`tensorlift.save` of a model whose tensors may be DTensors, without gathering it anywhere.
 
-    The location is a bucket, or a path that every rank sees. Rank 0's metadata is saved.
+    The location is a bucket, or a path that every rank sees. Rank 0's metadata is saved. With
+    `wait=False`, each rank copies its own parts to host memory and gets a future. The rest of the
+    save does not use the group.
     """
     ranks = Ranks(group, "saving")
 
-    def write(metadata: Mapping[str, str] | None, io: IO | None) -> None:
-        if not wait:
-            raise ValueError("a distributed save cannot finish in the background")
+    def write() -> Future[None] | None:
         if not isinstance(location, str | os.PathLike):
             raise TypeError("a distributed save goes to a path or a bucket")
-        destination, io = find_destination(location, stem, variant, store), checked_io(io)
-        own = [
-            copy_metadata(metadata, destination.name),
-            destination.name,
-            stem,
-            variant,
-            max_shard_bytes,
-            None if checksums is None else bool(checksums),
-        ]
-        everyone = ranks.gather(own)
-        if any(theirs[1:] != own[1:] for theirs in everyone):
+        destination, cast = find_destination(location, stem, variant, store), Cast.of(dtype)
+        name, summed = destination.name, None if checksums is None else bool(checksums)
+        options = [name, stem, variant, max_shard_bytes, summed, cast.code, bool(pack), bool(wait)]
+        everyone = ranks.gather([copy_metadata(metadata, name), options])
+        if any(theirs != options for _, theirs in everyone):
             raise ValueError(
-                f"{printable(destination.name)}: the ranks differ in their location, stem, "
-                "variant, max_shard_bytes or checksums"
+                f"{printable(name)}: the ranks differ in their location, stem, variant, "
+                "max_shard_bytes, checksums, dtype, pack or wait"
             )
-        metadata = everyone[0][0]
-        held = ShardMap(ranks, tensors, destination.name, metadata or {})
-        summed = keeps_checksums(checksums, metadata)
-        options: Any = {"max_shard_bytes": max_shard_bytes, "checksums": summed}
-        metadata = {**(metadata or {}), **held.ties} if held.ties else metadata
-        layouts = lay_out(held.specs, metadata, destination, for_torch=True, **options)
-        if ranks.rank == 0:
-            warn_of_older_weights(destination, layouts)
-        mine = (it for n, it in enumerate(layouts) if writer_of(n, ranks.world) == ranks.rank)
-        with progress_bar(
-            progress, "Saving", sum(it.size - it.data_start for it in mine)
-        ) as report:
+        first_metadata = everyone[0][0]
+        shards = ShardMap(ranks, tensors, name, first_metadata or {})
+        specs = cast.apply(shards.specs, shards.held, shards.ties)
+        plan = plan_save(
+            specs,
+            {**(first_metadata or {}), **shards.ties} if shards.ties else first_metadata,
+            destination,
+            for_torch=True,
+            max_shard_bytes=max_shard_bytes,
+            checksums=checksums,
+            durable=durable,
+            pack=pack,
+        )
+        supply = GatheredTensors(ranks, shards, specs, checked_io(io), name)
+        return run_save(plan, supply, wait, progress)
 
-            def stretches() -> Iterator[tuple[int, str, torch.Tensor]]:
-                done = 0
-                for stretch in gathered(ranks, layouts, held.holders, held.own):
-                    yield stretch
-                    if report:
-                        report(done := done + stretch[2].nbytes)
-
-            if isinstance(destination, BucketDestination):
-                save_to_bucket(ranks, destination, layouts, stretches, summed)
-            else:
-                assert isinstance(destination, LocalDestination)
-                save_locally(
-                    ranks, destination, layouts, stretches, io, checksums=summed, durable=durable
-                )
-
-    ranks.together(lambda: write(metadata, io))
+    return ranks.together(write)
 
 
 def save_state(
@@ -181,17 +163,20 @@ def save_state(
     location: str | os.PathLike[str],
     *,
     group: Any = None,
+    dtype: object = None,
     metadata: Mapping[str, str] | None = None,
     **options: Any,
-) -> None:
+) -> Future[None] | None:
     """`tensorlift.save_state` of a state whose tensors may be DTensors. See `save` for the rest.
 
     The ranks' dicts are merged. An object's state, and any leaf but a DTensor or a module's buffer,
     must be equal on all ranks that have it.
     """
     ranks = Ranks(group, "saving")
-    tensors, metadata = ranks.together(lambda: merge_state(ranks, state, location, metadata))
-    save(tensors, location, group=group, metadata=metadata, **options)
+    tensors, metadata, cast = ranks.together(
+        lambda: merge_state(ranks, state, location, metadata, dtype)
+    )
+    return save(tensors, location, group=group, dtype=cast, metadata=metadata, **options)
 
 
 def load_state(

@@ -32,9 +32,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import tensorlift
 from tensorlift import Part, distributed
-from tensorlift._distributed import save as saving
 from tensorlift._distributed.group import Ranks
 from tensorlift._distributed.heartbeat import Heartbeat
+from tensorlift._save.outcome import wait_for_saves
+from tensorlift._storage.local import sink as local_sink
+from tensorlift._storage.local.folder import Folder
+from tensorlift._storage.local.sink import LocalDestination, LocalSink
 
 
 def one_rank_fails():
@@ -177,12 +180,70 @@ def interrupted_saves_leave_a_whole_checkpoint():
             assert_same(found, dict.fromkeys("abc", found["a"]))
 
 
+def interrupted_background_saves_run_on_all_ranks_or_none():
+    folder, step = FOLDER / "interrupted-later", itertools.count()
+    real = Ranks._run
+
+    def save():
+        value = float(next(step))
+        tensors = {name: torch.full((100,), value) for name in "abc"}
+        counting = Ranks._run
+
+        def run(*arguments):  # Only the call's own collectives are interrupted.
+            on_main = threading.current_thread() is threading.main_thread()
+            (counting if on_main else real)(*arguments)
+
+        with mock.patch.object(Ranks, "_run", run):
+            try:
+                distributed.save(tensors, folder, max_shard_bytes=400, wait=False)
+            finally:
+                wait_for_saves()
+
+    save()
+    for _ in interrupting_each_collective(save, WORLD - 1):
+        found = tensorlift.load(folder)
+        assert_same(found, dict.fromkeys("abc", found["a"]))
+
+
+def failure_in_the_background_reaches_every_future():
+    folder, options = FOLDER / "failing-later", {"max_shard_bytes": 1 << 20, "wait": False}
+    distributed.save(TENSORS, folder, **options).result()
+    before, new = sorted(os.listdir(folder)), {name: torch.ones(1 << 18) for name in "abcd"}
+    full = mock.patch.object(Folder, "settle", side_effect=OSError(28, "No space"))
+    with full if RANK == 1 else contextlib.nullcontext():
+        future = distributed.save(new, folder, **options)
+        with pytest.raises(tensorlift.TransferError, match=r"rank 1 failed: .*No space"):
+            future.result()
+    dist.barrier()
+    assert sorted(os.listdir(folder)) == before
+    assert_same(tensorlift.load(folder), TENSORS)
+    distributed.save(new, folder, **options).result()
+    assert_same(tensorlift.load(folder), new)
+
+
+def rank_that_sees_another_folder_commits_nothing():
+    (elsewhere := FOLDER / "elsewhere").mkdir(exist_ok=True)
+    join = LocalDestination.join
+
+    def join_elsewhere(destination, ticket, durable):
+        return join(destination, [str(elsewhere), *ticket[1:]], durable)
+
+    with (
+        mock.patch.object(LocalDestination, "join", join_elsewhere),
+        pytest.raises(tensorlift.TransferError, match="must see the same folder"),
+    ):
+        distributed.save(TENSORS, FOLDER / "apart", max_shard_bytes=1 << 20)
+    dist.barrier()
+    assert not (FOLDER / "apart").exists()
+    assert not os.listdir(elsewhere)
+
+
 def interrupt_while_the_disk_is_slow_commits_nothing():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     folder, syncing, sent = FOLDER / "slow", FOLDER / "syncing", FOLDER / "sent"
     distributed.save({"w": torch.zeros(3)}, folder)
 
-    def sync_late(_):
+    def sync_late(*_):
         syncing.touch()
         wait_for(sent)
 
@@ -191,7 +252,7 @@ def interrupt_while_the_disk_is_slow_commits_nothing():
             signal.raise_signal(signal.SIGINT)
             sent.touch()
 
-    slow_disk = mock.patch.object(saving, "sync_file", sync_late)
+    slow_disk = mock.patch.object(Folder, "settle", sync_late)
     with (
         mock.patch.object(Ranks, "_raise_if_lost", interrupt_once) if RANK else slow_disk,
         pytest.raises(KeyboardInterrupt if RANK else tensorlift.TransferError),
@@ -374,20 +435,28 @@ def stuck_rank_is_named_when_time_runs_out():
 
 
 def files_of_a_failed_rank_are_not_blamed():
-    real, folder = saving._open, FOLDER / "unblamed"
+    """Rank 1 fails once it has written its files, and removes them before rank 0 looks."""
+    check, gather, flushed = LocalSink.check_arrived, Ranks.gather, []
+    flush, folder = local_sink._FolderSink.flush, FOLDER / "unblamed"
 
-    def open_late(path, *rest):
-        if RANK == 0:
+    def fail_after_flushing(ranks, *value):
+        result = gather(ranks, *value)
+        if flushed and RANK == 1:
             raise PreemptedError
-        while os.path.exists(path):
+        return result
+
+    def check_late(sink, layouts):
+        while all(map(sink._folder.status, sink._names)):
             time.sleep(0.05)
-        return real(path, *rest)
+        check(sink, layouts)
 
     with (
-        mock.patch.object(saving, "_open", open_late),
+        mock.patch.object(local_sink._FolderSink, "flush", lambda it: flushed.append(flush(it))),
+        mock.patch.object(Ranks, "gather", fail_after_flushing),
+        mock.patch.object(LocalSink, "check_arrived", check_late),
         pytest.raises(
-            tensorlift.TransferError if RANK else PreemptedError,
-            match="rank 0 failed: PreemptedError" if RANK else None,
+            PreemptedError if RANK else tensorlift.TransferError,
+            match=None if RANK else "rank 1 failed: PreemptedError",
         ),
     ):
         distributed.save(TENSORS, folder, max_shard_bytes=1 << 20)

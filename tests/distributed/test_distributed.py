@@ -116,6 +116,15 @@ def test_local_files(launch, tmp_path):
     assert launch(2, tmp_path / "local", *scenarios, backend=backend, torchrun=True) == 2
 
 
+def test_packed_cast_and_background_saves(launch, s3):
+    scenarios = ["packed_cast_and_background_saves", "background_save_outlives_its_group"]
+    scenarios += ["background_save_leaves_the_group_to_the_training"]
+    scenarios += ["interrupted_background_saves_run_on_all_ranks_or_none"]
+    scenarios += ["failure_in_the_background_reaches_every_future"]
+    scenarios += ["rank_that_sees_another_folder_commits_nothing"]
+    assert launch(3, s3.url, *scenarios) == 3
+
+
 def test_mounts_that_take_only_sequential_writes(launch, tmp_path):
     (first := tmp_path / "renaming").mkdir()
     (second := tmp_path / "not renaming").mkdir()
@@ -168,7 +177,8 @@ def test_rank_that_dies_is_named(launch, web):
 @pytest.mark.parametrize("backend", ["nccl", "", "cpu:gloo,cuda:nccl"], ids=repr)
 def test_nccl_at_one_rank(launch, tmp_path, backend):
     scenarios = ["everything", "any_overlap", "dtensors", "names_on_some_ranks_only"]
-    scenarios += ["one_rank_fails", "interrupted_loads"]
+    scenarios += ["one_rank_fails", "interrupted_loads", "packed_cast_and_background_saves"]
+    scenarios += ["background_save_leaves_the_group_to_the_training"]
     # Left to torch beside gloo, data would stay on the CPU.
     scenarios += ["unfinished_collective_leaves_the_stream_free"] * bool(backend)
     assert launch(1, tmp_path / "local", *scenarios, backend=backend, torchrun=True) == 1

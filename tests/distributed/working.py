@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import tensorlift
 from tensorlift import Part, distributed
+from tensorlift._distributed.group import Ranks
 from tensorlift._load.verify import Verifier
 
 
@@ -124,6 +126,68 @@ def dtensors():
         dist.barrier()
 
 
+def packed_cast_and_background_saves():
+    for number, (pack, dtype) in enumerate([(True, None), (False, "bfloat16"), (True, "bfloat16")]):
+        options = {"max_shard_bytes": 40_000, "pack": pack, "dtype": dtype}
+        plain, sharded = FOLDER / f"whole-{number}", FOLDER / f"by-ranks-{number}"
+        if RANK == 0:
+            tensorlift.save(network(1), plain, **options)
+        for model, wait in itertools.product(list(sharded_networks())[-2:], (True, False)):
+            if future := distributed.save(model, sharded, wait=wait, **options):
+                future.result()
+            for file in plain.iterdir():
+                assert (sharded / file.name).read_bytes() == file.read_bytes()
+            dist.barrier()
+    with tensorlift.open(sharded) as checkpoint:
+        weight = checkpoint["b.weight"]
+        assert (weight.dtype, weight.stored_nbytes < weight.nbytes) == ("BF16", True)
+    distributed.save(model, f"{LOCATION}-later", wait=False, **options).result()
+    assert_same(tensorlift.load(f"{LOCATION}-later", verify=True), tensorlift.load(plain))
+
+
+def background_save_leaves_the_group_to_the_training():
+    model, allowed, swap = next(sharded_networks()), threading.Event(), Ranks.swap
+    state, expected = {"model": model, "scale": torch.tensor(1.001)}, whole_state(model)
+
+    def swap_later(ranks, *arguments):
+        assert threading.current_thread() is not threading.main_thread()
+        assert ranks._group is not dist.group.WORLD
+        allowed.wait()
+        return swap(ranks, *arguments)
+
+    groups = dist.get_pg_count()
+    with mock.patch.object(Ranks, "swap", swap_later):
+        options = {"max_shard_bytes": 40_000, "dtype": "bfloat16"}
+        future = distributed.save_state(state, FOLDER / "training", wait=False, **options)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.zero_()
+        assert not future.done()
+        allowed.set()
+        total = torch.ones(1, device=DEVICE)
+        while total.item():  # The training's collectives go on until the save has ended everywhere.
+            dist.all_reduce(total.fill_(not future.done()))
+    future.result()
+    assert dist.get_pg_count() == groups
+    found = tensorlift.load_state(FOLDER / "training", device=DEVICE)
+    halved = {
+        name: it.bfloat16() if it.is_floating_point() else it for name, it in expected.items()
+    }
+    assert_same(dict(found["model"]), halved)
+    assert found["scale"] == state["scale"]
+
+
+def background_save_outlives_its_group():
+    group, allowed, swap = dist.new_group(), threading.Event(), Ranks.swap
+    own = {f"stage.{RANK}": TENSORS["head"]}
+    with mock.patch.object(Ranks, "swap", lambda *it: allowed.wait() and swap(*it)):
+        future = distributed.save(own, FOLDER / "outliving", group=group, wait=False)
+        dist.destroy_process_group(group)
+        allowed.set()
+        future.result()
+    assert len(tensorlift.load(FOLDER / "outliving")) == WORLD
+
+
 def dtensors_on_the_meta_device():
     distributed.save(network(0), path := FOLDER / "for-meta", checksums=True)
     model, line = network(1).to("meta"), init_device_mesh(DEVICE, (WORLD,))
@@ -175,7 +239,10 @@ def tie_on_a_later_rank_drops_nothing():
 def only_buffers_may_differ_between_ranks():
     model = network(0)
     model.count += RANK
-    distributed.save(model, FOLDER / "copies")
+    model.norm = torch.nn.BatchNorm1d(3)
+    model.norm.running_mean += RANK
+    with pytest.warns(UserWarning, match="the buffers 'count', and only the first rank's"):
+        distributed.save(model, FOLDER / "copies")
     model.a.bias.data[7] += RANK
     with pytest.raises(tensorlift.MismatchError, match=r"'a\.bias': ranks 0 and 1 hold different"):
         distributed.save(model, FOLDER / "copies")

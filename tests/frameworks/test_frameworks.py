@@ -104,6 +104,10 @@ def test_jax_on_a_device(model_file, tmp_path, run_python, platform):
             check(first, safetensors.numpy.load_file(f"{folder}/copy.safetensors"))
             check(first, expected)
 
+        tensorlift.save(first, f"{folder}/cast.safetensors", dtype="float16")
+        cast = tensorlift.load(path, framework="numpy", dtype="float16")
+        assert open(f"{folder}/cast.safetensors", "rb").read() == safetensors.numpy.save(cast)
+
         with jax.default_device(device):
             check(loaded := tensorlift.flax.load_file(path), expected)
             assert not loaded["head"].committed

@@ -90,8 +90,8 @@ def test_weights_of_bitsandbytes(tmp_path, storage):
 
 def test_selection_is_judged_by_the_whole_checkpoint_and_once(tmp_path, device, monkeypatch):
     tensors = {"l.weight": narrow(FP8)} | floats("l.weight_scale_inv l.bias")
-    judged, judge = [], request.never_cast
-    monkeypatch.setattr(request, "never_cast", lambda it: judged.append(1) or judge(it))
+    judged, judge = [], request.kept_in_cast
+    monkeypatch.setattr(request, "kept_in_cast", lambda *it: judged.append(1) or judge(*it))
     with tensorlift.open(write_sharded(tmp_path, tensors, 3)) as checkpoint:
         for name, dtype in [("l.weight_scale_inv", torch.float32), ("l.bias", torch.float16)]:
             assert checkpoint.load(select=[name], dtype="F16", device=device)[name].dtype == dtype

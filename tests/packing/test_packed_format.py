@@ -45,7 +45,7 @@ def test_the_bytes_of_version_1_never_change():
     bits[::53] = number[::53] * 40503 << 9
     tensors = {"f32": torch.from_numpy(bits.view(np.float32))}
     tensors["bf16"] = torch.from_numpy((bits >> 16).astype(np.uint16)).view(torch.bfloat16)
-    content = saved(tensors, pack=True)
+    content = saved(tensors, pack=True, checksums=False)
     assert len(content) < 0.9 * 6 * len(bits)
     assert (
         hashlib.sha256(content).hexdigest()
@@ -73,7 +73,7 @@ def test_any_length_is_exact_and_never_larger(device, near, more, dtype, fill):
     tensors = {"w": weights(max(1, near + more - 35), dtype=dtype, seed=more)}
     if fill is not None:
         tensors["w"][more:] = fill
-    content, plain = saved(tensors, pack=True), saved(tensors)
+    content, plain = saved(tensors, pack=True, checksums=False), saved(tensors)
     assert len(content) < len(plain) if near >= FRAME else len(content) <= len(plain)
     assert_same(tensorlift.load(content, device=device), tensors)
 
@@ -88,7 +88,18 @@ def test_a_frame_of_escapes_among_others(device):
 
 def test_what_does_not_shrink_gives_the_plain_file(model):
     tensors = {name: it for name, it in model.items() if name not in PACKED_NAMES}
-    assert saved(tensors, pack=True) == saved(tensors)
+    assert saved(tensors, pack=True, checksums=False) == saved(tensors)
+
+
+def test_a_flipped_bit_is_found_by_default(tmp_path, model, cli):
+    tensorlift.save(model, plain := tmp_path / "plain.safetensors")
+    tensorlift.save(model, by_save := tmp_path / "saved.safetensors", pack=True)
+    cli("convert", "--pack", plain, by_convert := tmp_path / "converted.safetensors")
+    for path in (by_save, by_convert):
+        stored = StoredFile(path)
+        stored.bytes_of("embedding")[5000] ^= 1
+        with pytest.raises(tensorlift.ChecksumError, match="'embedding'"):
+            tensorlift.load(stored.write(path))
 
 
 def test_normal_weights_take_71_percent():
@@ -98,7 +109,7 @@ def test_normal_weights_take_71_percent():
 
 def test_equal_values_give_equal_bytes_from_anywhere(place, tmp_path, model, monkeypatch):
     expected = saved(model, pack=True, checksums=True)
-    monkeypatch.setattr("tensorlift._save.packing._WINDOW_BYTES", 4 * FRAME)
+    monkeypatch.setattr("tensorlift._encodings.packed.supply._WINDOW_BYTES", 4 * FRAME)
     monkeypatch.setattr("tensorlift._frameworks.torch.saving.WINDOW_BYTES", 700_000)
     tensors = place(model)
     tensors["embedding"] = place({"w": model["embedding"].T.contiguous()})["w"].T
@@ -109,11 +120,10 @@ def test_equal_values_give_equal_bytes_from_anywhere(place, tmp_path, model, mon
         assert path.read_bytes() == expected
 
 
-def test_values_that_change_during_the_save_leave_the_old_file(packed_file, monkeypatch):
+def test_values_that_change_during_the_save_leave_the_old_file(packed_file):
     before, tensor = packed_file.read_bytes(), weights(FRAME)
-    monkeypatch.setattr("tensorlift._save.plan.warn_of_older_weights", lambda *_: tensor.zero_())
     with pytest.raises(tensorlift.TransferError, match="'w': its values changed"):
-        tensorlift.save({"w": tensor}, packed_file, pack=True)
+        tensorlift.save({"w": tensor}, packed_file, pack=True, progress=lambda *_: tensor.zero_())
     assert packed_file.read_bytes() == before
 
 

@@ -211,11 +211,21 @@ def test_convert_gives_the_very_files_of_a_save(cli, tmp_path, model, metadata, 
     plain, packed, a, b, c = (tmp_path / f"{name}.safetensors" for name in "12abc")
     tensorlift.save(model, plain, metadata=metadata, checksums=checksums, durable=False)
     tensorlift.save(model, packed, metadata=metadata, checksums=checksums, durable=False, pack=True)
-    assert ", packed" in cli("convert", "--pack", plain, a).out
-    assert ", packed" not in cli("convert", "--unpack", packed, b).out
-    cli("convert", packed, c)
+    flag = "--checksums" if checksums else "--no-checksums"
+    assert ", packed" in cli("convert", "--pack", flag, plain, a).out
+    assert ", packed" not in cli("convert", "--unpack", flag, packed, b).out
+    cli("convert", flag, packed, c)
     assert a.read_bytes() == c.read_bytes() == packed.read_bytes()
     assert b.read_bytes() == plain.read_bytes()
+
+
+@pytest.mark.parametrize("metadata", [None, {"k": "v"}])
+def test_checksums_come_and_go_with_packing(cli, tmp_path, model, metadata):
+    plain, packed, back = (tmp_path / f"{name}.safetensors" for name in "abc")
+    tensorlift.save(model, plain, metadata=metadata, durable=False)
+    assert "with checksums" in cli("convert", "--pack", plain, packed).out
+    cli("convert", "--unpack", packed, back)
+    assert back.read_bytes() == plain.read_bytes()
 
 
 def test_shards_are_cut_by_real_size(cli, tmp_path, model):
@@ -241,7 +251,7 @@ def test_inspect_verify_and_diff(cli, packed_file, tmp_path, model):
     cli("diff", plain, packed_file)
     cli("verify", packed_file)
 
-    tensorlift.save(model, packed_file, pack=True)
+    tensorlift.save(model, packed_file, pack=True, checksums=False)
     stored = StoredFile(packed_file)
     stored.bytes_of("norm")[8] ^= 1
     done = cli("verify", stored.write(packed_file), status=1)

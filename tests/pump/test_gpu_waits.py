@@ -10,7 +10,7 @@ import torch
 from support.files import assert_same
 
 import tensorlift
-from tensorlift._save.copier import Copier
+from tensorlift._pump.blocks import BlockWriter
 
 # float32 goes through scratch memory on its way to bfloat16, and float16 is cast where it lands.
 STORED = [torch.float32, torch.float16]
@@ -78,7 +78,7 @@ def test_failed_background_save_waits_for_its_snapshot(fake_gpu, save_later, mon
     def stop(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Copier, "run", stop)
+    monkeypatch.setattr(BlockWriter, "run", stop)
     with pytest.raises(KeyboardInterrupt):
         save_later(fake_gpu.put(torch.rand(300, 1000)))
     assert fake_gpu.ever_queued

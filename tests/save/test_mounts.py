@@ -145,7 +145,7 @@ def test_filesystem_that_writes_anywhere_but_does_not_rename(tmp_path, monkeypat
 
 
 def test_ordinary_disk_is_written_side_by_side(tmp_path, monkeypatch):
-    monkeypatch.delattr("tensorlift._save.run.TensorContent.parts")
+    monkeypatch.delattr("tensorlift._save.run.write_in_order")
     tensorlift.save(TENSORS, tmp_path / "model", max_shard_bytes=2 << 20)
     assert_same(read_as_transformers(tmp_path / "model"), TENSORS)
 

@@ -43,15 +43,13 @@ def test_file_object_and_every_spelling_of_a_dtype():
     assert {name: t.tolist() for name, t in loaded.items()} == {"a": [0, 2], "b": [7], "c": True}
 
 
-def test_pipe_takes_a_writer_but_not_its_checksums():
+def test_pipe_takes_a_writer_and_its_checksums():
     reading, writing = os.pipe()
     with open(reading, "rb") as source:
-        with open(writing, "wb") as pipe:
-            with pytest.raises(ValueError, match="cannot seek"):
-                tensorlift.Writer(pipe, {"w": ("U8", [1])}, checksums=True)
-            with tensorlift.Writer(pipe, {"w": ("U8", [1])}) as writer:
-                writer.write("w", np.array([9], np.uint8))
-        assert tensorlift.load(source.read())["w"].item() == 9
+        declared = {"w": ("U8", [1])}
+        with open(writing, "wb") as pipe, tensorlift.Writer(pipe, declared, checksums=True) as it:
+            it.write("w", np.array([9], np.uint8))
+        assert tensorlift.load(source.read(), verify=True)["w"].item() == 9
 
 
 @pytest.mark.parametrize("ending", ["incomplete", "exception", "dropped"])

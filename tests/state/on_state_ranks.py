@@ -88,8 +88,6 @@ def first(rank, world):
             distributed.save_state({"1" if rank else 1: torch.ones(1)}, FOLDER / "refused")
         with pytest.raises((TypeError, TransferError), match=r"rank 1 failed.*state\['a'\]"):
             distributed.save_state({"a": print if rank else 0}, FOLDER / "refused")
-    with pytest.raises(ValueError, match="background"):
-        distributed.save_state({}, FOLDER / "refused", wait=False)
     if world > 1:
         stages(rank, world)
         buffers(rank)

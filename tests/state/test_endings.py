@@ -60,7 +60,7 @@ def test_handler_saves_while_the_program_asks_the_future(run_python, tmp_path):
 
         faulthandler.dump_traceback_later(30, exit=True)
         allowed, commit = threading.Event(), LocalSink.commit
-        LocalSink.commit = lambda sink: (allowed.wait(), commit(sink))
+        LocalSink.commit = lambda *it: (allowed.wait(), commit(*it))
         history = tensorlift.History(sys.argv[1], keep=1)
         saving = history.save(1, 1, wait=False)
         with saving._condition:  # As within `done`.
@@ -79,10 +79,10 @@ FAILING = """
     import numpy, tensorlift
     from tensorlift._storage.local.sink import LocalSink
 
-    def commit(sink, real=LocalSink.commit):
+    def commit(*it, real=LocalSink.commit):
         if failures:
             raise failures.pop()
-        real(sink)
+        real(*it)
 
     def save(**options):
         return tensorlift.save({"w": numpy.ones(2)}, sys.argv[1], wait=False, **options)

@@ -146,7 +146,7 @@ def test_failure_in_the_background_is_raised_once(asked, tmp_path, monkeypatch):
     history, allowed = History(tmp_path, keep=1), threading.Event()
     fill(history, 1)
 
-    def fail(sink):
+    def fail(*_):
         allowed.wait()
         raise OSError("the disk is full")
 

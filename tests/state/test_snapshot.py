@@ -14,8 +14,8 @@ from support.states import assert_same_tree
 import tensorlift
 from tensorlift import load_state, save_state
 from tensorlift._os import memory
-from tensorlift._save import pinned
-from tensorlift._save.copier import Copier
+from tensorlift._pump.blocks import BlockWriter
+from tensorlift._save import snapshot
 
 
 @pytest.fixture
@@ -43,14 +43,14 @@ def put(cuda, request):
 @pytest.fixture
 def through_ring(monkeypatch):
     """The names of the tensors that the pump has copied from a GPU."""
-    names, real = set(), Copier.put
+    names, real = set(), BlockWriter.put
 
     def watch(self, file, offset, name, block, *rest):
         names.update([name] * (block.gpu is not None))
         real(self, file, offset, name, block, *rest)
 
-    monkeypatch.setattr(Copier, "put", watch)
-    monkeypatch.setattr(pinned, "WINDOW_BYTES", 1 << 20)
+    monkeypatch.setattr(BlockWriter, "put", watch)
+    monkeypatch.setattr(snapshot, "PIN_BYTES", 1 << 20)
     return names
 
 

@@ -1,5 +1,6 @@
-"""Bringing each file's bytes, in order and a little at a time, to the rank that writes it."""
+"""The ranks' supply: it brings a tensor's bytes, a little at a time, to the rank that asks."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -7,80 +8,90 @@ from typing import NamedTuple
 import torch
 
 from tensorlift._distributed.group import Ranks
-from tensorlift._format.dtypes import item_bytes
-from tensorlift._format.layout import Layout
-from tensorlift._frameworks import torch as adapter
+from tensorlift._distributed.shard_map import ShardMap
+from tensorlift._encodings.supply import Supply
+from tensorlift._format.dtypes import item_bytes, item_shape
+from tensorlift._format.layout import Spec
+from tensorlift._frameworks.torch import bytes_over, torch_dtype
 from tensorlift._plan import boxes
 from tensorlift._plan.boxes import Box
 from tensorlift._plan.sharing import ROUND_BYTES
+from tensorlift._pump import IO
+from tensorlift._pump.blocks import Block, NamedBlocks
 
-Holders = Mapping[str, Mapping[Box, Sequence[int]]]
 
-
-class Stretch(NamedTuple):
-    file: int
+class _Wanted(NamedTuple):
     name: str
     box: Box
     item_bytes: int
 
 
-def writer_of(file: int, world: int) -> int:
-    return file % world
+class GatheredTensors(Supply):
+    team: Ranks
 
+    def __init__(
+        self, ranks: Ranks, shards: ShardMap, specs: Mapping[str, Spec], io: IO, location: str
+    ) -> None:
+        """`specs` may have other dtypes than the ranks' tensors, which are then cast."""
+        super().__init__(specs, shards.held, io, location, ranks)
+        self._holders, self._own = shards.holders, {it: shards.own[it] for it in shards.held}
 
-def gathered(
-    ranks: Ranks,
-    layouts: Sequence[Layout],
-    holders: Holders,
-    own: Mapping[str, tuple[torch.Tensor, Box]],
-) -> Iterator[tuple[int, str, torch.Tensor]]:
-    """This rank's files, as their numbers with a tensor's name and its next bytes, on the CPU.
+    def read(self, names: Sequence[str]) -> NamedBlocks:
+        asked = self.team.gather(list(names))
+        # One rank may hold what all of the others want at once.
+        most_bytes = max(8, ROUND_BYTES // max(1, sum(map(bool, asked))))
+        queues = [self._rounds(theirs, most_bytes) for theirs in asked]
+        for turn in itertools.zip_longest(*queues, fillvalue=()):
+            for name, made in self._swap(turn):
+                content = made.view(-1).cpu()
+                yield name, Block(content, content.data_ptr(), content.nbytes, scratch=True)
 
-    Every rank must run it to the end, also one that has no file.
-    """
-    queues = [_rounds(layouts, writer, ranks.world) for writer in range(ranks.world)]
-    for turn in itertools.zip_longest(*queues, fillvalue=()):
+    def over(self, copies: Mapping[str, memoryview]) -> Supply:
+        other = copy.copy(self)
+        other.team, other.held, other._own = self.team.for_background(), {}, {}
+        for name, content in copies.items():
+            values = bytes_over(content).view(torch_dtype(self.specs[name].dtype))
+            other._own[name] = values.view(self._own[name].shape)
+        return other
+
+    def _rounds(self, names: Sequence[str], most_bytes: int) -> Iterator[list[_Wanted]]:
+        wanted: list[_Wanted] = []
+        filled = 0
+        for name in names:
+            spec = self.specs[name]
+            size, box = item_bytes(spec.dtype), boxes.whole(item_shape(*spec) or ())
+            for piece in boxes.pieces_of(box, most_bytes // size) if spec.nbytes else ():
+                if filled + (nbytes := boxes.items_in(piece) * size) > most_bytes:
+                    yield wanted
+                    wanted, filled = [], 0
+                wanted.append(_Wanted(name, piece, size))
+                filled += nbytes
+        if wanted:
+            yield wanted
+
+    def _swap(self, turn: Sequence[Sequence[_Wanted]]) -> list[tuple[str, torch.Tensor]]:
+        """Takes what each rank wants in this round, and returns this rank's, as bytes."""
+        ranks = self.team
         sending: list[list[torch.Tensor]] = [[] for _ in range(ranks.world)]
-        coming: list[list[tuple[torch.Tensor, int]]] = [[] for _ in range(ranks.world)]
+        coming: list[list[torch.Tensor]] = [[] for _ in range(ranks.world)]
         whole = []
-        for writer, stretches in enumerate(turn):
-            for file, name, box, size in stretches:
-                if writer == ranks.rank:
-                    made = torch.empty(
-                        *boxes.shape_of(box), size, dtype=torch.uint8, device=ranks.device
-                    )
-                    whole.append((file, name, made))
-                for held, candidates in holders[name].items():
+        for asker, wanted in enumerate(turn):
+            for name, box, size in wanted:
+                if asker == ranks.rank:
+                    shape = (*boxes.shape_of(box), size)
+                    made = torch.empty(shape, dtype=torch.uint8, device=ranks.device)
+                    whole.append((name, made))
+                for held, candidates in self._holders[name].items():
                     if not boxes.items_in(part := boxes.clipped(held, box)):
                         continue
-                    sender = (
-                        writer if writer in candidates else candidates[writer % len(candidates)]
-                    )
+                    sender = asker if asker in candidates else candidates[asker % len(candidates)]
                     if sender == ranks.rank:
-                        values = own[name][0][boxes.within(part, held)]
-                        sending[writer].append(values.resolve_conj().resolve_neg())
-                    if writer == ranks.rank:
-                        place = made[boxes.within(part, box)]
-                        coming[sender].append((place, place.numel()))
-        received, at = ranks.swap(sending, [sum(n for _, n in it) for it in coming]), 0
-        for place, nbytes in itertools.chain(*coming):
-            place.copy_(received[at : (at := at + nbytes)].view(place.shape))
-        yield from ((file, name, made.view(-1).cpu()) for file, name, made in whole)
-
-
-def _rounds(layouts: Sequence[Layout], writer: int, world: int) -> Iterator[list[Stretch]]:
-    # One rank may hold what all of the writers want at once.
-    most_bytes = max(8, ROUND_BYTES // min(world, len(layouts)))
-    stretches: list[Stretch] = []
-    filled = 0
-    for file in (it for it in range(len(layouts)) if writer_of(it, world) == writer):
-        for name, entry in layouts[file].entries.items():
-            size, box = item_bytes(entry.dtype), boxes.whole(adapter.torch_shape(entry))
-            for piece in boxes.pieces_of(box, most_bytes // size) if entry.nbytes else ():
-                if filled + (nbytes := boxes.items_in(piece) * size) > most_bytes:
-                    yield stretches
-                    stretches, filled = [], 0
-                stretches.append(Stretch(file, name, piece, size))
-                filled += nbytes
-    if stretches:
-        yield stretches
+                        values = self._own[name][boxes.within(part, held)]
+                        dtype = torch_dtype(self.specs[name].dtype)
+                        sending[asker].append(values.resolve_conj().resolve_neg().to(dtype))
+                    if asker == ranks.rank:
+                        coming[sender].append(made[boxes.within(part, box)])
+        received, at = ranks.swap(sending, [sum(map(torch.numel, it)) for it in coming]), 0
+        for place in itertools.chain(*coming):
+            place.copy_(received[at : (at := at + place.numel())].view(place.shape))
+        return whole

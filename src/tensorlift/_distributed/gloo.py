@@ -19,6 +19,30 @@ _WAIT = timedelta(seconds=0.1)  # How long a signal goes unnoticed.
 _held: weakref.WeakKeyDictionary[Any, deque[Any]] = weakref.WeakKeyDictionary()
 
 
+class BareGloo:
+    """torch.distributed's calls, for a group that torch's registry does not know.
+
+    Making such a group involves no other rank and renumbers none of the program's groups, and it
+    outlives `destroy_process_group`.
+    """
+
+    @staticmethod
+    def connect(store: Any, key: str, rank: int, world: int) -> Any:
+        c10d: Any = torch.distributed
+        own = c10d.PrefixStore(key, store)
+        return c10d.ProcessGroupGloo(own, rank, world, c10d.constants.default_pg_timeout)
+
+    @staticmethod
+    def all_gather(to: list[torch.Tensor], of: torch.Tensor, group: Any, async_op: bool) -> Any:
+        return group.allgather([to], [of])
+
+    @staticmethod
+    def all_to_all_single(
+        to: Any, of: Any, to_sizes: list[int], of_sizes: list[int], group: Any, async_op: bool
+    ) -> Any:
+        return group.alltoall_base(to, of, to_sizes, of_sizes)
+
+
 def run_on_gloo(
     group: Any,
     start: Callable[..., Any],

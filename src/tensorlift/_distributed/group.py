@@ -6,6 +6,7 @@ their next. A rank that is interrupted within a step finishes it first.
 """
 
 import contextlib
+import copy
 import enum
 import itertools
 import json
@@ -19,8 +20,9 @@ from typing import Any, Literal, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from tensorlift._distributed.gloo import run_on_gloo
+from tensorlift._distributed.gloo import BareGloo, run_on_gloo
 from tensorlift._distributed.heartbeat import Heartbeat
+from tensorlift._encodings.supply import Team
 from tensorlift._os.signals import intercepting
 from tensorlift._progress import Reporter
 from tensorlift._text import printable
@@ -36,6 +38,7 @@ _UNINTERRUPTED: tuple[_Place, ...] = ("starting", "in a step", "leaving")
 
 # Their next collective would meet an abandoned one, on which gloo aborts the process.
 _out_of_step: weakref.WeakSet[Any] = weakref.WeakSet()
+_background_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class RankError(TransferError):
@@ -52,7 +55,7 @@ class _Status(enum.IntEnum):
     FAILED = 2
 
 
-class Ranks:
+class Ranks(Team):
     def __init__(self, group: Any, activity: Literal["loading", "saving"]) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError("call torch.distributed.init_process_group first")
@@ -68,10 +71,30 @@ class Ranks:
         backends, named = dist.get_backend_config(self._group), dist.get_backend(self._group)
         self._has_gloo = "gloo" in backends
         self._on_gpu = "nccl" in (named if self._has_gloo else backends)
-        store = dist.distributed_c10d._get_default_store()
-        self._heartbeat = Heartbeat(
-            store, dist.get_rank(), dist.get_process_group_ranks(self._group)
-        )
+        self._store = dist.distributed_c10d._get_default_store()
+        self._members = dist.get_process_group_ranks(self._group)  # By their global numbers.
+        self._calls: Any = dist
+        self._prepare_call()
+
+    def for_background(self) -> "Ranks":
+        """The same ranks, for a call on another thread while the program uses its own group.
+
+        They meet in a gloo group of their own, which is kept for the next such call.
+        """
+        group = _background_groups.get(self._group)
+        keys = self.gather(None if group and group not in _out_of_step else os.urandom(8).hex())
+        if key := next(filter(None, keys), None):
+            with self._step():
+                self._exchange()
+                group = BareGloo.connect(self._store, f"tensorlift/{key}", self.rank, self.world)
+                _background_groups[self._group] = group
+        other = copy.copy(self)
+        other._group, other._calls, other._has_gloo, other._on_gpu = group, BareGloo, True, False
+        other._prepare_call()
+        return other
+
+    def _prepare_call(self) -> None:
+        self._heartbeat = Heartbeat(self._store, self._members[self.rank], self._members)
         self._buffers: dict[str, torch.Tensor] = {}
         self._place: _Place = "between steps"
         self._interruptions: list[int] = []  # By id: their tracebacks would keep tensors alive.
@@ -146,7 +169,7 @@ class Ranks:
             with contextlib.suppress(RankError), self._step():
                 self._exchange(cause, _Status.FAILED)
         if isinstance(error, Exception):
-            _name_the_rank(error, dist.get_rank())
+            _name_the_rank(error, self._members[self.rank])
 
     def gather(self, value: Any = None) -> list[Any]:
         """Each rank's value, sent as JSON. Raises where a rank has failed instead."""
@@ -227,7 +250,7 @@ class Ranks:
             sent[at : (at := at + tensor.nbytes)].view(as_bytes.shape).copy_(as_bytes)
 
         def start(to: torch.Tensor, of: torch.Tensor) -> Any:
-            return dist.all_to_all_single(to, of, [*sizes], counts, self._group, True)
+            return self._calls.all_to_all_single(to, of, [*sizes], counts, self._group, True)
 
         with self._step():
             self._exchange()
@@ -254,7 +277,7 @@ class Ranks:
         if _Status.FAILED in statuses:
             rank = statuses.index(_Status.FAILED)
             cause = printable(contents[rank].decode(errors="replace"))
-            raise RankError(f"rank {dist.get_global_rank(self._group, rank)} failed: {cause}")
+            raise RankError(f"rank {self._members[rank]} failed: {cause}")
         if _Status.CALLED_OFF in statuses:
             raise _CalledOffError
         return contents
@@ -262,7 +285,8 @@ class Ranks:
     def _all_gather(self, own: torch.Tensor) -> torch.Tensor:
         own = own.to("cpu" if self._has_gloo else self.device)
         everyone = own.new_empty(self.world, len(own))
-        self._run(lambda of, *to: dist.all_gather(list(to), of, self._group, True), own, *everyone)
+        all_gather = self._calls.all_gather
+        self._run(lambda of, *to: all_gather(list(to), of, self._group, True), own, *everyone)
         return everyone.cpu()
 
     @contextlib.contextmanager

@@ -1,27 +1,26 @@
 """`ShardMap`: which rank holds which part of each tensor of a distributed save."""
 
+import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from tensorlift._distributed.copies import differing_copies
 from tensorlift._distributed.group import Ranks
 from tensorlift._format.dtypes import item_bytes
-from tensorlift._format.layout import Layout, Spec
+from tensorlift._format.layout import Spec
 from tensorlift._format.state import STATE_KEY
-from tensorlift._frameworks import Outgoing, UnsupportedError, state_of
+from tensorlift._frameworks import UnsupportedError, state_of
 from tensorlift._frameworks.torch.dtensor import is_sharded, local_part
 from tensorlift._frameworks.torch.saving import spec_of
 from tensorlift._plan import boxes
 from tensorlift._plan.boxes import Box
-from tensorlift._pump import IO
-from tensorlift._save.copier import Copier
+from tensorlift._save.older_weights import outside_tensorlift
 from tensorlift._save.plan import borrow_tensor, check_names, find_ties, refusal
-from tensorlift._text import printable, quoted
+from tensorlift._text import listed, printable, quoted
 from tensorlift.errors import MismatchError
-
-_BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class ShardMap:
@@ -33,9 +32,9 @@ class ShardMap:
         self._location = location
         values, twins = state_of(tensors)
         check_names(values, location)
-        self.own: dict[str, tuple[torch.Tensor, Box]] = {}
+        self.own: dict[str, torch.Tensor] = {}
         described = {name: self._describe(name, value) for name, value in values.items()}
-        outgoing = {name: borrow_tensor(name, it, location) for name, (it, _) in self.own.items()}
+        outgoing = {name: borrow_tensor(name, it, location) for name, it in self.own.items()}
         self.specs: dict[str, Spec] = {}
         self.holders: dict[str, dict[Box, list[int]]] = {}
         self.ties: dict[str, str] = {}
@@ -51,31 +50,40 @@ class ShardMap:
                 self._note(rank, name, Spec(code, tuple(shape)), sharded, edges)
                 copies[name] += not sharded
         if STATE_KEY not in metadata:  # A state's copies were compared when its trees were merged.
-            buffers = _buffers_of(tensors, values)
-            repeated = {n: it for n, it in outgoing.items() if copies[n] > 1 and n not in buffers}
-            self._check_copies_agree(ranks, repeated)
+            repeated = {name: it for name, it in values.items() if copies[name] > 1}
+            self._check_copies(ranks, repeated, [tensors] * isinstance(tensors, torch.nn.Module))
         self.specs = {name: spec for name, spec in self.specs.items() if name not in self.ties}
         for name, spec in self.specs.items():
             held = sum(map(boxes.items_in, self.holders[name]))
             if held * item_bytes(spec.dtype) != spec.nbytes:
                 raise self._mismatch(name, "the ranks of the group do not hold it exactly once")
+        # What this rank may have to send.
+        self.held = {
+            name: outgoing[name]
+            for name in self.specs
+            if any(ranks.rank in it for it in self.holders[name].values())
+        }
 
-    def _check_copies_agree(self, ranks: Ranks, copies: Mapping[str, Outgoing]) -> None:
+    def _check_copies(
+        self, ranks: Ranks, copies: Mapping[str, Any], modules: list[torch.nn.Module]
+    ) -> None:
         """Only one is saved, so two stages or experts under one name would lose the other."""
-        copier = Copier(IO(), checksums=True)
-        layout = Layout({name: it.spec for name, it in copies.items()}, None, checksums=False)
-        for _ in copier.windows(self._location, layout, copies):
-            ranks.look_around()
-        first: dict[str, tuple[int, int]] = {}
-        for rank, theirs in enumerate(ranks.gather(copier.checksums)):
-            for name, checksum in theirs.items():
-                holder, expected = first.setdefault(name, (rank, checksum))
-                if checksum != expected:
-                    raise self._mismatch(
-                        name,
-                        f"ranks {holder} and {rank} hold different values for it. Give each its "
-                        "own name, make it a DTensor, or pass it on only one rank",
-                    )
+        buffers = set()
+        for it in differing_copies(ranks, copies, modules, self._location):
+            if not it.is_buffer:
+                raise self._mismatch(
+                    it.name,
+                    f"ranks {it.first_rank} and {it.rank} hold different values for it. Give each "
+                    "its own name, make it a DTensor, or pass it on only one rank",
+                )
+            buffers.add(it.name)
+        if buffers:
+            warnings.warn(
+                f"{printable(self._location)}: the ranks hold different values for the buffers "
+                f"{listed(sorted(buffers))}, and only the first rank's are saved. "
+                "distributed.save_state keeps each rank's.",
+                stacklevel=outside_tensorlift(),
+            )
 
     def _describe(self, name: str, value: Any) -> list[Any]:
         try:
@@ -86,7 +94,7 @@ class ShardMap:
             spec = spec_of(value.dtype, tuple(value.shape))
         except (UnsupportedError, TypeError) as error:
             raise refusal(self._location, name, error) from None
-        self.own[name] = (local.detach(), box)
+        self.own[name] = local.detach()
         return [*spec, sharded, [(it.start, it.stop) for it in box]]
 
     def _note(
@@ -101,11 +109,3 @@ class ShardMap:
 
     def _mismatch(self, name: str, cause: str) -> MismatchError:
         return MismatchError(f"{printable(self._location)}: cannot save {quoted(name)}: {cause}.")
-
-
-def _buffers_of(tensors: Any, names: Collection[str]) -> set[str]:
-    """The names of the buffers. Under DistributedDataParallel they differ, and rank 0's count."""
-    buffers = {name for name in names if name.rpartition(".")[2] in _BATCH_NORM_BUFFERS}
-    if isinstance(tensors, torch.nn.Module):
-        buffers.update(name for name, _ in tensors.named_buffers(remove_duplicate=False))
-    return buffers

@@ -1,37 +1,29 @@
 """Merging the ranks' states into one tree, and checking that they agree where they overlap."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 import torch
 
+from tensorlift._distributed.copies import differing_copies
 from tensorlift._distributed.group import Ranks
-from tensorlift._format.layout import Layout
 from tensorlift._frameworks import borrow
 from tensorlift._frameworks.torch import torch_dtype
 from tensorlift._frameworks.torch.dtensor import is_sharded
-from tensorlift._pump import IO
-from tensorlift._save.copier import Copier
-from tensorlift._save.plan import borrow_tensor
+from tensorlift._save.plan import Cast
 from tensorlift._state.api import name_of
-from tensorlift._state.flatten import Flattened, metadata_with
+from tensorlift._state.flatten import Flattened, cast_of, metadata_with
 from tensorlift._state.format import DICTS, Node, Path, Rank, spelled
-from tensorlift._state.tensors import identity_of
 from tensorlift._text import printable
 from tensorlift.errors import MismatchError
 
-_BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
-
-# What becomes of a copy that differs from the first rank's.
-_Fate = Literal["dropped", "kept", "refused"]
-
 
 def merge_state(
-    ranks: Ranks, state: Any, location: Any, metadata: Mapping[str, str] | None
-) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """This rank's tensors, and metadata that holds the tree of all ranks."""
+    ranks: Ranks, state: Any, location: Any, metadata: Mapping[str, str] | None, dtype: object
+) -> tuple[dict[str, torch.Tensor], dict[str, str], Cast]:
+    """This rank's tensors, metadata that holds the tree of all ranks, and what to cast."""
     name = name_of(location)
     flat = Flattened(state, name, Rank(ranks.rank, ranks.world))
     merger = _Merger(name)
@@ -42,64 +34,25 @@ def merge_state(
 
     _settle_copies(ranks, merger, flat, name)
     tensors = {tensor: _as_tensor(value) for tensor, value in flat.tensors.items()}
-    return tensors, metadata_with(tree, metadata, name)
+    weights = set().union(*ranks.gather([] if dtype is None else list(flat.weights)))
+    return tensors, metadata_with(tree, metadata, name), cast_of(dtype, weights, name)
 
 
 def _settle_copies(ranks: Ranks, merger: "_Merger", flat: Flattened, location: str) -> None:
     """Only the first rank's copy of a tensor is stored under its name, so no other may be lost."""
-    copies, positions = {}, {}
-    for name, value in flat.tensors.items():
-        mesh = value.device_mesh if is_sharded(value) else None
+    copies = {
+        name: value
+        for name, value in flat.tensors.items()
         # A DTensor vouches only for its own mesh. Each stage of a pipeline has another.
-        if merger.holders[name] > (1 if mesh is None else mesh.size()):
-            local = value if mesh is None else value._local_tensor
-            copies[name] = borrow_tensor(name, local, location)
-            positions[name] = "" if mesh is None else str(mesh.get_coordinate())
-    copier = Copier(IO(), checksums=True)
-    layout = Layout({name: it.spec for name, it in copies.items()}, None, checksums=False)
-    for _ in copier.windows(location, layout, copies):
-        ranks.look_around()
-    buffers = _fates_of_buffers(flat.modules)
-    own = [
-        (name, positions[name], [checksum, *copies[name].spec], _fate(name, flat, buffers))
-        for name, checksum in copier.checksums.items()
-    ]
-    first: dict[tuple[str, str], Any] = {}
-    for rank, theirs in enumerate(ranks.gather(own)):
-        for name, position, content, fate in theirs:
-            if first.setdefault((name, position), content) == content or fate == "dropped":
-                continue
-            if fate == "refused":
-                raise merger.differs(merger.paths[name], rank)
-            own_name = merger.add_copy(name, Rank(rank, ranks.world))
-            if rank == ranks.rank:
-                flat.tensors[own_name] = flat.tensors.pop(name)
-
-
-def _fates_of_buffers(modules: list[torch.nn.Module]) -> dict[Hashable, _Fate]:
-    """The first rank's serve all for BatchNorm, and where DistributedDataParallel sends them."""
-    fates: dict[Hashable, _Fate] = {}
-    parts = [part for module in modules for part in module.modules()]
-    for part in parts:
-        is_norm = isinstance(part, torch.nn.modules.batchnorm._NormBase)
-        for buffer in part.buffers(recurse=False):
-            fates[identity_of(buffer)] = "dropped" if is_norm else "kept"
-    for part in parts:
-        if isinstance(part, torch.nn.parallel.DistributedDataParallel):
-            for name, buffer in part.module.named_buffers():
-                sent = part.broadcast_buffers and name not in part.parameters_to_ignore
-                fates[identity_of(buffer)] = "dropped" if sent else "kept"
-    return fates
-
-
-def _fate(name: str, flat: Flattened, buffers: Mapping[Hashable, _Fate]) -> _Fate:
-    value = flat.tensors[name]
-    if not isinstance(value, torch.Tensor) or is_sharded(value):
-        return "refused"
-    if buffers and (fate := buffers.get(identity_of(value))):
-        return fate
-    # In the result of a `state_dict()`, only the name tells.
-    return "dropped" if name.rpartition(".")[2] in _BATCH_NORM_BUFFERS else "refused"
+        if merger.holders[name] > (value.device_mesh.size() if is_sharded(value) else 1)
+    }
+    for it in differing_copies(ranks, copies, flat.modules, location):
+        if not it.is_buffer:
+            raise merger.differs(merger.paths[it.name], it.rank)
+        own_name = merger.add_copy(it.name, Rank(it.rank, ranks.world))
+        if it.rank == ranks.rank:
+            flat.tensors[own_name] = flat.tensors.pop(it.name)
+            flat.weights.add(own_name)
 
 
 class _Merger:

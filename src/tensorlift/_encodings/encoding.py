@@ -11,6 +11,7 @@ from typing import ClassVar, NamedTuple
 
 import msgspec
 
+from tensorlift._encodings.supply import Supply
 from tensorlift._format.dtypes import item_bytes
 from tensorlift._format.entries import Entry, Metadata
 from tensorlift._pump import IO, DriverStream
@@ -107,3 +108,7 @@ class Encoding(ABC):
 
         Raises `InvalidRecordError`.
         """
+
+    @abstractmethod
+    def encode(self, plain: Supply) -> Supply:
+        """For a save: the supply of the stored bytes."""

@@ -32,6 +32,11 @@ class Described(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
 
+def kept_in_cast(tensors: Mapping[str, Described], code: str) -> set[str]:
+    """Those that a load's or a save's cast to this dtype leaves alone."""
+    return never_cast(tensors) | (never_narrowed(tensors) if code != "F64" else set())
+
+
 def never_cast(tensors: Mapping[str, Described]) -> set[str]:
     """`tensors` is a whole checkpoint, since a selection may lack the weights of its scales."""
     return _beside_quantised(tensors) | _beside_narrower_weight(tensors)

@@ -1,7 +1,7 @@
 """Laying out a new file, byte for byte as safetensors does."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -58,8 +58,8 @@ class Layout:
         for name in in_write_order(specs):
             spec = specs[name]
             self.entries[name] = Entry(spec.dtype, spec.shape, (size, size := size + spec.nbytes))
-        self.data_start = len(self.header(dict.fromkeys(specs, 0), ["0" * DIGEST_DIGITS] * files))
-        self.size = self.data_start + size
+        self.data_start = len(self.header({}, ["0" * DIGEST_DIGITS] * files))
+        self.data_bytes, self.size = size, self.data_start + size
         if (length := self.data_start - LENGTH_BYTES) > MAX_HEADER_BYTES:
             raise FormatError(
                 f"Error while serializing: header too large: it would take {length:,} bytes, and "
@@ -88,15 +88,5 @@ class Layout:
         return len(text).to_bytes(LENGTH_BYTES, "little") + text
 
     def _metadata_with(self, checksums: Mapping[str, int]) -> dict[str, str]:
-        own = {name: checksums[name] for name in self.entries}
+        own = {name: checksums.get(name, 0) for name in self.entries}  # 0 is that of no bytes.
         return {**(self.metadata or {}), CHECKSUM_KEY: encode_checksums(own)}
-
-
-def digests_of(layouts: Iterable[Layout], checksums: Mapping[str, int]) -> list[str]:
-    return [layout.digest(checksums) for layout in layouts if layout.checksums]
-
-
-def headers_of(layouts: Sequence[Layout], checksums: Mapping[str, int]) -> list[bytes]:
-    """Of all files of a save."""
-    digests = digests_of(layouts, checksums)
-    return [layout.header(checksums, digests) for layout in layouts]

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from tensorlift._format.dtypes import DTYPES
+from tensorlift._format.dtypes import CASTABLE, CODES, DTYPES
 from tensorlift._format.layout import Spec
-from tensorlift._frameworks.borrowed import Block, Outgoing, TargetTensor
+from tensorlift._frameworks.borrowed import Outgoing, TargetTensor
 from tensorlift._frameworks.device import (
     PLACING_ERRORS,
     Device,
@@ -18,6 +18,7 @@ from tensorlift._frameworks.device import (
     device_for,
     open_device,
 )
+from tensorlift._pump.blocks import Block
 
 __all__ = [
     "FRAMEWORKS",
@@ -31,6 +32,7 @@ __all__ = [
     "Window",
     "borrow",
     "cannot_place",
+    "cast_code",
     "declare",
     "device_for",
     "is_instance",
@@ -83,6 +85,21 @@ def name_of_dtype(dtype: Any) -> str:
     import numpy
 
     return str(numpy.dtype(dtype).name)
+
+
+def cast_code(dtype: Any) -> str | None:
+    """The header's code for the `dtype=` of a load or a save."""
+    if dtype is None:
+        return None
+    name = name_of_dtype(dtype)
+    code = CODES.get(name, name)
+    choices = {it: name for name, it in CODES.items() if it in CASTABLE or it.startswith("F8")}
+    if code not in choices:
+        raise ValueError(
+            f"dtype= takes a floating type of 8 to 64 bits, not {dtype!r}. The choices are "
+            f"{', '.join(choices.values())}."
+        )
+    return code
 
 
 def declare(dtype: Any, shape: tuple[int, ...]) -> tuple[Spec, str | None]:

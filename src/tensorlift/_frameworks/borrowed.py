@@ -2,26 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from tensorlift._format.layout import Spec
 from tensorlift._frameworks.device import Device, Tensor
 from tensorlift._plan.boxes import Box
-from tensorlift._pump import IO, GpuStream
+from tensorlift._pump import IO
+from tensorlift._pump.blocks import Block
 
 WINDOW_BYTES = 16 << 20
-
-
-class Block(NamedTuple):
-    """Bytes in row-major, little-endian order, which stay valid while `owner` lives."""
-
-    owner: object
-    address: int
-    nbytes: int
-    gpu: GpuStream | None = None  # Work queued there may still be producing the bytes.
-    scratch: bool = False
 
 
 class Outgoing(ABC):
@@ -33,8 +24,14 @@ class Outgoing(ABC):
     device: Device | None = None  # Needed only where it may be a GPU.
     contiguous: bool  # Whether its memory holds the file's bytes as they are.
 
-    def on_pumped_gpu(self, io: IO) -> bool:
-        return self.device is not None and self.device.pump_reaches(io)
+    def cast_to(self, code: str) -> None:
+        """Its blocks then hold values of this float dtype."""
+        self.spec, self.contiguous = Spec(code, self.spec.shape), False
+
+    def read(self, io: IO) -> Iterator[Block]:
+        """Its blocks, from its GPU where the pump may copy from that. None if it is empty."""
+        from_gpu = self.device is not None and self.device.pump_reaches(io)
+        return self.blocks(from_gpu) if self.spec.nbytes else iter(())
 
     @abstractmethod
     def blocks(self, from_gpu: bool) -> Iterator[Block]:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from tensorlift._format.entries import Entry
-from tensorlift._frameworks.borrowed import Block, Outgoing
+from tensorlift._frameworks.borrowed import Outgoing
 from tensorlift._frameworks.device import Tensor, UnsupportedError
 from tensorlift._frameworks.numpy import NumpyDevice, OutgoingArray, numpy_dtype, spec_of
+from tensorlift._pump.blocks import Block
 
 
 class ConvertingDevice(NumpyDevice):

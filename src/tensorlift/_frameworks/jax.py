@@ -13,11 +13,12 @@ import numpy as np
 
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.entries import Entry
-from tensorlift._frameworks.borrowed import WINDOW_BYTES, Block, Outgoing
+from tensorlift._frameworks.borrowed import WINDOW_BYTES, Outgoing
 from tensorlift._frameworks.device import Device, Tensor, UnsupportedError
 from tensorlift._frameworks.numpy import NumpyDevice, OutgoingArray, numpy_dtype, spec_of
 from tensorlift._plan.boxes import windows
 from tensorlift._pump import DriverStream, GpuStream, driver_reaches
+from tensorlift._pump.blocks import Block
 
 _ALIGNMENT = 64  # On the CPU, JAX takes over such an array and copies any other.
 # Each shape costs a compilation to allocate on the GPU, which small tensors do not repay.
@@ -178,11 +179,14 @@ class OutgoingJaxArray(Outgoing):
 
     def blocks(self, from_gpu: bool) -> Iterator[Block]:
         array = self._array.block_until_ready()
-        if from_gpu and self.device:
+        if from_gpu and self.device and self.contiguous:
             address = array.unsafe_buffer_pointer()
             yield Block(array, address, array.nbytes, self.device.gpu_stream())
             return
-        for window in windows(array.shape, WINDOW_BYTES // array.itemsize):
+        # NumPy casts, as on a load. JAX would round tiny values to zero, and may lack float64.
+        dtype = numpy_dtype(self.spec.dtype)
+        for window in windows(array.shape, WINDOW_BYTES // max(array.itemsize, dtype.itemsize)):
             # JAX keeps the host copy for as long as the array, so that must be a temporary one.
-            copy = np.ascontiguousarray(array[window] if window else array.copy())
+            with np.errstate(all="ignore"):
+                copy = np.ascontiguousarray(array[window] if window else array.copy(), dtype)
             yield Block(copy, copy.ctypes.data, copy.nbytes, scratch=True)

@@ -9,10 +9,11 @@ import numpy as np
 from tensorlift._format.dtypes import CODES, DTYPES
 from tensorlift._format.entries import Entry
 from tensorlift._format.layout import Spec
-from tensorlift._frameworks.borrowed import WINDOW_BYTES, Block, Outgoing, TargetTensor, layout_of
+from tensorlift._frameworks.borrowed import WINDOW_BYTES, Outgoing, TargetTensor, layout_of
 from tensorlift._frameworks.device import Device, Tensor, UnsupportedError, Window
 from tensorlift._plan.boxes import windows
 from tensorlift._pump import address_of
+from tensorlift._pump.blocks import Block
 
 
 def open_device(device: object) -> Device:
@@ -101,7 +102,9 @@ class OutgoingArray(Outgoing):
         if self.contiguous:
             yield Block(array, array.ctypes.data, array.nbytes)
             return
-        for window in windows(array.shape, WINDOW_BYTES // array.itemsize):
+        dtype = numpy_dtype(self.spec.dtype)
+        for window in windows(array.shape, WINDOW_BYTES // max(array.itemsize, dtype.itemsize)):
             index: Any = (*window, ...)  # The ellipsis keeps an array of rank 0 an array.
-            copy = np.array(array[index], array.dtype.newbyteorder("="), order="C")
+            with np.errstate(all="ignore"):
+                copy = np.array(array[index], dtype, order="C")
             yield Block(copy, copy.ctypes.data, copy.nbytes, scratch=True)

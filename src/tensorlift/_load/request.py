@@ -5,16 +5,16 @@ import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tensorlift._format.casting import never_cast, never_narrowed
-from tensorlift._format.dtypes import CASTABLE, CODES, item_bytes
+from tensorlift._format.casting import kept_in_cast
+from tensorlift._format.dtypes import CASTABLE, item_bytes
 from tensorlift._format.entries import Entry
 from tensorlift._frameworks import (
     FRAMEWORKS,
     PLACING_ERRORS,
     Device,
     cannot_place,
+    cast_code,
     device_for,
-    name_of_dtype,
 )
 from tensorlift._load.plan import Planner, Read
 from tensorlift._plan.regions import Part, Region, index_of_part, region_of
@@ -50,7 +50,7 @@ class Request:
 
     def reads(self, planner: Planner, names: Iterable[str], dtype: object) -> list[Read]:
         """One read into a new tensor for each name."""
-        code = _cast_code(dtype)
+        code = cast_code(dtype)
         self.devices.check_covers(self.indices)
         kept = _kept_from(code, self.shards) if code else ()
         reads = []
@@ -166,19 +166,5 @@ def _estimated_bytes(entry: Entry, index: Any) -> int:
 def _kept_from(code: str, shards: Shards) -> set[str]:
     if code not in (kept := _uncast.setdefault(shards, {})):
         entries = {name: shard.header.entries[name] for name, shard in shards.holding.items()}
-        kept[code] = never_cast(entries) | (never_narrowed(entries) if code != "F64" else set())
+        kept[code] = kept_in_cast(entries, code)
     return kept[code]
-
-
-def _cast_code(dtype: object) -> str | None:
-    if dtype is None:
-        return None
-    name = name_of_dtype(dtype)
-    code = CODES.get(name, name)
-    choices = {it: name for name, it in CODES.items() if it in CASTABLE or it.startswith("F8")}
-    if code not in choices:
-        raise ValueError(
-            f"dtype= takes a floating type of 8 to 64 bits, not {dtype!r}. The choices are "
-            f"{', '.join(choices.values())}."
-        )
-    return code

@@ -11,7 +11,6 @@ MOST_BUFFERS = 1024  # Of one read or write.
 _NO_FOLDER_SYNC = (errno.EACCES, *NOT_SUPPORTED)
 
 open_for_reading = names.open_for_reading
-open_for_writing = names.open_for_writing
 create_file = names.create_file
 set_mode = names.set_mode
 open_files_limit = names.open_files_limit

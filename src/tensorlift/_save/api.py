@@ -6,26 +6,28 @@ from contextlib import closing
 from io import BytesIO
 from typing import Any, Literal, overload
 
+from tensorlift._encodings.supply import Supply, Team
 from tensorlift._format.header import IN_MEMORY
 from tensorlift._format.layout import Layout
 from tensorlift._frameworks import Outgoing, state_of
-from tensorlift._progress import Progress, progress_bar
+from tensorlift._progress import Progress
 from tensorlift._pump import IO, File
 from tensorlift._pump.settings import checked_io
 from tensorlift._save.background import save_in_background
-from tensorlift._save.copier import Copier
-from tensorlift._save.packing import packed_plan
+from tensorlift._save.outcome import wait_for_saves
 from tensorlift._save.plan import (
     DEFAULT_SHARD_BYTES,
+    Cast,
     SavePlan,
     borrow_tensor,
     check_names,
     copy_metadata,
     find_ties,
-    keeps_checksums,
-    lay_out,
+    plan_save,
 )
-from tensorlift._save.run import run_save
+from tensorlift._save.run import finish_save, open_sink
+from tensorlift._save.supply import OwnTensors
+from tensorlift._save.write import SeekableFiles
 from tensorlift._storage.destination import SaveLocation, find_destination
 from tensorlift._storage.local.sink import LocalDestination
 
@@ -35,6 +37,7 @@ def save(
     tensors: Any,
     location: SaveLocation,
     *,
+    dtype: object = ...,
     metadata: Mapping[str, str] | None = ...,
     max_shard_bytes: int = ...,
     stem: str = ...,
@@ -52,6 +55,7 @@ def save(
     tensors: Any,
     location: SaveLocation,
     *,
+    dtype: object = ...,
     metadata: Mapping[str, str] | None = ...,
     max_shard_bytes: int = ...,
     stem: str = ...,
@@ -68,6 +72,7 @@ def save(
     tensors: Any,
     location: SaveLocation,
     *,
+    dtype: object = None,
     metadata: Mapping[str, str] | None = None,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
     stem: str = "model",
@@ -86,12 +91,14 @@ def save(
         tensors: A mapping of name to torch tensor, NumPy array or JAX array, or a torch module.
         location: A name that ends in ".safetensors" or ".sft" is one file, and any other a folder.
             It may be the URL of a bucket. A writable file object gets one file's bytes.
+        dtype: Stores floating tensors in this dtype, by the rules of `load`'s. They are cast a
+            piece at a time, and the caller's stay as they are.
         metadata: Strings to keep in each file's header.
         max_shard_bytes: The most tensor data in one of a folder's files.
         stem: What a folder's file names start with.
         variant: Goes into a folder's file names, such as "fp16".
         checksums: Keeps checksums of the tensors and the header, which every load then checks.
-            By default, only a training state has them.
+            By default, only a training state and a packed checkpoint have them.
         pack: Stores BF16 and F32 tensors in fewer bytes, without loss. Other programs cannot use
             those until `tensorlift convert --unpack` has restored them.
         durable: Syncs the data to the disk before it is published.
@@ -105,28 +112,32 @@ def save(
     values, twins = state_of(tensors)
     check_names(values, destination.name)
     metadata = copy_metadata(metadata, destination.name)
-    checksums = keeps_checksums(checksums, metadata)
     stored = {name: borrow_tensor(name, value, destination.name) for name, value in values.items()}
     if ties := find_ties(stored, twins, metadata or {}):
         metadata = {**(metadata or {}), **ties}
         stored = {name: tensor for name, tensor in stored.items() if name not in ties}
-    layouts = lay_out(
-        {name: tensor.spec for name, tensor in stored.items()},
+    plan = plan_save(
+        Cast.of(dtype).apply({name: it.spec for name, it in stored.items()}, stored, ties),
         metadata,
         destination,
         for_torch=any(tensor.framework == "torch" for tensor in stored.values()),
         max_shard_bytes=max_shard_bytes,
         checksums=checksums,
+        durable=durable,
+        pack=pack,
     )
+    return run_save(plan, OwnTensors(stored, checked_io(io), destination.name), wait, progress)
 
-    plan = SavePlan(destination, layouts, checked_io(io), checksums, durable)
-    if pack:
-        plan, as_stored = packed_plan(plan, stored)
-        stored = as_stored(stored)
-    with progress_bar(progress, "Saving", plan.nbytes) as report:
-        if not wait:
-            return save_in_background(plan, stored, report)
-        run_save(plan, stored, report)
+
+def run_save(
+    plan: SavePlan, supply: Supply, wait: bool = True, progress: Progress = False
+) -> Future[None] | None:
+    supply = plan.encoded(supply)
+    if not wait:
+        return save_in_background(plan, supply, progress)
+    wait_for_saves(plan.destination.checkpoint_name)  # A bucket has no lock to keep the order.
+    with closing(open_sink(plan, supply.team)) as sink:
+        finish_save(plan, sink, supply, progress)
     return None
 
 
@@ -136,16 +147,17 @@ def save_plainly(
     """One file as safetensors saves it: any name, no ties, no sync. Without a path, its bytes."""
     location = IN_MEMORY if path is None else path
     check_names(tensors, location)
-    specs = {name: tensor.spec for name, tensor in tensors.items()}
-    layout = Layout(specs, copy_metadata(metadata, location), checksums=False)
+    supply = OwnTensors(tensors, IO(), location)
+    layout = Layout(supply.specs, copy_metadata(metadata, location), checksums=False)
     if path is not None:
-        destination = LocalDestination(path, None)
-        run_save(SavePlan(destination, [layout], IO(), checksums=False, durable=False), tensors)
+        run_save(SavePlan(LocalDestination(path, None), [layout], durable=False), supply)
         return b""
     # A BytesIO gives its content as bytes without a copy.
     content = BytesIO()
     content.seek(layout.size - 1)
     content.write(b"\0")
     with closing(File.in_memory(location, content.getbuffer())) as file:
-        Copier(IO()).fill([file], [layout], tensors)
+        files = SeekableFiles({0: file}, {0: layout}, supply.io, durable=False)
+        files.write(supply.read_side_by_side([list(layout.entries)]))
+        files.write_headers(Team())
     return content.getvalue()

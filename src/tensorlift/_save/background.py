@@ -6,19 +6,19 @@ again, so the snapshot of a training state is kept for the next save.
 
 import logging
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 
+from tensorlift._encodings.supply import Supply
 from tensorlift._format.state import STATE_KEY
-from tensorlift._frameworks import Outgoing
 from tensorlift._os.process import after_fork
 from tensorlift._os.signals import deferring_signals
-from tensorlift._progress import Reporter
+from tensorlift._progress import Progress
 from tensorlift._save.outcome import Outcome, wait_for_saves
 from tensorlift._save.plan import SavePlan
-from tensorlift._save.run import TensorContent
+from tensorlift._save.run import finish_save, open_sink
 from tensorlift._save.snapshot import Snapshot, room_for
-from tensorlift._storage.sink import Destination
 
 
 class _Saver:
@@ -30,9 +30,7 @@ class _Saver:
         # The snapshot between two saves. A list, whose `pop` gives it to one thread with no lock.
         self._idle: list[Snapshot] = []
 
-    def save(
-        self, plan: SavePlan, tensors: Mapping[str, Outgoing], report: Reporter, keep: bool
-    ) -> Outcome:
+    def save(self, plan: SavePlan, supply: Supply, progress: Progress, keep: bool) -> Outcome:
         location = plan.destination.name
 
         def log(error: BaseException | None) -> None:
@@ -41,21 +39,25 @@ class _Saver:
 
         with self._turn, ExitStack() as held:
             wait_for_saves()
-            snapshot = held.enter_context(self._lend(room_for(tensors), location, keep))
-            with snapshot.taking(tensors, plan.io, report, pin=self._keeps):
+            snapshot = held.enter_context(self._lend(room_for(supply), location, keep))
+            with snapshot.taking(supply, progress, pin=self._keeps) as copies:
                 # Opened now, so that saves land in the order of their calls, and bad paths raise.
-                sink = held.enter_context(closing(plan.open_sink()))
+                sink = held.enter_context(closing(open_sink(plan, supply.team)))
+            # The thread takes it from here, so that the copies are gone when its work ends.
+            waiting = [supply.over(copies)]
+            copies.clear()
 
             def write() -> None:
                 with handed_over:
-                    sink.write(TensorContent(plan, snapshot.tensors, None))
-                    sink.commit()
+                    copied = waiting.pop()
+                    copied.team.together(partial(finish_save, plan, sink, copied))
 
             # A handler that saved in between would wait for a sink that no thread has yet.
             with deferring_signals():
+                supply.team.gather()  # Every rank starts its thread, or none does.
                 sink.hand_over()
                 handed_over = held.pop_all()
-                return Outcome(_checkpoint_name(plan.destination), write, log)
+                return Outcome(plan.destination.checkpoint_name, write, log)
 
     def release(self) -> None:
         self._keeps = False
@@ -73,7 +75,6 @@ class _Saver:
         try:
             yield snapshot
         finally:
-            snapshot.tensors.clear()
             self._idle.append(snapshot)
             if not self._keeps:
                 self.release()
@@ -88,16 +89,8 @@ _saver = _Saver()
 after_fork(_saver.__init__)  # type: ignore[misc]
 
 
-def save_in_background(
-    plan: SavePlan, tensors: Mapping[str, Outgoing], report: Reporter
-) -> Outcome:
-    return _saver.save(plan, tensors, report, keep=STATE_KEY in (plan.layouts[0].metadata or {}))
-
-
-def _checkpoint_name(destination: Destination) -> str:
-    """A folder may hold several."""
-    naming = destination.naming
-    return f"{destination.name}/{naming.single}" if naming else destination.name
+def save_in_background(plan: SavePlan, supply: Supply, progress: Progress) -> Outcome:
+    return _saver.save(plan, supply, progress, keep=STATE_KEY in (plan.layouts[0].metadata or {}))
 
 
 def release_snapshot() -> None:

@@ -48,7 +48,7 @@ def warn_of_older_weights(destination: Destination, layouts: Sequence[Layout]) -
     if advice.refuses and not destination.force:
         raise _os_error(errno.EEXIST, f"Nothing was saved, since {advice.text}", destination.name)
     text = f"{printable(destination.name)}: {advice.text}."
-    warnings.warn(text, stacklevel=_outside_tensorlift())
+    warnings.warn(text, stacklevel=outside_tensorlift())
 
 
 class _Folder:
@@ -139,7 +139,7 @@ class _Folder:
         return any(name in theirs for layout in layouts for name in layout.entries)
 
 
-def _outside_tensorlift() -> int:
+def outside_tensorlift() -> int:
     """The `stacklevel` of the program's own call."""
     frame, level = inspect.currentframe(), 0
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "tensorlift":

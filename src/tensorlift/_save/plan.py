@@ -1,20 +1,19 @@
 """The plan of a save: the layout of each file. Every refusal comes before anything is written."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
-from tensorlift._encodings import RECORD_KEYS
+from tensorlift._encodings import PACKED, RECORD_KEYS, Encoding
+from tensorlift._encodings.supply import Supply, Team
+from tensorlift._format.casting import kept_in_cast
 from tensorlift._format.checksums import CHECKSUM_KEYS
+from tensorlift._format.dtypes import CASTABLE
 from tensorlift._format.entries import METADATA_KEY
 from tensorlift._format.layout import Layout, Spec
 from tensorlift._format.state import STATE_KEY, tensors_of_tree
-from tensorlift._frameworks import Outgoing, UnsupportedError, borrow
+from tensorlift._frameworks import Outgoing, UnsupportedError, borrow, cast_code
 from tensorlift._plan.shards import split_into_shards
-from tensorlift._pump import IO
-from tensorlift._save.older_weights import warn_of_older_weights
-from tensorlift._save.replacing import check_replaceable
-from tensorlift._storage.sink import Destination, Sink
+from tensorlift._storage.sink import Destination
 from tensorlift._text import listed, printable, quoted
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
@@ -25,22 +24,49 @@ _KEYS_OF_A_FILE = CHECKSUM_KEYS | RECORD_KEYS
 class SavePlan(NamedTuple):
     destination: Destination
     layouts: Sequence[Layout]  # One for each file.
-    io: IO
-    checksums: bool
     durable: bool
+    encoding: Encoding | None = None
+
+    @property
+    def checksums(self) -> bool:
+        return self.layouts[0].checksums
 
     @property
     def nbytes(self) -> int:
         """Of the tensors."""
-        return sum(layout.size - layout.data_start for layout in self.layouts)
+        return sum(layout.data_bytes for layout in self.layouts)
 
-    def open_sink(self) -> Sink:
-        warn_of_older_weights(self.destination, self.layouts)
-        with ExitStack() as opened:
-            sink = opened.enter_context(closing(self.destination.open(self.layouts, self.durable)))
-            check_replaceable(self.destination, self.layouts)
-            opened.pop_all()
-        return sink
+    def encoded(self, plain: Supply) -> Supply:
+        return self.encoding.encode(plain) if self.encoding else plain
+
+    def files_of(self, team: Team) -> dict[int, Layout]:
+        """Those that this rank writes, by their numbers."""
+        return dict(list(enumerate(self.layouts))[team.rank :: team.world])
+
+
+class Cast(NamedTuple):
+    """A save's `dtype=`."""
+
+    code: str | None
+    among: Collection[str] | None = None  # The only names that may change. None stands for all.
+
+    @classmethod
+    def of(cls, dtype: object) -> "Cast":
+        return dtype if isinstance(dtype, Cast) else cls(cast_code(dtype))
+
+    def apply(
+        self, specs: Mapping[str, Spec], held: Mapping[str, Outgoing], ties: Mapping[str, str]
+    ) -> dict[str, Spec]:
+        """Casts what this process holds of the stored tensors, and returns their new specs."""
+        result = dict(specs)
+        if code := self.code:
+            wanted = set(specs) if self.among is None else {ties.get(it, it) for it in self.among}
+            for name in wanted - kept_in_cast(specs, code):
+                if specs[name].dtype in CASTABLE and specs[name].dtype != code:
+                    result[name] = Spec(code, specs[name].shape)
+                    if name in held:
+                        held[name].cast_to(code)
+        return result
 
 
 def check_names(names: Collection[object], location: str) -> None:
@@ -60,11 +86,6 @@ def copy_metadata(metadata: Mapping[str, str] | None, location: str) -> dict[str
         _check_text(key, "a metadata key", location)
         _check_text(value, f"the metadata value of {quoted(key)}", location)
     return {key: value for key, value in metadata.items() if key not in _KEYS_OF_A_FILE}
-
-
-def keeps_checksums(asked: bool | None, metadata: Mapping[str, str] | None) -> bool:
-    """By default a training state does. Plain weights stay as safetensors would write them."""
-    return STATE_KEY in (metadata or {}) if asked is None else bool(asked)
 
 
 def _check_text(text: object, role: str, location: str) -> None:
@@ -109,28 +130,32 @@ def find_ties(
     return ties
 
 
-def lay_out(
+def plan_save(
     specs: Mapping[str, Spec],
     metadata: Mapping[str, str] | None,
     destination: Destination,
     *,
     for_torch: bool,
     max_shard_bytes: int,
-    checksums: bool,
-) -> list[Layout]:
+    checksums: bool | None,
+    durable: bool,
+    pack: bool = False,
+) -> SavePlan:
+    """Its layouts are those of plain tensors, until the save has encoded them."""
     if not isinstance(max_shard_bytes, int | float) or not max_shard_bytes >= 1:
         raise ValueError(f"max_shard_bytes must be a positive number, not {max_shard_bytes!r}")
+    encoding = PACKED if pack else None
+    if checksums is None:  # Plain weights stay as safetensors would write them.
+        checksums = encoding is not None or STATE_KEY in (metadata or {})
     ties = _recorded_ties(specs, metadata or {})
     _check_state_is_whole({*specs, *ties}, metadata or {}, destination.name)
-    if not destination.naming:
-        return [Layout(specs, metadata, checksums, ties=ties)]
-    if for_torch:
-        metadata = {"format": "pt", **(metadata or {})}
-    shards = split_into_shards({name: spec.nbytes for name, spec in specs.items()}, max_shard_bytes)
-    return [
-        Layout({name: specs[name] for name in shard}, metadata, checksums, len(shards), ties)
-        for shard in shards
-    ]
+    files = [specs]
+    if destination.naming:
+        metadata = {"format": "pt", **(metadata or {})} if for_torch else metadata
+        shards = split_into_shards({name: it.nbytes for name, it in specs.items()}, max_shard_bytes)
+        files = [{name: specs[name] for name in shard} for shard in shards]
+    layouts = [Layout(it, metadata, bool(checksums), len(files), ties) for it in files]
+    return SavePlan(destination, layouts, durable, encoding)
 
 
 def _check_state_is_whole(saved: Collection[str], metadata: Mapping[str, str], where: str) -> None:

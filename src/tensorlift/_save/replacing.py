@@ -7,7 +7,6 @@ from contextlib import closing, suppress
 from tensorlift._format.layout import Layout
 from tensorlift._format.names import SUFFIX, Naming, single_of_index
 from tensorlift._format.state import STATE_KEY, Kind, kind_of_file
-from tensorlift._storage.destination import FileObject
 from tensorlift._storage.sink import Destination
 from tensorlift._storage.tree import Tree
 from tensorlift._text import quoted
@@ -26,7 +25,7 @@ _UNREADABLE = (
 
 def check_replaceable(destination: Destination, layouts: Sequence[Layout]) -> None:
     """Call it while the location's lock is held, where it has one."""
-    if isinstance(destination, FileObject) or destination.force:
+    if destination.force:
         return
     (refusal,) = destination.tree.each(lambda it: _refusal(destination, it), [layouts])
     if refusal:

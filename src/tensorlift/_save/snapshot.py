@@ -5,28 +5,31 @@ That route moves each byte across the memory bus three times, and so can fall be
 Memory that is to be reused is therefore pinned afterwards, and the GPU then writes straight to it.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from mmap import mmap
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, cast
 
-from tensorlift._frameworks import Block, Outgoing
+from tensorlift._encodings.supply import Supply
+from tensorlift._frameworks import Tensor
 from tensorlift._os import memory
 from tensorlift._os.machine import available_memory
 from tensorlift._plan.batches import gpu_aligned
-from tensorlift._progress import Reporter
-from tensorlift._pump import IO, DriverStream, File, address_of
-from tensorlift._save.copier import Copier
+from tensorlift._progress import Progress, progress_bar
+from tensorlift._pump import DriverStream, File
+from tensorlift._pump.blocks import Block, BlockWriter
+from tensorlift._pump.pinned import Pin
 from tensorlift._text import printable
 from tensorlift.errors import TransferError, _both
 
 if TYPE_CHECKING:
-    from tensorlift._save.pinned import PinnedMemory
+    from tensorlift._frameworks.torch import TorchGpu
+
+PIN_BYTES = 1 << 30  # Some drivers fail or hang on a very large range.
 
 
-def room_for(tensors: Mapping[str, Outgoing]) -> int:
+def room_for(supply: Supply) -> int:
     """Each copy is aligned like its tensor on the GPU, which a file's offsets are not."""
-    return max(1, sum(gpu_aligned(it.spec.nbytes) for it in tensors.values()))
+    return max(1, sum(gpu_aligned(it.spec.nbytes) for it in supply.held.values()))
 
 
 class Snapshot:
@@ -37,58 +40,64 @@ class Snapshot:
                 f"{free:,} are free. Save with wait=True, which needs no copy."
             )
         self.nbytes, self._location = nbytes, location
-        self.tensors: dict[str, Outgoing] = {}  # The copies.
-        mapping = memory.allocate(nbytes, huge_pages=True)
-        memory.share_with_children(mapping, False)
-        self._memory = memoryview(mapping)
-        self._pinned: PinnedMemory | None = None
+        self._memory = memory.allocate(nbytes, huge_pages=True)
+        memory.share_with_children(self._memory, False)
+        self._pins: list[Pin] | None = None  # From the start and with no gap, once it was tried.
 
     @contextmanager
     def taking(
-        self, tensors: Mapping[str, Outgoing], io: IO, report: Reporter, *, pin: bool
-    ) -> Iterator[None]:
-        """Copies into pinned memory run beside the body. All are complete at its end."""
-        copier, file = Copier(io, report=report), File.in_memory(self._location, self._memory)
-        pinned, torch_gpu, offset = self._pinned, None, 0
-        try:
-            for name, tensor in tensors.items():
-                self.tensors[name] = _Copy(tensor, self._memory[offset:][: tensor.spec.nbytes])
-                at = offset
-                for block in tensor.blocks(tensor.on_pumped_gpu(io)) if tensor.spec.nbytes else ():
-                    started = False
-                    if isinstance(block.gpu, DriverStream) and tensor.framework == "torch":
-                        torch_gpu = block.gpu.ordinal
-                        started = pinned is not None and pinned.start_copy(block.owner, at)
-                    if not started:
-                        copier.put(file, at, name, block)
-                    at += block.nbytes
-                offset += gpu_aligned(tensor.spec.nbytes)
-            yield
-            copier.run()
-        finally:
-            file.close()
-            if pinned:
-                pinned.wait()
-        if report:
-            report(sum(tensor.spec.nbytes for tensor in tensors.values()))
-        if pin and not pinned and torch_gpu is not None:
-            from tensorlift._save.pinned import PinnedMemory
-
-            self._pinned = PinnedMemory(cast(mmap, self._memory.obj), torch_gpu)
+        self, supply: Supply, progress: Progress, *, pin: bool
+    ) -> Iterator[dict[str, memoryview]]:
+        """Copies what the supply holds. Copies into pinned memory run beside the body."""
+        total = sum(tensor.spec.nbytes for tensor in supply.held.values())
+        pinned_bytes = len(self._pins or ()) * PIN_BYTES
+        copies, gpus, offset = {}, set["TorchGpu"](), 0
+        with (
+            progress_bar(progress, "Saving", total) as report,
+            closing(File.in_memory(self._location, self._memory)) as file,
+            closing(BlockWriter(supply.io, report=report)) as writer,
+        ):
+            try:
+                for name, tensor in supply.held.items():
+                    copies[name] = memoryview(self._memory)[offset:][: tensor.spec.nbytes]
+                    at, offset = offset, offset + gpu_aligned(tensor.spec.nbytes)
+                    for block in tensor.read(supply.io):
+                        gpu = None
+                        if isinstance(block.gpu, DriverStream) and tensor.framework == "torch":
+                            gpus.add(gpu := cast("TorchGpu", tensor.device))
+                        if gpu and at + block.nbytes <= pinned_bytes:
+                            self._start_copy(gpu, block, at)
+                        else:
+                            writer.put(file, at, name, block)
+                        at += block.nbytes
+                yield copies
+                writer.run()
+            finally:
+                for gpu in gpus if pinned_bytes else ():
+                    gpu.synchronize()
+            if report:
+                report(total)
+        if pin and gpus and self._pins is None:
+            self._pin(gpus.pop().ordinal)
 
     def close(self) -> None:
-        self.tensors.clear()
-        if self._pinned:
-            self._pinned.unpin()
-        self._pinned, self._memory = None, memoryview(b"")
+        while self._pins:
+            self._pins.pop().close()
+        del self._memory
 
+    def _pin(self, gpu: int) -> None:
+        """As much as the driver allows."""
+        self._pins = []
+        with suppress(MemoryError):
+            for at in range(0, self.nbytes, PIN_BYTES):
+                self._pins.append(Pin(self._memory, gpu, slice(at, at + PIN_BYTES)))
 
-class _Copy(Outgoing):
-    contiguous = True
+    def _start_copy(self, gpu: "TorchGpu", block: Block, offset: int) -> None:
+        """Queues it on the tensor's stream."""
+        from tensorlift._frameworks.torch import bytes_of, bytes_over
 
-    def __init__(self, original: Outgoing, content: memoryview) -> None:
-        self.framework, self.spec, self.identity = original.framework, original.spec, id(self)
-        self._content = content
-
-    def blocks(self, from_gpu: bool) -> Iterator[Block]:
-        yield Block(self._content, address_of(self._content), len(self._content))
+        rest, target = bytes_of(cast(Tensor, block.owner)), bytes_over(self._memory)
+        while len(rest):  # One copy cannot span two pins.
+            count = min(len(rest), PIN_BYTES - offset % PIN_BYTES)
+            gpu.start_copy(target[offset : offset + count], rest[:count])
+            rest, offset = rest[count:], offset + count

@@ -5,32 +5,31 @@ import operator
 import os
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
+from tensorlift._encodings.supply import Team
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.entries import MAX_RANK
-from tensorlift._format.layout import Spec, headers_of
+from tensorlift._format.layout import Spec
 from tensorlift._frameworks import UnsupportedError, declare
 from tensorlift._os.files import read_at
 from tensorlift._progress import Progress, progress_bar
 from tensorlift._pump import IO, File
 from tensorlift._pump.settings import checked_io
-from tensorlift._save.copier import PART_BYTES, Copier
 from tensorlift._save.plan import (
     DEFAULT_SHARD_BYTES,
-    SavePlan,
     borrow_tensor,
     check_names,
     copy_metadata,
-    keeps_checksums,
-    lay_out,
+    plan_save,
     refusal,
 )
 from tensorlift._save.replacing import check_replaceable
-from tensorlift._storage.destination import FileObject, SaveLocation, find_destination
+from tensorlift._save.run import commit, open_sink
+from tensorlift._save.write import PART_BYTES, SeekableFiles
+from tensorlift._storage.destination import SaveLocation, find_destination
 from tensorlift._text import listed, printable, quoted
 from tensorlift.errors import MismatchError, SafetensorError
 
@@ -64,48 +63,38 @@ class Writer:
         io: IO | None = None,
     ) -> None:
         destination = find_destination(location, stem, variant, store)
-        self._name = destination.name
-        unseekable = (
-            isinstance(destination, FileObject) and not getattr(location, "seekable", bool)()
-        )
-        if checksums and unseekable:
-            raise ValueError(
-                f"{printable(self._name)}: checksums stand before the data, so a Writer cannot "
-                "keep them in a file object that cannot seek. Use save, or write to a path."
-            )
+        self._name, self._io = destination.name, checked_io(io)
         if not isinstance(tensors, Mapping):
             raise TypeError("a Writer takes a mapping of each name to its (dtype, shape)")
         check_names(tensors, self._name)
         declared = {name: _declared(name, pair, self._name) for name, pair in tensors.items()}
         self._unwritten = {name: spec for name, (spec, _) in declared.items()}
-        metadata = copy_metadata(metadata, self._name)
-        checksums = keeps_checksums(checksums, metadata)
-        self._layouts = lay_out(
+        self._plan = plan_save(
             self._unwritten,
-            metadata,
+            copy_metadata(metadata, self._name),
             destination,
             for_torch=any(framework != "numpy" for _, framework in declared.values()),
             max_shard_bytes=max_shard_bytes,
             checksums=checksums,
+            durable=durable,
         )
-        self._shard_of = {n: shard for shard, it in enumerate(self._layouts) for n in it.entries}
-        self._plan = SavePlan(destination, self._layouts, checked_io(io), checksums, durable)
-        self._new_copier = partial(Copier, self._plan.io, checksums=checksums, durable=durable)
-        self._checksums: dict[str, int] = {}
         self._written_bytes = 0
         self._published = False
         self._lock = threading.Lock()
 
         with ExitStack() as held:
-            self._sink = held.enter_context(closing(self._plan.open_sink()))
-            self._sink.keep_between_calls()
+            self._sink = sink = held.enter_context(closing(open_sink(self._plan, Team())))
+            sink.keep_between_calls()
+            layouts = self._plan.files_of(Team())
             # Tensors come in any order. A sink that cannot take that gets nothing until the last.
-            self._files = self._sink.files or [
-                held.enter_context(closing(_temporary_file(self._name, layout.size)))
-                for layout in self._layouts
-            ]
-            total = sum(spec.nbytes for spec in self._unwritten.values())
-            self._report = held.enter_context(progress_bar(progress, "Saving", total))
+            self._created = {
+                number: sink.create(number, layout.size)
+                if sink.seekable
+                else held.enter_context(closing(_temporary_file(self._name, layout.size)))
+                for number, layout in layouts.items()
+            }
+            self._files = SeekableFiles(self._created, layouts, self._io, durable)
+            self._report = held.enter_context(progress_bar(progress, "Saving", self._plan.nbytes))
             self._held: ExitStack | None = held.pop_all()
 
     def __enter__(self) -> Self:
@@ -119,11 +108,7 @@ class Writer:
         with self._lock:
             outgoing = borrow_tensor(name, tensor, self._name)
             self._check(name, outgoing.spec)
-            shard = self._shard_of[name]
-            copier = self._new_copier()
-            copier.put_tensor(self._files[shard], self._layouts[shard], name, outgoing)
-            copier.run()
-            self._checksums |= copier.checksums
+            self._files.write((name, block) for block in outgoing.read(self._io))
             self._written_bytes += self._unwritten.pop(name).nbytes
             if self._report:
                 self._report(self._written_bytes)
@@ -138,7 +123,7 @@ class Writer:
             raise SafetensorError(f"File is closed: {location}")
         declared = self._unwritten.get(name)
         if declared is None:
-            state = "is written already" if name in self._shard_of else "was not declared"
+            state = "is written already" if name in self._files else "was not declared"
             raise MismatchError(f"{location}: tensor {quoted(name)} {state}.")
         if found != declared:
             raise MismatchError(
@@ -163,27 +148,17 @@ class Writer:
                 f"{printable(self._name)}: nothing was saved, since "
                 f"{listed(self._unwritten)} had not been written."
             )
-        self._new_copier().write_headers(self._files, headers_of(self._layouts, self._checksums))
+        self._files.write_headers(Team())
         # A bucket has no lock, so another save may have landed since this one began.
-        check_replaceable(self._plan.destination, self._layouts)
-        if not self._sink.files:
-            self._sink.write(_Gathered(self._files))
-        self._sink.commit()
-
-
-class _Gathered(NamedTuple):
-    """The `Content` of a save as complete temporary files."""
-
-    files: Sequence[File]
-
-    def parts(self, number: int) -> Iterator[bytes]:
-        descriptor, offset = self.files[number].fileno(), 0
-        while part := read_at(descriptor, PART_BYTES, offset):
-            offset += len(part)
-            yield part
-
-    def write_into(self, files: Sequence[File]) -> None:
-        raise AssertionError("a sink that has files gets its tensors without a detour")
+        check_replaceable(self._plan.destination, self._plan.layouts)
+        for number, file in () if self._sink.seekable else self._created.items():
+            with closing(self._sink.begin(number, self._plan.layouts[number].size)) as copy:
+                offset = 0
+                while part := read_at(file.fileno(), PART_BYTES, offset):
+                    copy.feed(part)
+                    offset += len(part)
+                copy.finish()
+        commit(self._plan, self._sink, Team())
 
 
 def _temporary_file(name: str, size: int) -> File:

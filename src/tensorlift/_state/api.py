@@ -9,7 +9,7 @@ from tensorlift._load import api as loading
 from tensorlift._progress import Progress
 from tensorlift._pump import IO
 from tensorlift._save.api import save
-from tensorlift._state.flatten import Flattened, metadata_with
+from tensorlift._state.flatten import Flattened, cast_of, metadata_with
 from tensorlift._state.restore import restore
 from tensorlift._storage.destination import SaveLocation
 from tensorlift._storage.resolve import Location
@@ -28,6 +28,7 @@ def save_state(
     state: Any,
     location: SaveLocation,
     *,
+    dtype: object = None,
     wait: bool = True,
     metadata: Mapping[str, str] | None = None,
     **options: Any,
@@ -38,13 +39,16 @@ def save_state(
         state: A tree of dicts, lists and tuples. Its leaves are tensors, NumPy arrays and scalars,
             None, bool, int, float, str, bytes, range, Path, and torch's dtype, device, Size and
             Generator. An object with a `state_dict()` stands for its result.
+        dtype: Casts the weights, as `save` does. Those are parameters, and the tensors of modules
+            and of their `state_dict()`. All else, such as an optimizer's state, keeps its bits.
         wait: With False, copies the tensors to host memory and returns a future. That memory stays
             for the next such save, until `release()`.
     """
     name = name_of(location)
     flat = Flattened(state, name)
     metadata = metadata_with(flat.tree, metadata, name)
-    return save(flat.tensors, location, wait=wait, metadata=metadata, **options)
+    cast = cast_of(dtype, flat.weights, name)
+    return save(flat.tensors, location, dtype=cast, wait=wait, metadata=metadata, **options)
 
 
 def load_state(

@@ -5,14 +5,14 @@ import enum
 import math
 import pathlib
 import struct
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
 
 from tensorlift._format.entries import METADATA_KEY
 from tensorlift._frameworks import UnsupportedError, declare, is_instance
-from tensorlift._save.plan import copy_metadata
+from tensorlift._save.plan import Cast, copy_metadata
 from tensorlift._state.format import (
     DICTS,
     EXACT_IN_JSON,
@@ -46,6 +46,16 @@ def metadata_with(tree: Node, metadata: Mapping[str, str] | None, location: str)
     return {**(copy_metadata(metadata, location) or {}), STATE_KEY: text.decode()}
 
 
+def cast_of(dtype: object, weights: Collection[str], location: str) -> Cast:
+    """Only weights are cast. In bfloat16, an optimizer could not count its steps past 256."""
+    if dtype is not None and not weights:
+        raise ValueError(
+            f"{printable(location)}: dtype= casts the weights of a state, and this one has none. "
+            "They are the tensors of a module or of its state_dict(), and parameters."
+        )
+    return Cast.of(dtype)._replace(among=weights)
+
+
 class Flattened:
     def __init__(self, state: Any, location: str, rank: Rank | None = None) -> None:
         """With a rank, each dict of an object's state is marked as "whole", for the merging."""
@@ -58,6 +68,7 @@ class Flattened:
         self._values = self._characters = 0
         self._repeats: dict[str, int] = {}
         self.tensors: dict[str, Any] = {}
+        self.weights: set[str] = set()  # The names of parameters, and of modules' tensors.
         self.tree = self._node(state, ())
         if self._optimizers:
             from tensorlift._state.parameters import record_parameters
@@ -116,6 +127,8 @@ class Flattened:
         self._within_objects -= 1
         if is_instance(value, "torch", "nn.Module"):
             self.modules.append(value)
+            for tag in DICTS.keys() & node if isinstance(node, dict) else ():
+                self._note_weights(node[tag])
         elif is_instance(value, "torch", "optim.Optimizer") and isinstance(node, dict):
             self._optimizers.append((value, node))
             del self._places[places:]
@@ -135,6 +148,7 @@ class Flattened:
         # A module's `load_state_dict` reads the versions of its parts from here.
         if "ordered_dict" in node and hasattr(value, "_metadata"):
             node["metadata"] = self._node(value._metadata, (*path, "_metadata"), depth)
+            self._note_weights(pairs)
         if "default_dict" in node and (factory := value.default_factory) is not None:
             node["factory"] = getattr(factory, "__name__", "")
             if FACTORIES.get(node["factory"]) is not factory:
@@ -143,6 +157,10 @@ class Flattened:
         if self._rank and self._within_objects:
             node["whole"] = True
         return node
+
+    def _note_weights(self, pairs: list[Node]) -> None:
+        leaves = (it for _, it in pairs if isinstance(it, dict))
+        self.weights.update(it["tensor"] for it in leaves if "tensor" in it)
 
     def _tensor(self, value: Any, path: Path, depth: int) -> Node:
         from tensorlift._state import tensors
@@ -166,7 +184,10 @@ class Flattened:
             node = {"sparse": sparse[0], "shape": list(value.shape), "parts": each(sparse[1], path)}
             return node | ({"coalesced": value.is_coalesced()} if value.is_sparse else {})
         tensors.check_can_save(value)
-        return {"tensor": self._name(value, path), "device": tensors.local_device(value).name}
+        name = self._name(value, path)
+        if is_instance(value, "torch", "nn.Parameter"):
+            self.weights.add(name)
+        return {"tensor": name, "device": tensors.local_device(value).name}
 
     def _leaf_of_a_framework(self, value: Any, path: Path, depth: int) -> Node:
         if is_instance(value, "torch", "Tensor"):

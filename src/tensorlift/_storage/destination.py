@@ -4,7 +4,6 @@ import errno
 import io
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, Protocol, TypeAlias
 
 from tensorlift._format.layout import Layout
@@ -12,9 +11,8 @@ from tensorlift._format.names import SHORT_SUFFIX, SUFFIX, Naming
 from tensorlift._storage.local.sink import LocalDestination
 from tensorlift._storage.remote.sink import BucketDestination
 from tensorlift._storage.resolve import Path, is_url, local_path
-from tensorlift._storage.sink import Content, Destination, Sink
+from tensorlift._storage.sink import Destination, SequentialFile, Sink
 from tensorlift._text import quoted
-from tensorlift.errors import TransferError
 
 
 class Writable(Protocol):
@@ -42,48 +40,47 @@ def find_destination(
     else:
         kind = type(location).__name__
         raise TypeError(f"a save goes to a path or a writable file object, not {kind}")
-    if found.naming and _is_short_file(found, location):
+    # A folder that already bears the short suffix stays a folder.
+    short = found.naming and found.key.endswith(SHORT_SUFFIX) and not str(location).endswith("/")
+    if short and not found.is_folder():
         found.naming = None
     if not found.naming and (stem, variant) != ("model", None):
         raise ValueError(f"stem= and variant= name files in a folder, not {quoted(found.name)}")
     return found
 
 
-def _is_short_file(found: Destination, location: SaveLocation) -> bool:
-    """A folder that already bears the short suffix stays a folder."""
-    if not found.key.endswith(SHORT_SUFFIX) or str(location).endswith("/"):
-        return False
-    names = None
-    with suppress(TransferError):  # A save needs no right to list.
-        (names,) = found.tree.each(found.tree.names, [found.key])
-    return names is None if isinstance(found, LocalDestination) else not names
-
-
 class FileObject(Destination, Sink):
     """A caller's file object. It is written with no seek, so an unfinished file is too short."""
+
+    force = True
 
     def __init__(self, file: Any) -> None:
         name = getattr(file, "name", None)
         self.name = name if isinstance(name, str) else f"<{type(file).__name__}>"
         self.file = file
 
-    def open(self, layouts: Sequence[Layout], durable: bool) -> Sink:
+    def open(self, files: int, durable: bool) -> Sink:
         return self
 
-    def write(self, content: Content) -> None:
-        for part in content.parts(0):
-            while part:
-                written = self.file.write(part)
-                # A raw file may take a part of it, or nothing. Simple sinks return None for all.
-                if written is None and not isinstance(self.file, io.RawIOBase):
-                    break
-                if not written:
-                    raise BlockingIOError(errno.EAGAIN, "The file object accepts no more bytes")
-                part = part[written:]
+    def begin(self, number: int, size: int, idle: object = None) -> SequentialFile:
+        return self
 
-    def commit(self) -> None:
+    def feed(self, part: bytes) -> None:
+        while part:
+            written = self.file.write(part)
+            # A raw file may take a part of it, or nothing. Simple sinks return None for all.
+            if written is None and not isinstance(self.file, io.RawIOBase):
+                break
+            if not written:
+                raise BlockingIOError(errno.EAGAIN, "The file object accepts no more bytes")
+            part = part[written:]
+
+    def finish(self) -> None:
         if hasattr(self.file, "flush"):
             self.file.flush()
+
+    def commit(self, layouts: Sequence[Layout]) -> None:
+        """Its last byte was the commit."""
 
     def close(self) -> None:
         """The file object stays the caller's to close."""

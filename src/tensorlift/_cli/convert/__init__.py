@@ -81,11 +81,14 @@ def convert(
     ] = None,
     checksums: Annotated[
         bool | None,
-        typer.Option(help="Add checksums, or drop them unchecked. Default: as in SRC."),
+        typer.Option(help="Add checksums, or drop them unchecked. Default: as in SRC, or --pack."),
     ] = None,
     pack: Annotated[
         bool | None,
-        typer.Option("--pack/--unpack", help="Store weights packed, or plain. Default: as in SRC."),
+        typer.Option(
+            "--pack/--unpack",
+            help="Store weights packed, or plain. Default: as in SRC.",
+        ),
     ] = None,
     settings: Annotated[
         list[str] | None,

@@ -16,8 +16,7 @@ from tensorlift._format.names import SHARD_NUMBERS, SUFFIX, USUAL_STEMS, Naming,
 from tensorlift._os import paths
 from tensorlift._storage.destination import find_destination
 from tensorlift._storage.local.source import LocalTree
-from tensorlift._storage.remote.sink import BucketDestination
-from tensorlift._storage.resolve import is_url, locate
+from tensorlift._storage.resolve import is_url
 from tensorlift._storage.sink import Destination
 from tensorlift._storage.tree import Tree, read_index
 from tensorlift._text import listed, printable, quoted
@@ -35,12 +34,6 @@ def destination_at(location: str, stem: str = "model", variant: str | None = Non
             f"DST with {SUFFIX} for one file, or with a slash for a folder of this name."
         )
     return found
-
-
-def place_of(destination: Destination) -> tuple[Tree, str]:
-    if isinstance(destination, BucketDestination):
-        return destination.tree, destination.key
-    return locate(destination.name)
 
 
 def real_folder(folder: str) -> str:
@@ -69,7 +62,7 @@ class Target:
         """A folder keeps the stem that the source's library looks for, and in place any stem."""
         self._source = source
         self.destination = destination_at(location, stem or "model", variant or None)
-        self._tree, self._key = place_of(self.destination)
+        self._tree, self._key = self.destination.tree, self.destination.key
         one_file = self.destination.naming is None
         self._folder = self._tree.split(self._key)[0] if one_file else self._key
         # The source's files that are in this folder, or below it.

@@ -1,21 +1,23 @@
 """A conversion's tensors as a save takes them: read, checked and cast a piece at a time."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 
 from tensorlift._cli.convert.casts import may_overflow
 from tensorlift._cli.convert.edits import DTYPE_NAMES
 from tensorlift._cli.convert.inputs import Input
 from tensorlift._cli.raw_checkpoint import Bytes
 from tensorlift._cli.values import cast, count_non_finite
+from tensorlift._encodings.supply import Supply
 from tensorlift._format.layout import Spec
-from tensorlift._frameworks import Block, Outgoing
-from tensorlift._pump import crc32c, extend_checksum
+from tensorlift._pump import IO, crc32c, extend_checksum
+from tensorlift._pump.blocks import Block, NamedBlocks
 from tensorlift._text import printable, quoted
 from tensorlift.errors import ChecksumError
 
 
 def check_packed(source: Input, names: list[str], checksums: Mapping[str, int]) -> dict[str, int]:
-    """A `Feed` never sees packed bytes, so they are checked first. Returns the sums left for it."""
+    """A read never shows packed bytes, so they are checked first. Returns the sums left."""
     packed = [it for it in dict.fromkeys(names) if it in source.packed and it in checksums]
     for name, found in source.sum_as_stored(packed).items():
         if found != checksums[name]:
@@ -30,26 +32,39 @@ def _damaged(source: Input, name: str) -> ChecksumError:
     )
 
 
-class Feed:
-    """Reads ahead in the order of the new files, and starts again where a save goes back."""
+class InputTensors(Supply):
+    """`specs` and `origins` give each new name's tensor, and the name that it has in the source."""
 
     def __init__(
-        self, source: Input, order: list[str], checksums: Mapping[str, int], allow_overflow: bool
+        self,
+        source: Input,
+        specs: Mapping[str, Spec],
+        origins: Mapping[str, str],
+        checksums: Mapping[str, int],
+        allow_overflow: bool,
+        location: str,
     ) -> None:
-        self._source, self._order, self._checksums = source, order, checksums
+        super().__init__(specs, {}, IO(), location)
+        self._source, self._origins, self._checksums = source, origins, checksums
         self._allow_overflow = allow_overflow
-        self._reading: Generator[Iterator[Bytes], None, None] | None = None
-        self._next = 0
+        self._reading = ExitStack()
         self.overflowed: dict[str, None] = {}
 
-    def pieces(self, name: str, new_code: str) -> Iterator[Bytes]:
-        if not self._reading or self._order[self._next : self._next + 1] != [name]:
-            self.close()
-            self._next = self._order.index(name)
-            self._reading = self._source.read(self._order[self._next :])
-        self._next += 1
+    def read(self, names: Sequence[str]) -> NamedBlocks:
+        names = [name for name in names if self.specs[name].nbytes]
+        tensors = self._source.read([self._origins[name] for name in names])
+        self._reading.callback(tensors.close)
+        for name, pieces in zip(names, tensors, strict=True):
+            for piece in self._checked(self._origins[name], pieces, self.specs[name].dtype):
+                yield name, Block(piece, piece.ctypes.data, len(piece), scratch=True)
+        self._source.check_unchanged()
+
+    def close(self) -> None:
+        self._reading.close()
+
+    def _checked(self, name: str, pieces: Iterator[Bytes], new_code: str) -> Iterator[Bytes]:
         code, checksum = self._source.specs[name].dtype, 0
-        for piece in next(self._reading):
+        for piece in pieces:
             if name in self._checksums:
                 checksum = extend_checksum(checksum, crc32c(piece.data), len(piece))
             yield piece if code == new_code else self._cast(name, piece, code, new_code)
@@ -63,12 +78,6 @@ class Feed:
                 f"for {DTYPE_NAMES[new_code][0]}, and would become infinite. Choose a wider "
                 "--dtype, or pass --allow-overflow."
             )
-        if self._next == len(self._order):
-            self._source.check_unchanged()
-
-    def close(self) -> None:
-        if self._reading:
-            self._reading.close()
 
     def _cast(self, name: str, piece: Bytes, code: str, new_code: str) -> Bytes:
         result = cast(piece, code, new_code)
@@ -76,31 +85,3 @@ class Feed:
         if infinite and infinite > count_non_finite(piece, code)[1]:
             self.overflowed[name] = None
         return result
-
-
-class FedTensors(Mapping[str, Outgoing]):
-    """Makes each when it is asked for, since there may be a million."""
-
-    def __init__(self, feed: Feed, specs: Mapping[str, Spec], old_names: Mapping[str, str]) -> None:
-        self._feed, self._specs, self._old_names = feed, specs, old_names
-
-    def __getitem__(self, name: str) -> Outgoing:
-        return _Fed(self._feed, self._old_names[name], self._specs[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._specs)
-
-    def __len__(self) -> int:
-        return len(self._specs)
-
-
-class _Fed(Outgoing):
-    framework = "numpy"
-    contiguous = False
-
-    def __init__(self, feed: Feed, name: str, spec: Spec) -> None:
-        self._feed, self._name, self.spec = feed, name, spec
-
-    def blocks(self, from_gpu: bool) -> Iterator[Block]:
-        for piece in self._feed.pieces(self._name, self.spec.dtype):
-            yield Block(piece, piece.ctypes.data, len(piece), scratch=True)

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
-from tensorlift._cli.convert.destination import as_folder, destination_at, place_of
+from tensorlift._cli.convert.destination import as_folder, destination_at
 from tensorlift._cli.convert.files import create, leads_out, parts_of, put_file
 from tensorlift._cli.convert.find_pickles import Place
 from tensorlift._cli.convert.index_extras import index_with, why_dropped
@@ -53,7 +53,8 @@ class _FolderConversion:
         self, sources: Sequence[str], location: str, how: Conversion, held: ExitStack
     ) -> None:
         self._location, self._how, self._held = location, how, held
-        self._dst = Place(*place_of(destination := destination_at(location)))
+        destination = destination_at(location)
+        self._dst = Place(destination.tree, destination.key)
         self._one_file = destination.naming is None
         self._notes: list[str] = []
         self._opened: list[tuple[ConvertJob, Rewrite]] = []

@@ -91,7 +91,8 @@ class SafetensorsInput(Input):
                 f"{printable(self.name)}: its files have different metadata for "
                 f"{listed(sorted(disputed))}. Settle each with --set KEY=VALUE or --unset KEY."
             )
-        return merged
+        # A file that had no metadata before it was packed has had checksums there since.
+        return None if self.packed and self.metadata_of_files() and not merged else merged
 
     def metadata_of_files(self) -> list[dict[str, str]]:
         return list(filter(None, self._stored.checkpoint.files.values()))

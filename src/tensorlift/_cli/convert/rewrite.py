@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from tensorlift._cli.convert.casts import Cast, may_overflow
 from tensorlift._cli.convert.destination import Target, as_folder
 from tensorlift._cli.convert.edits import Renaming
-from tensorlift._cli.convert.feed import FedTensors, Feed, check_packed
+from tensorlift._cli.convert.feed import InputTensors, check_packed
 from tensorlift._cli.convert.find_pickles import Place, find_pickles
 from tensorlift._cli.convert.index_extras import extras_of, why_dropped
 from tensorlift._cli.convert.inputs import Input, SafetensorsInput
@@ -23,15 +23,18 @@ from tensorlift._cli.convert.state import StateEdit, without_state
 from tensorlift._cli.output import Flags
 from tensorlift._cli.raw_checkpoint import RawCheckpoint
 from tensorlift._format.header import Header, HeaderForRepair
-from tensorlift._format.layout import Layout, Spec
+from tensorlift._format.layout import Spec
 from tensorlift._format.names import PICKLE_SUFFIXES
 from tensorlift._format.state import STATE_KEY
-from tensorlift._progress import progress_bar
-from tensorlift._pump import IO
-from tensorlift._save.packing import names_to_measure, packed_plan
-from tensorlift._save.plan import DEFAULT_SHARD_BYTES, SavePlan, check_names, copy_metadata, lay_out
+from tensorlift._save.plan import (
+    DEFAULT_SHARD_BYTES,
+    SavePlan,
+    check_names,
+    copy_metadata,
+    plan_save,
+)
 from tensorlift._save.replacing import check_replaceable
-from tensorlift._save.run import run_save
+from tensorlift._save.run import commit, encode, open_sink, write
 from tensorlift._storage.local.sink import LocalDestination
 from tensorlift._storage.repository import Member
 from tensorlift._storage.resolve import locate
@@ -54,7 +57,7 @@ class Conversion:
     allow_overflow: bool = False
     cast_all: bool = False
     metadata: Mapping[str, str | None] = field(default_factory=dict)  # None drops a glob's keys.
-    checksums: bool | None = None  # None keeps them where the source has any.
+    checksums: bool | None = None  # None keeps a plain source's, and gives a packed result some.
     pack: bool | None = None  # None packs where the source is packed.
     max_shard_bytes: int = DEFAULT_SHARD_BYTES
     sharded: bool = True  # False where the folder's library reads only one file.
@@ -94,7 +97,6 @@ class Rewrite:
         self.source, self._how = _open_input(source, how, held), how
         self._notes = self.source.notes
         self._stored_sums = {} if how.checksums is False else self.source.checksums()
-        self._checksums = how.checksums or bool(self._stored_sums)
         self._edit = MetadataEdit(self.source, how.metadata)
         self.matched_globs = self._edit.matched
         ties = self.source.ties()
@@ -109,7 +111,8 @@ class Rewrite:
         self._cast = self._plan_cast(source)
         self.specs = self._new_specs()
         self.metadata = self._new_metadata()
-        self.layouts = self._lay_out(self.metadata)
+        self._plan = self._plan_save(self.metadata)
+        self.layouts = self._plan.layouts
         # Not even --force makes a training state take the place of weights, or the reverse.
         check_replaceable(self.target.destination, self.layouts)
         self.target.destination.force = how.force
@@ -121,60 +124,49 @@ class Rewrite:
 
     def check_data(self) -> None:
         """Raises now for what `run` would find while it reads: damage, or an overflow."""
-        sums, order = self._sums_of_plain_tensors(), {}
+        sums, specs = self._sums_of_plain_tensors(), {}
         for name, old in self.names.origins.items():
-            spec, code = self.source.specs[old], self.specs[name].dtype
-            at_risk = may_overflow(spec.dtype, code) and not self._how.allow_overflow
-            if spec.nbytes and (at_risk or old in sums):
-                order[old] = code if at_risk else spec.dtype
-        with closing(self._feed(list(order), sums)) as feed:
-            for old, code in order.items():
-                for _ in feed.pieces(old, code):
-                    pass
+            spec, new = self.source.specs[old], self.specs[name]
+            at_risk = may_overflow(spec.dtype, new.dtype) and not self._how.allow_overflow
+            if at_risk or old in sums:
+                specs[name] = new if at_risk else spec
+        with closing(self._tensors(specs, sums)) as tensors:
+            for _ in tensors.read(list(specs)):
+                pass
 
     def run(self, staged_in: str | None = None) -> Converted:
         """`staged_in` is a local folder to write to, which is later to become the target."""
-        target, specs, origins = self.target.destination, self.specs, self.names.origins
-        destination = LocalDestination(staged_in, target.naming) if staged_in else target
-        sums = self._sums_of_plain_tensors()
-        plan = plain = SavePlan(destination, self.layouts, IO(), self._checksums, durable=True)
-        as_stored = None
-        if self.source.packed if self._how.pack is None else self._how.pack:
-            order = [origins[name] for name in names_to_measure(plan)]
-            with closing(self._feed(order, sums)) as feed:
-                plan, as_stored = packed_plan(plan, FedTensors(feed, specs, origins))
-        names = (name for layout in plan.layouts for name in layout.entries)
-        order = [origins[name] for name in names if specs[name].nbytes]
+        plan, target = self._plan, self.target.destination
+        if staged_in:
+            plan = plan._replace(destination=LocalDestination(staged_in, target.naming))
         with (
-            closing(self._feed(order, sums)) as feed,
-            progress_bar(self._how.progress, "Converting", plan.nbytes) as report,
+            closing(self._tensors(self.specs, self._sums_of_plain_tensors())) as tensors,
+            closing(open_sink(plan, tensors.team)) as sink,
         ):
-            tensors = FedTensors(feed, specs, origins)
-            # A bucket has no lock, and may hold the new files before the commit.
-            local = isinstance(destination, LocalDestination)
-            check = functools.partial(self._before_commit, feed) if local else None
-            run_save(plan, as_stored(tensors) if as_stored else tensors, report, check)
+            supply = plan.encoded(tensors)
+            plan = encode(plan, supply)
+            write(plan, sink, supply, self._how.progress, "Converting")
+            if sink.staged:  # Otherwise the check would find the new files.
+                self._check_target()
+                if self.target.replaces_source_file():  # Windows may not replace an open file.
+                    self.source.close()
+            commit(plan, sink, supply.team)
         self.target.remove_obsolete(len(self.layouts))
-        if feed.overflowed:
-            cause = f"values of {listed(feed.overflowed)} are too large for {self._how.dtype}"
+        if tensors.overflowed:
+            cause = f"values of {listed(tensors.overflowed)} are too large for {self._how.dtype}"
             self._note(f"{cause}, and became infinite")
         name = as_folder(target.name) if target.naming else target.name
-        packed = plan.nbytes < plain.nbytes
+        files, packed = len(self.layouts), plan.nbytes < self._plan.nbytes
         return Converted(
-            name, len(self.layouts), len(specs), plan.nbytes, self._checksums, self._notes, packed
+            name, files, len(self.specs), plan.nbytes, plan.checksums, self._notes, packed
         )
 
-    def _feed(self, order: list[str], sums: Mapping[str, int]) -> Feed:
-        return Feed(self.source, order, sums, self._how.allow_overflow)
+    def _tensors(self, specs: Mapping[str, Spec], sums: Mapping[str, int]) -> InputTensors:
+        origins, location = self.names.origins, self.target.destination.name
+        return InputTensors(self.source, specs, origins, sums, self._how.allow_overflow, location)
 
     def _sums_of_plain_tensors(self) -> dict[str, int]:
         return check_packed(self.source, list(self.names.origins.values()), self._stored_sums)
-
-    def _before_commit(self, feed: Feed) -> None:
-        self._check_target()
-        if self.target.replaces_source_file():  # Not every filesystem of Windows could, while open.
-            feed.close()
-            self.source.close()
 
     def _check_target(self) -> None:
         self.target.check(self.names.origins, self._how.force)
@@ -219,7 +211,7 @@ class Rewrite:
 
     def _keeps_the_data(self) -> bool:
         """Whether one file becomes one with the same tensors, in the same order."""
-        first, *others = self._lay_out(None)
+        first, *others = self._plan_save(None).layouts
         same = (
             self.names.origins[name] == name == old and self.specs[name] == spec
             for name, (old, spec) in zip(first.entries, self.source.specs.items(), strict=True)
@@ -227,15 +219,23 @@ class Rewrite:
         one_to_one = not others and len(self.source.files) == 1
         return one_to_one and len(self.specs) == len(self.source.specs) and all(same)
 
-    def _lay_out(self, metadata: Mapping[str, str] | None) -> list[Layout]:
-        destination = self.target.destination
-        return lay_out(
+    def _plan_save(self, metadata: Mapping[str, str] | None) -> SavePlan:
+        how, destination = self._how, self.target.destination
+        pack = bool(self.source.packed) if how.pack is None else how.pack
+        checksums = how.checksums
+        if checksums is None and self._stored_sums and not self.source.packed:
+            checksums = True  # Those of a packed source came with the packing, and go with it.
+        elif checksums is None and not pack and not self._stored_sums:
+            checksums = False  # Not even a training state gains any.
+        return plan_save(
             self.specs,
             copy_metadata(metadata, destination.name),
             destination,
             for_torch=False,
-            max_shard_bytes=self._how.max_shard_bytes if self._how.sharded else sys.maxsize,
-            checksums=self._checksums,
+            max_shard_bytes=how.max_shard_bytes if how.sharded else sys.maxsize,
+            checksums=checksums,
+            durable=True,
+            pack=pack,
         )
 
     def _note(self, *texts: str) -> None:

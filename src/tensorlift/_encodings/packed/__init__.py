@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from tensorlift._encodings.encoding import EncodedEntry, Encoding, Frames
 from tensorlift._encodings.packed.codec import PackingCodec
 from tensorlift._encodings.packed.record import FRAME_VALUES, PACKING_KEY, WIDTHS, read_record
+from tensorlift._encodings.packed.supply import PackedSupply
+from tensorlift._encodings.supply import Supply
 from tensorlift._format.entries import Entry, Metadata
 
 
@@ -45,6 +47,9 @@ class Packing(Encoding):
             offsets = entries[name].data_offsets
             real[name] = PackedEntry(it.dtype, it.shape, offsets, tuple(it.frames), starts)
         return rest, real
+
+    def encode(self, plain: Supply) -> Supply:
+        return PackedSupply(plain)
 
 
 PACKED = Packing()

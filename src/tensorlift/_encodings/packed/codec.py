@@ -15,7 +15,7 @@ from tensorlift._pump.failures import public_error
 from tensorlift._pump.settings import pump_enabled
 from tensorlift._pump.table import Verb
 from tensorlift._text import printable, quoted
-from tensorlift.errors import FormatError, TransferError
+from tensorlift.errors import FormatError
 
 _MOST_THREADS = 16
 
@@ -83,13 +83,6 @@ class PackingCodec(Codec):
                 f"{printable(file)}: the packed data of {quoted(work[damaged].tensor_name)} is "
                 "damaged. Download or copy the file again."
             )
-
-
-def changed_meanwhile(file: str, tensor_name: str) -> TransferError:
-    return TransferError(
-        f"{printable(file)}: cannot save tensor {quoted(tensor_name)}: its values changed while "
-        "it was being packed."
-    )
 
 
 @contextlib.contextmanager

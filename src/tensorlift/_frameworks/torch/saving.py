@@ -9,9 +9,10 @@ import torch
 from tensorlift._format.dtypes import CODES, header_shape
 from tensorlift._format.layout import Spec
 from tensorlift._frameworks import torch as adapter
-from tensorlift._frameworks.borrowed import WINDOW_BYTES, Block, Outgoing
+from tensorlift._frameworks.borrowed import WINDOW_BYTES, Outgoing
 from tensorlift._frameworks.device import UnsupportedError
 from tensorlift._plan.boxes import windows
+from tensorlift._pump.blocks import Block
 
 
 def spec_of(dtype: torch.dtype, shape: tuple[int, ...]) -> Spec:
@@ -56,11 +57,14 @@ class OutgoingTensor(Outgoing):
         if self.contiguous and reachable:
             yield Block(tensor, tensor.data_ptr(), tensor.nbytes, gpu)
             return
-        for window in windows(tensor.shape, WINDOW_BYTES // tensor.itemsize):
-            values = (
-                tensor[window].resolve_conj().resolve_neg().view(adapter.INTEGERS[tensor.itemsize])
-            )
-            copy = (self.device if reachable else adapter.open_device("cpu")).empty_like(values)
+        dtype = adapter.torch_dtype(self.spec.dtype)
+        for window in windows(tensor.shape, WINDOW_BYTES // max(tensor.itemsize, dtype.itemsize)):
+            values = tensor[window].resolve_conj().resolve_neg()
+            if dtype == tensor.dtype:
+                values = like = values.view(adapter.INTEGERS[tensor.itemsize])
+            else:
+                like = torch.empty(values.shape, dtype=dtype, device="meta")
+            copy = (self.device if reachable else adapter.open_device("cpu")).empty_like(like)
             copy.copy_(values)
             yield Block(copy, copy.data_ptr(), copy.nbytes, gpu, scratch=True)
 

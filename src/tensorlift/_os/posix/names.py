@@ -28,10 +28,6 @@ def open_for_reading(path: str) -> int:
     return descriptor
 
 
-def open_for_writing(path: str) -> int:
-    return os.open(path, os.O_WRONLY)
-
-
 def open_folder(path: str) -> int:
     return os.open(path, os.O_RDONLY | os.O_DIRECTORY)
 

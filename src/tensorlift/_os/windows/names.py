@@ -75,10 +75,6 @@ def open_for_reading(path: str) -> int:
     return descriptor
 
 
-def open_for_writing(path: str) -> int:
-    return _open(path, _WRITE, _OPEN_EXISTING, 0)
-
-
 def open_folder(path: str) -> int:
     return _open(path, _WRITE, _OPEN_EXISTING, _ALSO_FOLDERS)
 

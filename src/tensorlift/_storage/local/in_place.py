@@ -12,7 +12,7 @@ from tensorlift._storage.local.staging import LocalSave, Staging
 class InPlace(Staging):
     def __init__(self, save: LocalSave) -> None:
         super().__init__(save, save.folder, save.single)
-        self.names = list(save.layouts)
+        self.names = list(save.final_names)
         self._unfinished: list[str] = []
 
     def begin(self) -> None:

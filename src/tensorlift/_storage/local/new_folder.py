@@ -38,11 +38,11 @@ class NewFolder(Staging):
         inside = os.path.relpath(self.save.folder.path(""), topmost)
         built = Folder(hidden if inside == "." else os.path.join(hidden, inside), durable)
         built.make()
-        for number, name in enumerate(self.save.layouts):
+        for number, name in enumerate(self.save.final_names):
             replace(self._paths[number], built.path(name))
             self._paths[number] = built.path(name)
         if self.save.index:
-            built.write(self.save.index, self.save.encoded_index(list(self.save.layouts)), None)
+            built.write(self.save.index, self.save.encoded_index(list(self.save.final_names)), None)
         built.sync()
         try:
             replace(hidden, topmost)

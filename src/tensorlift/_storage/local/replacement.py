@@ -39,21 +39,21 @@ class Replacement(Staging):
                 sweep(self.folder, self.prefix, self.lock)
             self._old_shards = self.folder.files_of_index(naming.index) or set()
             others = [self.save.single, *sorted(self._old_shards), naming.index]
-        modes = {name: self.folder.mode_to_keep(name) for name in [*self.save.layouts, *others]}
+        modes = {name: self.folder.mode_to_keep(name) for name in [*self.save.final_names, *others]}
         # A file with a new name is as private as the checkpoint that it replaces.
         usual = next((mode for mode in modes.values() if mode is not None), None)
         modes = {name: usual if mode is None else mode for name, mode in modes.items()}
-        self.modes = [modes[name] for name in self.save.layouts]
+        self.modes = [modes[name] for name in self.save.final_names]
         self._index_mode = modes[naming.index] if naming else None
 
     def commit(self) -> None:
         save = self.save
         if save.naming:
             old = sorted(self._old_shards)
-            self.folder.check_removable([save.single, save.naming.index, *save.layouts, *old])
+            self.folder.check_removable([save.single, save.naming.index, *save.final_names, *old])
             # An index that was copied for a variant may name another checkpoint's one file.
             files = [(name, name) for name in old if not is_usual_single(name)]
-            files += zip(save.layouts, self.names, strict=True)
+            files += zip(save.final_names, self.names, strict=True)
             note_files(self.folder, self.lock, [it for it in files if it[0] != save.single])
         if save.naming and self._single_is_a_part():
             self._commit_through_hidden_names(save.naming.index)
@@ -69,7 +69,7 @@ class Replacement(Staging):
             super()._clear_up()
 
     def _replaces_a_shard(self) -> bool:
-        return not set(map(folded, self._old_shards)).isdisjoint(map(folded, self.save.layouts))
+        return not set(map(folded, self._old_shards)).isdisjoint(map(folded, self.save.final_names))
 
     def _single_is_a_part(self) -> bool:
         old = set(map(folded, self._old_shards))
@@ -88,7 +88,7 @@ class Replacement(Staging):
 
     def _commit_shards(self, index: str) -> None:
         if not self._replaces_a_shard():
-            for hidden, name in zip(self.names, self.save.layouts, strict=True):
+            for hidden, name in zip(self.names, self.save.final_names, strict=True):
                 self.folder.displace(hidden, name)
             return self._finish(index)
         self._commit_through_hidden_names(index)
@@ -111,7 +111,7 @@ class Replacement(Staging):
         if overrules_single(self.names):
             self.folder.remove(self.save.single)
             self.folder.sync()
-        for hidden, name in zip(self.names, self.save.layouts, strict=True):
+        for hidden, name in zip(self.names, self.save.final_names, strict=True):
             self.folder.remove(copy := f"{hidden}.copy")
             self.folder.duplicate(hidden, copy)
             self.folder.displace(copy, name)
@@ -119,7 +119,7 @@ class Replacement(Staging):
 
     def _finish(self, index: str) -> None:
         if self.save.index:
-            self._publish_index(index, list(self.save.layouts))
+            self._publish_index(index, list(self.save.final_names))
             self.folder.remove(self.save.single)
         else:
             self.folder.sync()

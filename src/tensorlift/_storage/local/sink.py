@@ -6,12 +6,14 @@ only sequential writes, it is too short. The commit is that of `replacement.py`,
 """
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tensorlift._format.layout import Layout
 from tensorlift._format.names import Naming
-from tensorlift._os.files import create_file, sync_file, write_all
+from tensorlift._os.files import sync_file, write_all
 from tensorlift._os.signals import deferring_signals
 from tensorlift._pump import File
 from tensorlift._storage.local.folder import Folder
@@ -22,8 +24,10 @@ from tensorlift._storage.local.replacement import Replacement
 from tensorlift._storage.local.source import LocalTree
 from tensorlift._storage.local.staging import LocalSave, Staging
 from tensorlift._storage.local.sweep import hidden_prefix
-from tensorlift._storage.sink import Content, Destination, Sink
+from tensorlift._storage.sink import Destination, SequentialFile, Sink
 from tensorlift.errors import SafetensorError, _system_error
+
+_SAME_FOLDER = "Every rank must see the same folder"
 
 
 class LocalDestination(Destination):
@@ -31,21 +35,27 @@ class LocalDestination(Destination):
         self.name, self.naming = path, naming
         self.tree, self.key = LocalTree(), path
 
-    def open(self, layouts: Sequence[Layout], durable: bool) -> "LocalSink":
-        with saving(self.name):
-            return LocalSink(_choose_staging(self._describe(layouts, durable)))
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.key)
 
-    def _describe(self, layouts: Sequence[Layout], durable: bool) -> LocalSave:
+    def open(self, files: int, durable: bool) -> Sink:
+        with saving(self.name):
+            return LocalSink(_choose_staging(self._describe(files, durable)))
+
+    def join(self, ticket: Any, durable: bool) -> Sink:
+        path, names, modes, sequential = ticket
+        return _JoinedSink(self.name, Folder(path, durable), names, modes, sequential)
+
+    def _describe(self, files: int, durable: bool) -> LocalSave:
         if self.naming:
             folder, single = Folder(self.name, durable), self.naming.single
-            names, existing = self.naming.shards(len(layouts)), folder.nearest_existing()
+            names, existing = self.naming.shards(files), folder.nearest_existing()
         else:
             path, single = os.path.split(self.name)
             names, folder = [single], Folder(path, durable)
             existing = folder
         mount = probe_mount(existing, f"{hidden_prefix(single)}-{os.urandom(4).hex()}")
-        by_name = dict(zip(names, layouts, strict=True))
-        return LocalSave(self.name, folder, self.naming, single, by_name, mount)
+        return LocalSave(self.name, folder, self.naming, single, names, mount)
 
 
 def _choose_staging(save: LocalSave) -> Staging:
@@ -62,30 +72,66 @@ def _choose_staging(save: LocalSave) -> Staging:
     return Replacement(save)
 
 
-class LocalSink(Sink):
-    """Holds the location's lock from its start until `close`. Without `commit`, nothing changes."""
+class _FolderSink(Sink):
+    """Writes files under these names, with these modes."""
+
+    def __init__(
+        self,
+        location: str,
+        folder: Folder,
+        names: Sequence[str],
+        modes: Sequence[int | None],
+        sequential: bool,
+    ) -> None:
+        self._location, self._folder, self._names, self._modes = location, folder, names, modes
+        self.seekable = not sequential
+        self._files: list[File] = []
+
+    def create(self, number: int, size: int) -> File:
+        self._files.append(file := File.adopt(self._location, self._create(number), size))
+        file.reserve()
+        return file
+
+    def begin(self, number: int, size: int, idle: object = None) -> SequentialFile:
+        return _MountedFile(self._create(number), self._location, self._folder.durable)
+
+    def flush(self) -> None:
+        with saving(self._location):
+            for file in self._files:
+                self._folder.settle(file.fileno())
+                file.close()  # A network filesystem shows the bytes to others from then on.
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
+
+    def _create(self, number: int) -> int:
+        with saving(self._location):
+            return self._folder.create(self._names[number], self._modes[number])
+
+
+class LocalSink(_FolderSink):
+    """Holds the location's lock from its start until `close`, and clears up for all ranks."""
 
     _open = False
 
     def __init__(self, staging: Staging) -> None:
-        self._staging, self._save = staging, staging.save
-        self._unwritten: Content | None = None
-        self.sequential = self._save.mount.sequential  # Then its files are not made beforehand.
-        self.files: list[File] = []
-        self._open = True
+        self._staging, save = staging, staging.save
+        super().__init__(save.location, staging.folder, staging.names, [], save.mount.sequential)
+        self.staged, self._open = save.mount.renames, True
         try:
             staging.begin()
-            if not self.sequential:
-                self._create_files()
         except BaseException:
             self.close()
             raise
+        self._modes = staging.modes
 
-    @property
-    def paths(self) -> list[tuple[str, int | None]]:
-        """Of its files, each with its mode, for other processes that write them."""
-        staging = self._staging
-        return list(zip(map(staging.folder.path, staging.names), staging.modes, strict=True))
+    def ticket(self) -> Any:
+        return self._folder.path(""), self._names, self._modes, not self.seekable
+
+    def check_arrived(self, layouts: Sequence[Layout]) -> None:
+        if not all(map(self._folder.status, self._names)):
+            raise _system_error(errno.ENOENT, "saving", self._location, _SAME_FOLDER)
 
     def hand_over(self) -> None:
         self._staging.lock.hand_over()
@@ -93,67 +139,63 @@ class LocalSink(Sink):
     def keep_between_calls(self) -> None:
         self._staging.lock.lasting = True
 
-    def write(self, content: Content) -> None:
-        if not self.sequential:
-            content.write_into(self.files)
-        elif self._save.mount.renames:
-            self._write_sequentially(content)
-        else:
-            self._unwritten = content  # Under their final names, writing them is the commit.
-
-    def commit(self) -> None:
-        if self._unwritten:
-            self._write_sequentially(self._unwritten)
-        with saving(self._save.location):
-            for file in self.files:
-                self._staging.folder.settle(file.fileno())
-                file.close()
-            self._staging.check_staged()
+    def commit(self, layouts: Sequence[Layout]) -> None:
+        save = self._staging.save
+        save.layouts = layouts
+        with saving(self._location):
+            self._staging.check_staged(self._names)
             # A folder's commit has several steps, so Ctrl-C waits for the last.
-            with deferring_signals() if self._save.naming else contextlib.nullcontext():
+            with deferring_signals() if save.naming else contextlib.nullcontext():
                 try:
                     self._staging.commit()
                 finally:
                     self.close()
 
     def close(self) -> None:
-        self._unwritten = None
         try:
-            for file in self.files:
-                file.close()
+            super().close()
         finally:
             self._staging.close()
             self._open = False
-            self._save.folder.unmake_if_empty()
+            self._staging.save.folder.unmake_if_empty()
 
     def __del__(self) -> None:
         if self._open and self._staging.lock.held:
             self.close()
 
-    def _create_files(self) -> None:
-        for (path, mode), layout in zip(self.paths, self._save.layouts.values(), strict=True):
-            file = File.adopt(self._save.location, create_file(path, mode), layout.size)
-            self.files.append(file)
-            file.reserve()
-
-    def _write_sequentially(self, content: Content) -> None:
-        location, durable = self._save.location, self._save.folder.durable
-        for number, (path, mode) in enumerate(self.paths):
-            with contextlib.closing(SequentialFile(path, mode, location, durable)) as file:
-                for part in content.parts(number):
-                    file.feed(part)
-                file.finish()
+    def _create(self, number: int) -> int:
+        with saving(self._location):
+            self._staging.check_staged([])  # Without the lock, nobody would clear the file away.
+        return super()._create(number)
 
 
-class SequentialFile:
-    """A new file that is written from front to back, and never touched after its sync."""
+class _JoinedSink(_FolderSink):
+    """Removes its own files, since the save may have failed and been cleared up before them."""
 
-    def __init__(self, path: str, mode: int | None, location: str, durable: bool) -> None:
-        self._location, self._durable = location, durable
-        with saving(location):
-            self._descriptor = create_file(path, mode)
+    _created: Sequence[str] = ()
 
-    def feed(self, part: bytes | memoryview) -> None:
+    def keep(self) -> None:
+        self._created = ()
+
+    def close(self) -> None:
+        super().close()
+        self._folder.discard(self._created)
+        self._created = ()
+
+    def _create(self, number: int) -> int:
+        if not os.path.isdir(self._folder.path("")):
+            raise _system_error(errno.ENOENT, "saving", self._location, _SAME_FOLDER)
+        self._created = [*self._created, self._names[number]]
+        return super()._create(number)
+
+
+class _MountedFile:
+    """A `SequentialFile` on a mount that takes no other. It is never touched after its sync."""
+
+    def __init__(self, descriptor: int, location: str, durable: bool) -> None:
+        self._descriptor, self._location, self._durable = descriptor, location, durable
+
+    def feed(self, part: bytes) -> None:
         with saving(self._location):
             write_all(self._descriptor, memoryview(part))
 

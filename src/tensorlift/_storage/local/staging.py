@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorlift._format.index import encode_index
@@ -16,22 +16,23 @@ from tensorlift._storage.local.mount import Mount
 from tensorlift._storage.local.sweep import LOCK_SUFFIX, hidden_prefix, sweep, sweep_abandoned
 
 
-@dataclass(frozen=True)
+@dataclass
 class LocalSave:
     location: str  # For messages.
     folder: Folder
     naming: Naming | None  # None where the save is one file.
     single: str  # What the checkpoint is called as one file.
-    layouts: Mapping[str, Layout]  # By the final name of each file.
+    final_names: Sequence[str]
     mount: Mount
+    layouts: Sequence[Layout] = ()  # Of the files as they were written. Known at the commit.
 
     @property
     def index(self) -> str | None:
         """The index's name, or None where the save writes none."""
-        return self.naming.index if self.naming and len(self.layouts) > 1 else None
+        return self.naming.index if self.naming and len(self.final_names) > 1 else None
 
     def encoded_index(self, names: Sequence[str]) -> bytes:
-        layouts = zip(names, self.layouts.values(), strict=True)
+        layouts = zip(names, self.layouts, strict=True)
         return encode_index({name: layout.entries for name, layout in layouts})
 
 
@@ -43,7 +44,7 @@ class Staging(ABC):
         self.prefix = hidden_prefix(key)
         self.token = f"{self.prefix}-{os.urandom(4).hex()}"
         self.lock = SaveLock(folder.path(self.prefix + LOCK_SUFFIX), save.mount.sequential)
-        self.names = [f"{self.token}-{n + 1:05}{SUFFIX}" for n in range(len(save.layouts))]
+        self.names = [f"{self.token}-{n + 1:05}{SUFFIX}" for n in range(len(save.final_names))]
         self.modes: list[int | None] = [None] * len(self.names)
 
     def begin(self) -> None:
@@ -57,9 +58,9 @@ class Staging(ABC):
     def commit(self) -> None:
         """Makes the written files the checkpoint that readers find."""
 
-    def check_staged(self) -> None:
+    def check_staged(self, names: Sequence[str]) -> None:
         """Where locks do not work, another save may have taken the files for leftovers."""
-        if not self.lock.held or not all(map(self.folder.status, self.names)):
+        if not self.lock.held or not all(map(self.folder.status, names)):
             raise OSError(errno.ECANCELED, "Another save to the same place took over")
 
     def close(self) -> None:

@@ -25,7 +25,7 @@ from tensorlift._storage.remote.client import attempt, obstore
 from tensorlift._storage.remote.threads import Idle, Requests, result_of, side_by_side
 from tensorlift._storage.remote.trees import StoreTree, tree_of
 from tensorlift._storage.remote.upload import ABORT_SECONDS, Upload
-from tensorlift._storage.sink import Content, Destination, Sink
+from tensorlift._storage.sink import Destination, Sink
 from tensorlift._text import printable
 from tensorlift.errors import FormatError, TransferError, _os_error
 
@@ -51,18 +51,25 @@ class BucketDestination(Destination):
             raise ValueError(f"{printable(self.name)}: a load would take this for an index")
         self.naming = None if self.key.endswith(SUFFIX) else Naming.checked(stem, variant)
 
-    def open(self, layouts: Sequence[Layout], durable: bool) -> "BucketSink":
-        return BucketSink(self, layouts)
+    def is_folder(self) -> bool:
+        with contextlib.suppress(TransferError):  # A save needs no right to list.
+            return any(self.tree.each(self.tree.names, [self.key]))
+        return False
+
+    def open(self, files: int, durable: bool) -> Sink:
+        return BucketSink(self, files)
+
+    def join(self, ticket: Any, durable: bool) -> Sink:
+        return BucketSink(self, len(ticket), ticket)
 
 
 class BucketSink(Sink):
     def __init__(
-        self, bucket: BucketDestination, layouts: Sequence[Layout], names: list[str] | None = None
+        self, bucket: BucketDestination, files: int, names: list[str] | None = None
     ) -> None:
         """`names` are those that another process has chosen for the same save."""
         self._tree, self._key, self._naming = bucket.tree, bucket.key, bucket.naming
-        self._layouts = layouts
-        self._names = names
+        self._files, self._names = files, names
         self._to_remove: list[str] = []
         self._old_shards: list[str] = []
 
@@ -73,15 +80,11 @@ class BucketSink(Sink):
         self._names = self._names or result_of(Requests(1).submit(self._choose_names))
         return self._names
 
-    def write(self, content: Content) -> None:
-        for number in range(len(self._layouts)):
-            with contextlib.closing(self.begin(number)) as upload:
-                for part in content.parts(number):
-                    upload.feed(part)
-                upload.finish()
+    def ticket(self) -> Any:
+        return self.names
 
-    def begin(self, number: int, idle: Idle = None) -> Upload:
-        name, size = self.names[number], self._layouts[number].size
+    def begin(self, number: int, size: int, idle: Idle = None) -> Upload:
+        name = self.names[number]
         part_bytes = max(_LEAST_PART_BYTES, -(-size // _MOST_PARTS))
         if len(self.names) > 1 and name not in self._to_remove:
             self._to_remove.append(name)
@@ -95,9 +98,7 @@ class BucketSink(Sink):
 
         return Upload(put, idle)
 
-    def check_all_arrived(self) -> None:
-        """Where other processes upload, their settings may lead to another bucket."""
-
+    def check_arrived(self, layouts: Sequence[Layout]) -> None:
         def check(name: str, layout: Layout) -> None:
             with contextlib.suppress(PermissionError):
                 if not self._tree.exists(key := self._key_of(name), layout.size):
@@ -106,29 +107,27 @@ class BucketSink(Sink):
                         "not there. Every rank must reach the same bucket."
                     )
 
-        side_by_side(lambda it: check(*it), zip(self.names, self._layouts, strict=True))
+        side_by_side(lambda it: check(*it), zip(self.names, layouts, strict=True))
 
     def keep(self) -> None:
-        """From here on an index may name the shards, even if its upload seems to fail."""
         self._to_remove.clear()
 
-    def commit(self) -> None:
+    def commit(self, layouts: Sequence[Layout]) -> None:
         """On a thread of its own, so that it can finish after Ctrl-C unless the server stalls."""
         if naming := self._naming:
-            self.keep()
-            done = Requests(1).submit(lambda: self._commit(naming))
+            done = Requests(1).submit(lambda: self._commit(naming, layouts))
             try:
                 result_of(done)
             finally:
                 wait([done], ABORT_SECONDS)
 
-    def _commit(self, naming: Naming) -> None:
+    def _commit(self, naming: Naming, layouts: Sequence[Layout]) -> None:
         replaced: list[str] = []
         if len(self.names) > 1:
             # Asked again, since another save may by now be using the names that were live before.
             with contextlib.suppress(TransferError):
                 replaced = self._live_shards(naming)
-            self._publish_index(naming)
+            self._publish_index(naming, layouts)
         else:
             try:
                 replaced = self._remove_old_index(naming)
@@ -153,8 +152,8 @@ class BucketSink(Sink):
         self._remove([naming.index])
         return live
 
-    def _publish_index(self, naming: Naming) -> None:
-        shards = {name: it.entries for name, it in zip(self.names, self._layouts, strict=True)}
+    def _publish_index(self, naming: Naming, layouts: Sequence[Layout]) -> None:
+        shards = {name: it.entries for name, it in zip(self.names, layouts, strict=True)}
         try:
             self._put(naming.index, encode_index(shards))
         except PermissionError:  # The one answer which proves that it has not landed.
@@ -186,7 +185,7 @@ class BucketSink(Sink):
     def _choose_names(self) -> list[str]:
         if not self._naming:
             return [""]
-        names = self._naming.shards(len(self._layouts))
+        names = self._naming.shards(self._files)
         try:
             self._old_shards = self._live_shards(self._naming)
             free = set(names).isdisjoint(self._old_shards)
