@@ -16,7 +16,7 @@ from tensorlift._frameworks.torch import torch_dtype, torch_shape
 from tensorlift._storage.resolve import open_shard
 
 Tensors = dict[str, Any]
-Copy = Literal["packed", "checksums"]  # The same checkpoint, saved in another way.
+CopyKind = Literal["packed", "checksums"]  # The same checkpoint, saved in another way.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Task:
     count: int = 1  # Of the tensors.
     cpus: int | None = None  # For the timed run. None leaves it all that there are.
     load_seconds: float = 0  # What the last plain load of this job took.
-    copies: Mapping[Copy, list[str]] = field(default_factory=dict)  # The files of each.
+    copies: Mapping[CopyKind, list[str]] = field(default_factory=dict)  # The files of each.
     environment: Mapping[str, str] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)  # From a contender's `prepare`.
 
@@ -56,7 +56,7 @@ class Contender:
     environment: Mapping[str, str] = field(default_factory=dict)
     checked: bool = True
     oracle: bool = False
-    copy: Copy | None = None
+    copy: CopyKind | None = None
     start: Callable[[Task], None] | None = None
     prepare: Callable[[Task], None] | None = None
     collect: Callable[[Task, Any], Tensors] | None = None
@@ -101,14 +101,14 @@ def _read_disk(task: Task, threads: int, direct: bool) -> None:
 
 
 def _load(
-    task: Task, copy: Copy | None = None, direct: bool | None = None, verify: bool | None = None
+    task: Task, copy: CopyKind | None = None, direct: bool | None = None, verify: bool | None = None
 ) -> Tensors:
     location = task.copies[copy] if copy else task.location
     io = tensorlift.IO(direct=direct)
     return tensorlift.load(location, device=task.device, verify=verify, io=io)
 
 
-def _of_copy(setting: str, copy: Copy, **options: Any) -> Contender:
+def _of_copy(setting: str, copy: CopyKind, **options: Any) -> Contender:
     return Contender("tensorlift.load", setting, partial(_load, copy=copy, **options), copy=copy)
 
 

@@ -11,7 +11,7 @@ from tensorlift._bench.saving import SAVERS
 
 
 @dataclass(frozen=True)
-class Job:
+class BenchJob:
     name: str
     title: str
     device: str
@@ -34,25 +34,27 @@ class Job:
         return self.makes == "device" and self.device != "cpu"
 
 
-def make_job(name: str, gpu: bool) -> Job:
+def make_job(name: str, gpu: bool) -> BenchJob:
     device, place = ("cuda:0", "the GPU") if gpu else ("cpu", "host memory")
     link = [ours.LINK] if gpu else []
-    cached = partial(Job, name, device=device, cache="cached")
-    from_s3 = partial(Job, name, device="cpu", cache="s3")
+    cached = partial(BenchJob, name, device=device, cache="cached")
+    from_s3 = partial(BenchJob, name, device="cpu", cache="s3")
     match name:
         case "remote":
-            return Job(name, f"from its URL, to {place}", device, "remote", [*link, ours.LOAD])
+            return BenchJob(name, f"from its URL, to {place}", device, "remote", [*link, ours.LOAD])
         case "s3":
             return from_s3("from S3", contenders=remote.LOADERS)
         case "s3-latency":
             return from_s3("from S3 with 30 ms of latency", contenders=remote.LOADERS, latency=0.03)
         case "s3-download":
             title = f"from S3 and from a download folder, to {place}"
-            return Job(name, title, device, "s3", downloads.LOADERS, latency=0, link="given")
+            return BenchJob(name, title, device, "s3", downloads.LOADERS, latency=0, link="given")
         case "s3-start":
             title = f"a whole process up to its first token, loading to {place}"
             field = downloads.STARTERS
-            return Job(name, title, device, "s3", field, makes="nothing", latency=0, link="imports")
+            return BenchJob(
+                name, title, device, "s3", field, makes="nothing", latency=0, link="imports"
+            )
         case "s3-rows":
             return from_s3(
                 "one eighth of the rows, from S3", contenders=remote.ROWS, cut="rows", latency=0
@@ -64,7 +66,9 @@ def make_job(name: str, gpu: bool) -> Job:
             return cached(f"plain and packed, cached, to {place}", contenders=field)
         case "packed-cold":
             field = [ours.LOAD, ours.PACKED[0]]
-            return Job(name, f"plain and packed, not cached, to {place}", device, "cold", field)
+            return BenchJob(
+                name, f"plain and packed, not cached, to {place}", device, "cold", field
+            )
         case "checksums":
             field = [*link, ours.LOAD, ours.CHECKSUMS, ours.PACKED[0], ours.PACKED_UNCHECKED]
             return cached(f"without and with checksums, to {place}", contenders=field)
@@ -77,7 +81,7 @@ def make_job(name: str, gpu: bool) -> Job:
         case "vllm-cold":
             field = [*ours.DISK, *vllm.WHOLE[:2], *(vllm.peers(cold=True) if gpu else ())]
             title = f"vLLM's load_weights, not cached, to {place}"
-            return Job(name, title, device, "cold", field, makes="nothing")
+            return BenchJob(name, title, device, "cold", field, makes="nothing")
         case "save":
             return cached(f"saving from {place}", contenders=SAVERS, makes="nothing")
         case "rows" | "columns":
@@ -86,9 +90,9 @@ def make_job(name: str, gpu: bool) -> Job:
         case "jax":
             return cached(f"into JAX, to {place}", contenders=[*link, *drop_in.INTO_JAX])
         case "cpu":
-            return Job(name, "load_file on the CPU", "cpu", "cached", drop_in.ON_THE_CPU)
+            return BenchJob(name, "load_file on the CPU", "cpu", "cached", drop_in.ON_THE_CPU)
         case "keys":
-            return Job(name, "listing the names", "cpu", "cached", drop_in.LISTERS)
+            return BenchJob(name, "listing the names", "cpu", "cached", drop_in.LISTERS)
         case "into":
             field = [*link, *models.FILLERS]
             return cached(f"filling a model in {place}", contenders=field, makes="nothing")
@@ -120,7 +124,7 @@ def make_job(name: str, gpu: bool) -> Job:
     return _plain_load(name, gpu)
 
 
-def _plain_load(name: str, gpu: bool) -> Job:
+def _plain_load(name: str, gpu: bool) -> BenchJob:
     if name == "host" or not gpu:
         device, target, probes = "cpu", "into host memory", []
         calls, others = [ours.LOAD], peers.TO_HOST
@@ -135,10 +139,10 @@ def _plain_load(name: str, gpu: bool) -> Job:
         # These settings only spare CPU time, which is not what a load from disk waits for.
         others = [contender for contender in others if "threads" not in contender.setting]
         field = [*probes, *ours.DISK, ours.LOAD, ours.LOAD_AGAIN, *others]
-        return Job(name, f"not cached, {target}", device, "cold", field)
+        return BenchJob(name, f"not cached, {target}", device, "cold", field)
     if name == "small-pages":
         field = [*probes, ours.LOAD, *others]
-        return Job(name, f"cached in small pages, {target}", device, "small-pages", field)
-    return Job(
+        return BenchJob(name, f"cached in small pages, {target}", device, "small-pages", field)
+    return BenchJob(
         name, f"cached, {target}", device, "cached", [*probes, *calls, ours.PORTABLE, *others]
     )

@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorlift._bench import disk
 from tensorlift._bench.contenders import LOAD, LOAD_AGAIN, Contender, Task
-from tensorlift._bench.jobs import Job
+from tensorlift._bench.jobs import BenchJob
 from tensorlift._bench.peers import PREFETCH
 from tensorlift._bench.process import TrialError, TrialProcess
 from tensorlift._bench.s3_server import Relay
@@ -65,7 +65,7 @@ class Row:
 
 @dataclass
 class Rounds:
-    job: Job
+    job: BenchJob
     task: Task
     digests: Mapping[str, str]
     at_once: int  # How many processes may wait their turn together.

@@ -18,7 +18,7 @@ import tensorlift
 from tensorlift._bench import checkpoints, downloads, remote, training
 from tensorlift._bench.contenders import LOAD, LOAD_AGAIN, Contender, Task
 from tensorlift._bench.digest import expected_of_files
-from tensorlift._bench.jobs import Job, make_job
+from tensorlift._bench.jobs import BenchJob, make_job
 from tensorlift._bench.peers import installed_versions
 from tensorlift._bench.rounds import Rounds
 from tensorlift._os import page_cache
@@ -148,17 +148,19 @@ def run_benchmark(
     }
 
 
-def _rate_of(job: Job, link: float, nbytes: int) -> float | None:
+def _rate_of(job: BenchJob, link: float, nbytes: int) -> float | None:
     if job.link == "imports":
         return nbytes / downloads.seconds_of_imports()
     return link if job.link == "given" else None
 
 
-def _can_run(job: Job) -> bool:
+def _can_run(job: BenchJob) -> bool:
     return page_cache.STEERABLE or job.cache in ("cached", "remote")
 
 
-def _field(job: Job, patterns: Sequence[str], versions: dict[str, str | None]) -> list[Contender]:
+def _field(
+    job: BenchJob, patterns: Sequence[str], versions: dict[str, str | None]
+) -> list[Contender]:
     def wanted(contender: Contender) -> bool:
         if not patterns or contender.loader in _PROBES or contender.oracle:
             return True

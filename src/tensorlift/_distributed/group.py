@@ -32,9 +32,9 @@ _NCCL_NAP_SECONDS = 50e-6
 
 _Result = TypeVar("_Result")
 
-_Place = Literal["starting", "between steps", "in a step", "at the end", "leaving", "gone"]
+_Phase = Literal["starting", "between steps", "in a step", "at the end", "leaving", "gone"]
 # Starting and leaving, an interruption could leave the heartbeat's thread stuck or running.
-_UNINTERRUPTED: tuple[_Place, ...] = ("starting", "in a step", "leaving")
+_UNINTERRUPTED: tuple[_Phase, ...] = ("starting", "in a step", "leaving")
 
 # Their next collective would meet an abandoned one, on which gloo aborts the process.
 _out_of_step: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -96,7 +96,7 @@ class Ranks(Team):
     def _prepare_call(self) -> None:
         self._heartbeat = Heartbeat(self._store, self._members[self.rank], self._members)
         self._buffers: dict[str, torch.Tensor] = {}
-        self._place: _Place = "between steps"
+        self._place: _Phase = "between steps"
         self._interruptions: list[int] = []  # By id: their tracebacks would keep tensors alive.
         self._held: list[BaseException] = []  # An interruption, until its step is over.
 
@@ -218,7 +218,7 @@ class Ranks(Team):
             if self._held:
                 raise self._held.pop() from None
 
-    def _move_on(self, place: _Place) -> None:
+    def _move_on(self, place: _Phase) -> None:
         self._place = place
         if self._held:
             raise self._held.pop() from None

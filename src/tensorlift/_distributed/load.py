@@ -35,7 +35,7 @@ from tensorlift._load.run import LoadRun, Run
 from tensorlift._plan import boxes
 from tensorlift._plan.boxes import Box
 from tensorlift._plan.regions import region_of
-from tensorlift._plan.sharing import SharedPiece, Sharing, Wanted
+from tensorlift._plan.sharing import SharedPiece, SharedTensor, Sharing
 from tensorlift._progress import Reporter
 from tensorlift._pump import IO, prefer_huge_pages
 from tensorlift._storage.local.source import LocalSource
@@ -166,7 +166,7 @@ class Exchange:
         plan = self._planner.plan(reads, verify=False, read_ahead=ahead)
         return LoadRun(plan, report, take_sum=self._sums.take if self._sums else None)
 
-    def _gather_wishes(self) -> Iterator[Wanted]:
+    def _gather_wishes(self) -> Iterator[SharedTensor]:
         own = {
             name: [[(it.start, it.stop, it.step) for it in box] for box in targets]
             for name, targets in self._targets.items()
@@ -178,7 +178,7 @@ class Exchange:
                     box = tuple(range(*taken) for taken in part)
                     wishes.setdefault(name, {}).setdefault(box, []).append(rank)
         for name in filter(wishes.__contains__, self._shard_of):
-            yield Wanted(name, self._shape(name), item_bytes(self._code(name)), wishes[name])
+            yield SharedTensor(name, self._shape(name), item_bytes(self._code(name)), wishes[name])
 
     def _pass_around(self, rounds: list[list[SharedPiece]]) -> int:
         """Returns how many bytes this rank has received."""

@@ -15,7 +15,7 @@ from tensorlift._frameworks.torch.dtensor import is_sharded
 from tensorlift._save.plan import Cast
 from tensorlift._state.api import name_of
 from tensorlift._state.flatten import Flattened, cast_of, metadata_with
-from tensorlift._state.format import DICTS, Node, Path, Rank, spelled
+from tensorlift._state.format import DICTS, KeyPath, Node, Rank, spelled
 from tensorlift._text import printable
 from tensorlift.errors import MismatchError
 
@@ -60,11 +60,11 @@ class _Merger:
 
     def __init__(self, location: str) -> None:
         self._location = location
-        self.paths: dict[str, Path] = {}  # Of each tensor.
+        self.paths: dict[str, KeyPath] = {}  # Of each tensor.
         self.holders: Counter[str] = Counter()
         self._nodes: dict[str, Node] = {}  # Of each tensor, in the merged tree.
 
-    def adopt(self, node: Node, path: Path) -> Node:
+    def adopt(self, node: Node, path: KeyPath) -> Node:
         """For a part that no earlier rank has."""
         if name := _tensor_name(node):
             if self.paths.setdefault(name, path) != path:
@@ -82,7 +82,7 @@ class _Merger:
             self.adopt(item, (*path, key))
         return node
 
-    def merge(self, ours: Node, theirs: Node, path: Path, rank: int) -> None:
+    def merge(self, ours: Node, theirs: Node, path: KeyPath, rank: int) -> None:
         """Adds a rank's tree to ours."""
         if (tag := _tag(ours)) != _tag(theirs):
             raise self.differs(path, rank)
@@ -120,7 +120,7 @@ class _Merger:
         node["world"] = rank.world
         return own_name
 
-    def differs(self, path: Path, rank: int) -> MismatchError:
+    def differs(self, path: KeyPath, rank: int) -> MismatchError:
         cause = (
             f"it differs between rank {rank} and an earlier one. Put what is a rank's own, "
             "such as its random state or its stage of a pipeline, under a key that holds the "
@@ -129,7 +129,7 @@ class _Merger:
         )
         return self._refusal(path, cause)
 
-    def _refusal(self, path: Path, cause: str) -> MismatchError:
+    def _refusal(self, path: KeyPath, cause: str) -> MismatchError:
         return MismatchError(f"{printable(self._location)}: cannot save {spelled(path)}: {cause}.")
 
 
@@ -146,7 +146,7 @@ def _children(node: Node) -> list[Any]:
     return list(enumerate(node[tag] if tag == "tuple" else node)) if tag else []
 
 
-def _inner_values(node: dict[str, Node]) -> list[tuple[Path, Node]]:
+def _inner_values(node: dict[str, Node]) -> list[tuple[KeyPath, Node]]:
     """The tensors that a leaf is made of, each with the keys that lead to it."""
     if "generator" in node:
         return [((), node["generator"])]

@@ -12,7 +12,7 @@ from tensorlift._plan.regions import region_of
 ROUND_BYTES = 64 << 20  # What a rank sends, and what it receives, in one exchange.
 
 
-class Wanted(NamedTuple):
+class SharedTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     item_bytes: int
@@ -28,7 +28,7 @@ class SharedPiece(NamedTuple):
 
 
 class Sharing:
-    def __init__(self, wanted: Iterable[Wanted], rank: int, world: int) -> None:
+    def __init__(self, wanted: Iterable[SharedTensor], rank: int, world: int) -> None:
         self.alone: dict[str, list[Box]] = {}  # What only this rank needs, and reads for itself.
         self._rank = rank
         self.rounds: list[list[SharedPiece]] = []
@@ -44,7 +44,7 @@ class Sharing:
                 elif len(ranks) > 1:
                     self._share(tensor, stretch)
 
-    def _share(self, tensor: Wanted, stretch: list[tuple[Box, Sequence[int]]]) -> None:
+    def _share(self, tensor: SharedTensor, stretch: list[tuple[Box, Sequence[int]]]) -> None:
         bounds = bounds_of([box for box, _ in stretch])
         # A piece is also read ahead whole, so it is never more than a share of a round.
         most_items = max(1, ROUND_BYTES // len(self._loads) // tensor.item_bytes)
@@ -75,7 +75,7 @@ class Sharing:
         return reader
 
 
-def _stretches(tensor: Wanted) -> Iterator[list[tuple[Box, Sequence[int]]]]:
+def _stretches(tensor: SharedTensor) -> Iterator[list[tuple[Box, Sequence[int]]]]:
     """Sets of parts that one read should serve. Columns are such a set: they share their rows."""
     parts = [(box, ranks) for box, ranks in tensor.ranks.items() if items_in(box)]
     if len(parts) <= 1 or _lie_apart(tensor, [box for box, _ in parts]):
@@ -88,7 +88,7 @@ def _stretches(tensor: Wanted) -> Iterator[list[tuple[Box, Sequence[int]]]]:
         yield [(part, ranks) for box, ranks in parts if items_in(part := clipped(box, rows))]
 
 
-def _lie_apart(tensor: Wanted, boxes: list[Box]) -> bool:
+def _lie_apart(tensor: SharedTensor, boxes: list[Box]) -> bool:
     """Whether they are disjoint, and so far apart that no read of one passes through another."""
     for box in boxes:
         region = region_of(tensor.shape, tensor.item_bytes, index_of(box))

@@ -41,7 +41,7 @@ def warn_of_older_weights(destination: Destination, layouts: Sequence[Layout]) -
     # The save itself reports a place that cannot be reached, and needs no right to read.
     with contextlib.suppress(OSError, SafetensorError):
         (advice,) = destination.tree.each(
-            lambda it: _Folder(destination, naming).advice(it), [layouts]
+            lambda it: _WeightsThere(destination, naming).advice(it), [layouts]
         )
     if not advice:
         return
@@ -51,7 +51,7 @@ def warn_of_older_weights(destination: Destination, layouts: Sequence[Layout]) -
     warnings.warn(text, stacklevel=outside_tensorlift())
 
 
-class _Folder:
+class _WeightsThere:
     def __init__(self, destination: Destination, naming: Naming) -> None:
         self._tree, self._key, self._naming = destination.tree, destination.key, naming
         self._names = sorted(self._tree.names(self._key) or ())

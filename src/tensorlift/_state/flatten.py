@@ -23,8 +23,8 @@ from tensorlift._state.format import (
     PURE_PATHS,
     STATE_KEY,
     VERSION,
+    KeyPath,
     Node,
-    Path,
     Rank,
     dotted,
     spelled,
@@ -75,7 +75,7 @@ class Flattened:
 
             record_parameters(self._optimizers, self._places)
 
-    def _node(self, value: Any, path: Path, depth: int = 0) -> Node:
+    def _node(self, value: Any, path: KeyPath, depth: int = 0) -> Node:
         if depth > MAX_DEPTH:
             raise self._refusal(path, f"it is over {MAX_DEPTH} levels deep, or contains itself")
         self._values += 1
@@ -120,7 +120,7 @@ class Flattened:
         cause = f"its type, {printable(kind.__name__)}, cannot be stored. Turn it into {advice}"
         raise self._refusal(path, cause, TypeError)
 
-    def _object(self, value: Any, path: Path, depth: int) -> Node:
+    def _object(self, value: Any, path: KeyPath, depth: int) -> Node:
         places = len(self._places)
         self._within_objects += 1
         node = self._node(value.state_dict(), path, depth)
@@ -134,7 +134,7 @@ class Flattened:
             del self._places[places:]
         return node
 
-    def _dict(self, value: Any, path: Path, depth: int) -> Node:
+    def _dict(self, value: Any, path: KeyPath, depth: int) -> Node:
         self._check_room(2 * len(value), path)
         pairs = []
         for key, item in value.items():
@@ -162,13 +162,13 @@ class Flattened:
         leaves = (it for _, it in pairs if isinstance(it, dict))
         self.weights.update(it["tensor"] for it in leaves if "tensor" in it)
 
-    def _tensor(self, value: Any, path: Path, depth: int) -> Node:
+    def _tensor(self, value: Any, path: KeyPath, depth: int) -> Node:
         from tensorlift._state import tensors
 
-        def each(parts: Mapping[str, Any], path: Path) -> list[Node]:
+        def each(parts: Mapping[str, Any], path: KeyPath) -> list[Node]:
             return [self._node(it, (*path, name), depth + 1) for name, it in parts.items()]
 
-        def subclass(value: Any, path: Path) -> Node:
+        def subclass(value: Any, path: KeyPath) -> Node:
             parts, text = tensors.parts_of(value), tensors.describe_subclass(value)
             pairs = [list(it) for it in zip(parts, each(parts, path), strict=True)]
             return {"subclass": self._text(text, path), "parts": pairs}
@@ -189,7 +189,7 @@ class Flattened:
             self.weights.add(name)
         return {"tensor": name, "device": tensors.local_device(value).name}
 
-    def _leaf_of_a_framework(self, value: Any, path: Path, depth: int) -> Node:
+    def _leaf_of_a_framework(self, value: Any, path: KeyPath, depth: int) -> Node:
         if is_instance(value, "torch", "Tensor"):
             return self._tensor(value, path, depth)
         if is_instance(value, "torch", "Generator"):
@@ -209,7 +209,7 @@ class Flattened:
             return {"array": self._name(value, path)}
         return None
 
-    def _name(self, tensor: Any, path: Path) -> str:
+    def _name(self, tensor: Any, path: KeyPath) -> str:
         name = wanted = dotted(path)
         # The keys 1 and "1" give one name, and so do "a.b" and "b" within "a".
         while name in self.tensors or name == METADATA_KEY:
@@ -218,7 +218,7 @@ class Flattened:
         self.tensors[self._text(name, path)] = tensor
         return name
 
-    def _text(self, text: str, path: Path) -> str:
+    def _text(self, text: str, path: KeyPath) -> str:
         self._count(len(text), path)
         try:
             text.encode()
@@ -226,17 +226,17 @@ class Flattened:
             raise self._refusal(path, "it holds a string that is not Unicode") from None
         return text
 
-    def _count(self, characters: int, path: Path) -> None:
+    def _count(self, characters: int, path: KeyPath) -> None:
         self._characters += characters
         if self._characters > MAX_TREE_BYTES:
             cause = f"without its tensors, a state may take {MAX_TREE_BYTES:,} bytes"
             raise self._refusal(path, f"{cause}. {_TOO_LARGE}")
 
-    def _check_room(self, values: int, path: Path) -> None:
+    def _check_room(self, values: int, path: KeyPath) -> None:
         if self._values + values > MAX_VALUES:
             raise self._refusal(path, f"a state may have {MAX_VALUES:,} values. {_TOO_LARGE}")
 
-    def _refusal(self, path: Path, cause: str, kind: type[Exception] = ValueError) -> Exception:
+    def _refusal(self, path: KeyPath, cause: str, kind: type[Exception] = ValueError) -> Exception:
         return kind(f"{printable(self._location)}: cannot save {spelled(path)}: {cause}.")
 
 

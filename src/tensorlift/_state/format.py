@@ -33,7 +33,7 @@ PURE_PATHS: dict[str, type] = {"posix": PurePosixPath, "windows": PureWindowsPat
 SPARSE_LAYOUTS = ("coo", "csr", "csc", "bsr", "bsc")
 
 Node: TypeAlias = Any  # A value as JSON.
-Path: TypeAlias = tuple[Any, ...]  # The keys and indices that lead to a value.
+KeyPath: TypeAlias = tuple[Any, ...]  # The keys and indices that lead to a value.
 
 _LONGEST_PATH = 300
 
@@ -43,7 +43,7 @@ class Rank(NamedTuple):
     world: int
 
 
-def dotted(path: Path) -> str:
+def dotted(path: KeyPath) -> str:
     """The name of the tensor in this place, unless an earlier one has taken it."""
     return ".".join([key if type(key) is str else _word(key) for key in path]) or "state"
 
@@ -54,7 +54,7 @@ def _word(key: object) -> str:
     return hex(key) if type(key) is int and abs(key) >= EXACT_IN_JSON else str(key)
 
 
-def spelled(path: Path) -> str:
+def spelled(path: KeyPath) -> str:
     """The path as a program would index it, such as `state['model']`."""
     keys = (hex(it) if type(it) is int and it.bit_length() > 64 else repr(it) for it in path)
     text = printable("state" + "".join(f"[{key}]" for key in keys))

@@ -19,7 +19,7 @@ from tensorlift._load.into.torch import hooks, targets
 from tensorlift._load.into.torch.backup import Backup
 from tensorlift._load.into.wrappers import Unwrapped
 from tensorlift._state import quantized
-from tensorlift._state.format import Path, dotted
+from tensorlift._state.format import KeyPath, dotted
 from tensorlift._state.resumed import remember_places
 from tensorlift._state.stored import Stored
 from tensorlift._state.values import Values
@@ -67,7 +67,7 @@ def _may_change_values(part: torch.nn.Module) -> bool:
 
 class ModuleLoad:
     def __init__(
-        self, values: Values, saved: dict[Any, Any], module: Any, path: Path, strict: bool
+        self, values: Values, saved: dict[Any, Any], module: Any, path: KeyPath, strict: bool
     ) -> None:
         self._values, self._module, self._path, self._strict = values, module, path, strict
         self._saved = saved
@@ -169,7 +169,7 @@ class ModuleLoad:
         if not self._on_trial:
             values.handovers.append((self._path, self._finish))
 
-    def _copy(self, saved: Any, name: str, path: Path) -> Any:
+    def _copy(self, saved: Any, name: str, path: KeyPath) -> Any:
         """A new value for extra state, or for what a hook of `state_dict` has made."""
         values, current = self._values, self._own[name]
         if name.rpartition(".")[2] == "_extra_state":

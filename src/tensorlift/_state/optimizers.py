@@ -9,7 +9,7 @@ from tensorlift._format.dtypes import DTYPES
 from tensorlift._frameworks import UnsupportedError
 from tensorlift._load.into.wrappers import Unwrapped
 from tensorlift._state import tensors
-from tensorlift._state.format import Path
+from tensorlift._state.format import KeyPath
 from tensorlift._state.parameters import Parameters
 from tensorlift._state.stored import Stored, StoredSubclass
 from tensorlift._state.uncast import keeping_state_uncast, optimizers_in
@@ -39,7 +39,7 @@ def pair(
     values: Values,
     saved: dict[str, Any],
     optimizer: Any,
-    path: Path,
+    path: KeyPath,
     known: Parameters,
     record: Sequence[Sequence[str]] | None,
 ) -> None:
@@ -81,7 +81,7 @@ class _State:
         # Other optimizers keep state of any shape.
         self._has_known_shapes = is_torchs_own(optimizer) and not _is_flat(optimizer)
 
-    def pair(self, saved: dict[Any, Any], parameter: Any, was: str | None, path: Path) -> Any:
+    def pair(self, saved: dict[Any, Any], parameter: Any, was: str | None, path: KeyPath) -> Any:
         """`was` is the dtype that the parameter had at the save."""
         values, current = self._values, self._optimizer.state.get(parameter, {})
         if torch.nn.parameter.is_lazy(parameter):
@@ -113,7 +113,7 @@ class _State:
                 saved[key] = values.beside(model, it, where)
         return saved
 
-    def _subclass(self, saved: Any, parameter: Any, key: Any, current: Any, path: Path) -> Any:
+    def _subclass(self, saved: Any, parameter: Any, key: Any, current: Any, path: KeyPath) -> Any:
         for optimizer in optimizers_in(self._optimizer) if current is None else ():
             if hasattr(optimizer, "_new_buffer"):  # torchao's optimizers make their state with it.
                 current = optimizer._new_buffer(parameter, key == "exp_avg")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tensorlift._frameworks import Tensor, UnsupportedError
-from tensorlift._state.format import Node, Path, dotted
+from tensorlift._state.format import KeyPath, Node, dotted
 from tensorlift._state.resumed import remembered_places
 from tensorlift._state.tensors import dtype_name, identity_of
 from tensorlift._text import quoted
@@ -37,7 +37,7 @@ class Parameters:
     """The tensors of `into` that an optimizer may hold."""
 
     def __init__(
-        self, modules: Sequence["ModuleLoad"], tensors: Sequence[tuple[Path, Any]]
+        self, modules: Sequence["ModuleLoad"], tensors: Sequence[tuple[KeyPath, Any]]
     ) -> None:
         self._modules, self._tensors = modules, tensors
 

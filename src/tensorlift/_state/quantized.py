@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tensorlift._state import tensors
-from tensorlift._state.format import Path
+from tensorlift._state.format import KeyPath
 from tensorlift._state.stored import Stored
 from tensorlift._state.values import Values
 
@@ -36,7 +36,7 @@ class Scales:
     def __contains__(self, name: object) -> bool:
         return name in self._layers
 
-    def pair(self, name: str, saved: Any, path: Path) -> None:
+    def pair(self, name: str, saved: Any, path: KeyPath) -> None:
         values, (layer, inner) = self._values, self._layers[name]
         if type(saved) is not Stored:
             values.differs(saved, self._own[name], path)
@@ -49,7 +49,7 @@ class Scales:
         else:  # Tables, which layers may share.
             self._compare(values.private(saved, path, None), self._own[name], path)
 
-    def _settings(self, layer: Any, saved: torch.Tensor, own: torch.Tensor, path: Path) -> None:
+    def _settings(self, layer: Any, saved: torch.Tensor, own: torch.Tensor, path: KeyPath) -> None:
         """Compares them as JSON. `QuantState.from_dict` would look up what the file names."""
 
         def check() -> None:
@@ -62,7 +62,7 @@ class Scales:
 
         self._values.once_filled(path, check)
 
-    def _compare(self, saved: torch.Tensor, own: torch.Tensor, path: Path) -> None:
+    def _compare(self, saved: torch.Tensor, own: torch.Tensor, path: KeyPath) -> None:
         def check() -> None:
             if not torch.equal(saved, own.cpu()):
                 self._values.problem(path, "the checkpoint was quantized in another way")

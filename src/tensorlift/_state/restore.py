@@ -18,7 +18,7 @@ from tensorlift._format.entries import Entry
 from tensorlift._frameworks import UnsupportedError, is_instance
 from tensorlift._load.checkpoint import Checkpoint
 from tensorlift._progress import Progress
-from tensorlift._state.format import Path, Rank, spelled
+from tensorlift._state.format import KeyPath, Rank, spelled
 from tensorlift._state.parse import Saved, parse_tree
 from tensorlift._state.reading import Reading
 from tensorlift._state.stored import Stored
@@ -92,8 +92,8 @@ def _select(saved: Any, into: Any, select: Iterable[Any], location: str) -> Any:
 class _Pairing:
     def __init__(self, saved: Saved, values: Values, strict: bool) -> None:
         self._saved, self._values, self._strict = saved, values, strict
-        self._objects: list[tuple[Any, Any, Path]] = []
-        self._tensors: list[tuple[Path, Any]] = []  # Those that `into` holds outside of modules.
+        self._objects: list[tuple[Any, Any, KeyPath]] = []
+        self._tensors: list[tuple[KeyPath, Any]] = []  # Those that `into` holds outside of modules.
         self.modules: list[ModuleLoad] = []
 
     def pair_all(self, into: Any) -> Any:
@@ -110,7 +110,7 @@ class _Pairing:
                 self._object(saved, target, path)
         return state
 
-    def _pair(self, saved: Any, into: Any, path: Path) -> Any:
+    def _pair(self, saved: Any, into: Any, path: KeyPath) -> Any:
         """What the caller gets for this part of the tree."""
         if _is_filled_in_place(into):
             self._tensors.append((path, into))
@@ -130,7 +130,7 @@ class _Pairing:
             return self._container(saved, into, path)
         return into
 
-    def _container(self, saved: Any, into: Any, path: Path) -> Any:
+    def _container(self, saved: Any, into: Any, path: KeyPath) -> Any:
         if not isinstance(saved, dict if isinstance(into, Mapping) else list | tuple):
             return self._values.differs(saved, into, path)
         targets, present = items_of(into), items_of(saved)
@@ -139,7 +139,7 @@ class _Pairing:
                 self._values.problem((*path, key), "the checkpoint does not have it")
         return mapped(saved, lambda key, it: self._pair(it, targets.get(key), (*path, key)))
 
-    def _optimizer(self, saved: Any, target: Any, path: Path) -> bool:
+    def _optimizer(self, saved: Any, target: Any, path: KeyPath) -> bool:
         """Pairs an optimizer. False for another object, or one whose state has its own layout."""
         if not is_instance(target, "torch", "optim.Optimizer"):
             return False
@@ -154,7 +154,7 @@ class _Pairing:
             return False
         return True
 
-    def _object(self, saved: Any, target: Any, path: Path) -> None:
+    def _object(self, saved: Any, target: Any, path: KeyPath) -> None:
         try:
             if self.modules:
                 self._parameters.check_positions_hold(_numbered_entries(saved))
@@ -203,7 +203,7 @@ def _is_filled_in_place(value: Any) -> bool:
     )
 
 
-def _has_targets(into: Any, path: Path) -> bool:
+def _has_targets(into: Any, path: KeyPath) -> bool:
     """Whether this part of `into` holds anything to fill. Its plain values are passed over."""
     if into is None or isinstance(into, int | float | str | bytes | range | PurePath):
         return False

@@ -12,7 +12,7 @@ from tensorlift._frameworks import (
     device_for,
     is_instance,
 )
-from tensorlift._state.format import Path, spelled
+from tensorlift._state.format import KeyPath, spelled
 from tensorlift._state.reading import Reading
 from tensorlift._state.stored import (
     Deferred,
@@ -46,10 +46,12 @@ class Values:
         self._made: dict[tuple[str, Device], Tensor] = {}
         self._generators: dict[str, Any] = {}
         self._problems: list[str] = []
-        self._assemblies: list[tuple[Path, Callable[[], object]]] = []
-        self.handovers: list[tuple[Path, Callable[[], object]]] = []  # Run once all is filled.
+        self._assemblies: list[tuple[KeyPath, Callable[[], object]]] = []
+        self.handovers: list[tuple[KeyPath, Callable[[], object]]] = []  # Run once all is filled.
 
-    def new(self, saved: Any, path: Path, current: Any = None, *, for_object: bool = False) -> Any:
+    def new(
+        self, saved: Any, path: KeyPath, current: Any = None, *, for_object: bool = False
+    ) -> Any:
         """The value with new tensors. `current` says which are DTensors or subclasses."""
         if type(saved) is Stored and current is None:
             return self.allocate(saved, self.device, path)
@@ -62,7 +64,7 @@ class Values:
             saved, lambda key, it: self.new(it, (*path, key), inside(key), for_object=for_object)
         )
 
-    def beside(self, model: Tensor, saved: Any, path: Path, dtype: Any = None) -> Any:
+    def beside(self, model: Tensor, saved: Any, path: KeyPath, dtype: Any = None) -> Any:
         """The value with new tensors, which have the device and the layout of `model`."""
         from tensorlift._state import tensors
 
@@ -75,7 +77,7 @@ class Values:
                 return made
         return self._new_leaf(saved, path, None, tensors.local_device(model), for_object=True)
 
-    def existing(self, saved: Any, target: Any, path: Path) -> Any:
+    def existing(self, saved: Any, target: Any, path: KeyPath) -> Any:
         """Notes that an existing tensor, array or generator is to be filled, and returns it."""
         if type(saved) is Stored and not is_instance(target, "torch", "Generator"):
             self._reading.existing.append((saved, target))
@@ -93,7 +95,7 @@ class Values:
             self.differs(saved, target, path)
         return target
 
-    def allocate(self, saved: Stored, accelerator: Device | None, path: Path) -> Tensor:
+    def allocate(self, saved: Stored, accelerator: Device | None, path: KeyPath) -> Tensor:
         """Tied tensors that go to one device stay one tensor."""
         on_host = saved.device is None or saved.device == "cpu"
         device = (None if on_host else accelerator) or self.saved_device(saved.device, path)
@@ -101,7 +103,7 @@ class Values:
             tensor = self._made[saved.name, device] = self._allocate_on(device, saved)
         return tensor
 
-    def private(self, saved: Any, path: Path, current: Any) -> Any:
+    def private(self, saved: Any, path: KeyPath, current: Any) -> Any:
         """A value that a hook may change: tied to nothing, and in host memory unless sharded."""
         from tensorlift._frameworks.torch.dtensor import is_sharded
 
@@ -109,12 +111,12 @@ class Values:
             return self.new(saved, path, current, for_object=True)
         return self._allocate_on(self.saved_device("cpu", path), saved)
 
-    def saved_device(self, name: str | None, path: Path) -> Device:
+    def saved_device(self, name: str | None, path: KeyPath) -> Device:
         if name not in self._devices:
             self._devices[name] = self._open(name, path)
         return self._devices[name]
 
-    def once_filled(self, path: Path, assembly: Callable[[], object]) -> None:
+    def once_filled(self, path: KeyPath, assembly: Callable[[], object]) -> None:
         """Puts off work until the new tensors have their values. It must overwrite nothing."""
         self._assemblies.append((path, assembly))
 
@@ -128,11 +130,11 @@ class Values:
                     f"{printable(self.location)}: cannot read {spelled(path)}: {cause}."
                 ) from None
 
-    def differs(self, saved: Any, into: Any, path: Path) -> None:
+    def differs(self, saved: Any, into: Any, path: KeyPath) -> None:
         found = _KINDS.get(type(saved), type(saved).__name__)
         self.problem(path, f"the checkpoint's {found} cannot fill a {type(into).__name__}")
 
-    def problem(self, path: Path, cause: str) -> None:
+    def problem(self, path: KeyPath, cause: str) -> None:
         self._problems.append(f"{spelled(path)}: {cause.removesuffix('.')}.")
 
     def raise_problems(self) -> None:
@@ -153,7 +155,7 @@ class Values:
         return tensor
 
     def _new_leaf(
-        self, saved: Any, path: Path, current: Any, accelerator: Device | None, for_object: bool
+        self, saved: Any, path: KeyPath, current: Any, accelerator: Device | None, for_object: bool
     ) -> Any:
         if isinstance(saved, StoredMember):
             is_its_kind = isinstance(current, enum.Enum) and type(current).__name__ == saved.kind
@@ -185,7 +187,7 @@ class Values:
         return current
 
     def _subclass(
-        self, saved: Any, target: Any, path: Path, places: list[tuple[Stored, Tensor]]
+        self, saved: Any, target: Any, path: KeyPath, places: list[tuple[Stored, Tensor]]
     ) -> None:
         """Its class is the target's. A file never chooses one."""
         from tensorlift._state import tensors
@@ -212,7 +214,7 @@ class Values:
             else:
                 self.problem((*path, name), "the checkpoint gives it another shape or dtype")
 
-    def _sparse(self, saved: StoredSparse, accelerator: Device | None, path: Path) -> Tensor:
+    def _sparse(self, saved: StoredSparse, accelerator: Device | None, path: KeyPath) -> Tensor:
         import torch
 
         from tensorlift._state.tensors import sparse_from
@@ -227,7 +229,7 @@ class Values:
         self.once_filled(path, assemble)
         return tensor
 
-    def _existing_sparse(self, saved: StoredSparse, target: Tensor, path: Path) -> None:
+    def _existing_sparse(self, saved: StoredSparse, target: Tensor, path: KeyPath) -> None:
         from tensorlift._state import tensors
 
         if problem := tensors.problem_with_sparse(target, saved):
@@ -235,7 +237,7 @@ class Values:
         made = self._sparse(saved, tensors.local_device(target), path)
         self.handovers.append((path, lambda: tensors.copy_sparse(target, made)))
 
-    def _generator(self, saved: StoredGenerator, device: str, path: Path) -> Any:
+    def _generator(self, saved: StoredGenerator, device: str, path: KeyPath) -> Any:
         import torch
 
         if (made := self._generators.get(saved.state.name)) is None:
@@ -244,7 +246,7 @@ class Values:
             self.once_filled(path, lambda: made.set_state(state))
         return made
 
-    def _open(self, name: str | None, path: Path) -> Device:
+    def _open(self, name: str | None, path: KeyPath) -> Device:
         if name is None or name == "cpu":
             return device_for(self.location, "torch" if name else "numpy", None)
         from tensorlift._state.tensors import has_backend

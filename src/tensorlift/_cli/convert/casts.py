@@ -15,7 +15,7 @@ _SPARED_SHARE = 1 / 4
 _WAY_OUT = ". --cast-all casts them too"
 
 
-class Cast:
+class CastChoice:
     def __init__(self, specs: Mapping[str, Spec], wanted: Collection[str], dtype: str) -> None:
         """`specs` is the whole source, and `wanted` the part of it that is converted."""
         self._specs, self._dtype = specs, dtype

@@ -53,7 +53,7 @@ def _split(location: str) -> tuple[str, str]:
     return posixpath.split(location) if is_url(location) else os.path.split(location)
 
 
-class Target:
+class Output:
     """A conversion's destination, and the files that are there before it."""
 
     def __init__(

@@ -24,19 +24,19 @@ class Pickles(NamedTuple):
     shard_index: Index | None
 
 
-class Place(NamedTuple):
+class TreeKey(NamedTuple):
     tree: Tree
     key: str
 
 
-def find_pickles(places: Sequence[Place], held: ExitStack) -> Pickles | None:
+def find_pickles(places: Sequence[TreeKey], held: ExitStack) -> Pickles | None:
     """Opens one file, several, or an index's. None if their first bytes are no pickle's."""
     (tree, key), index = places[0], None
     try:
         if len(places) == 1 and key.endswith(".json"):
             with closing(tree.open(key)) as source:
                 index = read_index(source)
-            places = [Place(tree, tree.beside(key, file)) for file in index.files]
+            places = [TreeKey(tree, tree.beside(key, file)) for file in index.files]
         with closing(places[0].tree.open(places[0].key)) as first:
             start = bytes(first.read(0, min(first.size, SNIFF_BYTES)))
     except (OSError, SafetensorError):

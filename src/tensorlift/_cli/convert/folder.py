@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from tensorlift._cli.convert.destination import as_folder, destination_at
 from tensorlift._cli.convert.files import create, leads_out, parts_of, put_file
-from tensorlift._cli.convert.find_pickles import Place
+from tensorlift._cli.convert.find_pickles import TreeKey
 from tensorlift._cli.convert.index_extras import index_with, why_dropped
 from tensorlift._cli.convert.jobs import ConvertJob, JobFinder
 from tensorlift._cli.convert.journal import ConvertJournal
@@ -54,11 +54,11 @@ class _FolderConversion:
     ) -> None:
         self._location, self._how, self._held = location, how, held
         destination = destination_at(location)
-        self._dst = Place(destination.tree, destination.key)
+        self._dst = TreeKey(destination.tree, destination.key)
         self._one_file = destination.naming is None
         self._notes: list[str] = []
         self._opened: list[tuple[ConvertJob, Rewrite]] = []
-        self._copies: dict[str, Place] = {}  # By their paths within DST.
+        self._copies: dict[str, TreeKey] = {}  # By their paths within DST.
         self._journal = ConvertJournal(self._dst, self._one_file, sources, how)
         self._journal.remove_replaced()
         with advising(FLAGS):
@@ -195,7 +195,9 @@ class _FolderConversion:
             folder = tree.inside(root, job.path) if job.path else root
             done.append(rewrite.run(hidden and folder))
             if rewrite.index_extras and renames:
-                index = Place(tree, tree.inside(folder, rewrite.target.entry(len(rewrite.layouts))))
+                index = TreeKey(
+                    tree, tree.inside(folder, rewrite.target.entry(len(rewrite.layouts)))
+                )
                 put_file(*index, [index_with(rewrite.index_extras, index)])
             else:
                 self._notes += why_dropped(rewrite.index_extras, "DST can replace no file")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tensorlift._cli.convert.find_pickles import Place
+from tensorlift._cli.convert.find_pickles import TreeKey
 from tensorlift._cli.convert.names import Names
 from tensorlift._storage.repository import json_in
 from tensorlift._text import quoted
@@ -12,7 +12,7 @@ from tensorlift._text import quoted
 _COUNT = "total_parameters"  # transformers writes it. Like `total_size`, it only sums up the rest.
 
 
-def extras_of(index: Place | None, names: Names) -> dict[str, Any]:
+def extras_of(index: TreeKey | None, names: Names) -> dict[str, Any]:
     document = json_in(*index) if index else {}
     if document.pop("weight_map", None) is None:  # It may be the map by itself.
         return {}
@@ -31,7 +31,7 @@ def why_dropped(extras: Mapping[str, Any], reason: str) -> Iterator[str]:
         yield f"left out the keys {', '.join(map(quoted, keys))} of its index, since {reason}"
 
 
-def index_with(extras: Mapping[str, Any], index: Place) -> bytes:
+def index_with(extras: Mapping[str, Any], index: TreeKey) -> bytes:
     """The index that a save has just written, with the extras."""
     saved = json_in(*index)
     metadata = extras.get("metadata", {}) | saved["metadata"]

@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 from tensorlift._cli.convert.destination import real_folder
 from tensorlift._cli.convert.edits import code_of
-from tensorlift._cli.convert.find_pickles import Place
-from tensorlift._cli.convert.rewrite import Conversion, Source
+from tensorlift._cli.convert.find_pickles import TreeKey
+from tensorlift._cli.convert.rewrite import Conversion, InputRef
 from tensorlift._format.choice import Candidate
 from tensorlift._storage.repository import Folder, Member, Repository
 from tensorlift._text import printable
@@ -27,7 +27,7 @@ ADAPTER = "adapter_model"
 
 
 class ConvertJob(NamedTuple):
-    source: Source
+    source: InputRef
     how: Conversion
     folder: Folder | None = None  # None where SRC is no folder that can be listed.
     is_default: bool = False  # Whether it is what a load of its folder takes.
@@ -109,7 +109,7 @@ class JobFinder:
             how = replace(how, sharded=False)
         if pickle := folder.pickle(how.variant) or (is_component and folder.pickle()):
             if how.from_stem is None:
-                place = Place(folder.tree, folder.tree.inside(folder.key, pickle))
+                place = TreeKey(folder.tree, folder.tree.inside(folder.key, pickle))
                 yield ConvertJob(place, how, folder, True, is_needed)
             return
         if folder.path:

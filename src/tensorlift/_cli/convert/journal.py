@@ -20,7 +20,7 @@ import msgspec
 
 from tensorlift._cli.convert.destination import real_folder, remove_obsolete
 from tensorlift._cli.convert.files import create, remove_file, remove_unpublished
-from tensorlift._cli.convert.find_pickles import Place
+from tensorlift._cli.convert.find_pickles import TreeKey
 from tensorlift._cli.convert.jobs import ConvertJob
 from tensorlift._cli.convert.rewrite import Conversion, Rewrite
 from tensorlift._format.checksums import OWN_PREFIX
@@ -58,7 +58,9 @@ class _JournalFile(msgspec.Struct):
 
 
 class ConvertJournal:
-    def __init__(self, dst: Place, one_file: bool, sources: Sequence[str], how: Conversion) -> None:
+    def __init__(
+        self, dst: TreeKey, one_file: bool, sources: Sequence[str], how: Conversion
+    ) -> None:
         self._tree, self._folder, name = dst.tree, dst.key, JOURNAL
         if one_file:
             self._folder, file = dst.tree.split(dst.key)
@@ -88,7 +90,7 @@ class ConvertJournal:
         if not (planned := self._earlier.get(job.name)):
             return job
         if job.name in self._landed and planned.in_place:
-            result = Place(self._tree, self._key_of(planned, self._result(planned)))
+            result = TreeKey(self._tree, self._key_of(planned, self._result(planned)))
             return job._replace(source=result, how=replace(job.how.without_edits(), force=True))
         if self._has_lost_its_index(planned):
             files = [self._tree.name(self._key_of(planned, it)) for it in planned.shards_read]

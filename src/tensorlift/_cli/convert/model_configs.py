@@ -7,7 +7,7 @@ import posixpath
 from collections.abc import Collection, Mapping
 
 from tensorlift._cli.convert.config import Config, edit_config, read_config, stated_dtype
-from tensorlift._cli.convert.find_pickles import Place
+from tensorlift._cli.convert.find_pickles import TreeKey
 from tensorlift._cli.convert.jobs import ADAPTER, ConvertJob
 from tensorlift._cli.convert.rewrite import Rewrite
 from tensorlift._format.choice import CONFIG, WEIGHTS_KEY, as_candidate
@@ -18,7 +18,7 @@ _ABOUT_THE_SAVE = ("dtype", WEIGHTS_KEY, "_version", "_name_or_path")  # The end
 
 
 class ModelConfigs:
-    def __init__(self, dst: Place, copied: Collection[str], dtype: str | None) -> None:
+    def __init__(self, dst: TreeKey, copied: Collection[str], dtype: str | None) -> None:
         self._dst, self._copied, self._dtype = dst, copied, dtype
         self.edited: dict[str, bytes] = {}  # By their paths within DST.
         self.notes: list[str] = []

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 
 from tensorlift._cli.convert.files import parts_of
-from tensorlift._cli.convert.find_pickles import Place
+from tensorlift._cli.convert.find_pickles import TreeKey
 from tensorlift._cli.convert.formats import is_another_form, is_folder_of_weights, is_model_stem
 from tensorlift._cli.convert.jobs import ConvertJob
 from tensorlift._format.choice import CONFIG, Candidate, as_candidate
@@ -38,7 +38,7 @@ class OtherFiles:
         self._repository, self._jobs = repository, jobs
         self._read = set(map(posixpath.normpath, read))
         self._left: dict[str, dict[str, None]] = {}  # The paths, for each reason.
-        self.copies: dict[str, Place] = {}  # By their paths within DST.
+        self.copies: dict[str, TreeKey] = {}  # By their paths within DST.
 
     def copy_none(self, folders: Iterable[Folder], one_file: bool) -> None:
         """Only notes what is left out, for a conversion in place or into one file."""
@@ -49,7 +49,7 @@ class OtherFiles:
                 if not as_candidate(name):
                     self._leave(_ONE_FILE, folder, name)
 
-    def copy_into(self, folders: Iterable[Folder], dst: Place) -> None:
+    def copy_into(self, folders: Iterable[Folder], dst: TreeKey) -> None:
         for folder in folders:
             if self._repository.is_training_step(folder):
                 self._leave_folder(_STEP, folder.path.partition("/")[0])
@@ -63,7 +63,7 @@ class OtherFiles:
             text = reason.format(", ".join(map(quoted, paths)))
             yield f"{printable(self._repository.top.name)}: {text}"
 
-    def _sort_files(self, folder: Folder, dst: Place) -> None:
+    def _sort_files(self, folder: Folder, dst: TreeKey) -> None:
         stems = {_stem_of(job) for job in self._jobs if job.folder is folder}
         along: set[str] = set()  # The files of checkpoints that are copied as they are.
         named: set[str] = set()  # And of those that are named as not converted.
@@ -81,12 +81,12 @@ class OtherFiles:
             elif name not in along and (as_candidate(name) or is_another_form(path, stems)):
                 self._leave(_OTHER_FORM, folder, name)
             else:
-                self._copy(folder, name, Place(dst.tree, dst.tree.inside(dst.key, path)))
+                self._copy(folder, name, TreeKey(dst.tree, dst.tree.inside(dst.key, path)))
         for name in (it for it in folder.subfolders if _is_hidden_by_someone(it)):
             self._leave(_HIDDEN, folder, f"{name}/")
 
-    def _copy(self, folder: Folder, name: str, to: Place) -> None:
-        origin = Place(folder.tree, folder.tree.inside(folder.key, name))
+    def _copy(self, folder: Folder, name: str, to: TreeKey) -> None:
+        origin = TreeKey(folder.tree, folder.tree.inside(folder.key, name))
         if not _is_readable(origin):
             self._leave(_UNREADABLE, folder, name)
         elif not (os.path.exists if isinstance(to.tree, LocalTree) else to.tree.exists)(to.key):
@@ -139,12 +139,12 @@ def _is_hidden_by_someone(name: str) -> bool:
     return name.startswith(".") and not name.startswith(_OURS)
 
 
-def _is_readable(file: Place) -> bool:
+def _is_readable(file: TreeKey) -> bool:
     local = isinstance(file.tree, LocalTree)
     return not local or (os.path.isfile(file.key) and os.access(file.key, os.R_OK))
 
 
-def _same_content(one: Place, other: Place) -> bool:
+def _same_content(one: TreeKey, other: TreeKey) -> bool:
     with (
         suppress(OSError, FormatError),
         closing(one.tree.open(one.key)) as a,

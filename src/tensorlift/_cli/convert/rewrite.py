@@ -9,11 +9,11 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from tensorlift._cli.convert.casts import Cast, may_overflow
-from tensorlift._cli.convert.destination import Target, as_folder
+from tensorlift._cli.convert.casts import CastChoice, may_overflow
+from tensorlift._cli.convert.destination import Output, as_folder
 from tensorlift._cli.convert.edits import Renaming
 from tensorlift._cli.convert.feed import InputTensors, check_packed
-from tensorlift._cli.convert.find_pickles import Place, find_pickles
+from tensorlift._cli.convert.find_pickles import TreeKey, find_pickles
 from tensorlift._cli.convert.index_extras import extras_of, why_dropped
 from tensorlift._cli.convert.inputs import Input, SafetensorsInput
 from tensorlift._cli.convert.metadata import MetadataEdit
@@ -21,7 +21,7 @@ from tensorlift._cli.convert.names import Names
 from tensorlift._cli.convert.pickle_input import PickleInput
 from tensorlift._cli.convert.state import StateEdit, without_state
 from tensorlift._cli.output import Flags
-from tensorlift._cli.raw_checkpoint import RawCheckpoint
+from tensorlift._cli.raw_checkpoint import CheckpointRef, RawCheckpoint
 from tensorlift._format.header import Header, HeaderForRepair
 from tensorlift._format.layout import Spec
 from tensorlift._format.names import PICKLE_SUFFIXES
@@ -40,8 +40,7 @@ from tensorlift._storage.repository import Member
 from tensorlift._storage.resolve import locate
 from tensorlift._text import listed, printable
 
-# A location or the files of one checkpoint, a checkpoint of a folder, or a folder's pickle.
-Source: TypeAlias = Sequence[str] | Member | Place
+InputRef: TypeAlias = CheckpointRef | TreeKey  # The second is a folder's pickle.
 
 FLAGS = Flags(stem="--from-stem")
 
@@ -93,7 +92,7 @@ def convert(sources: Sequence[str], location: str, how: Conversion) -> Converted
 class Rewrite:
     """Making one opens the source, and raises each refusal that needs no data. `run` writes."""
 
-    def __init__(self, source: Source, location: str, how: Conversion, held: ExitStack) -> None:
+    def __init__(self, source: InputRef, location: str, how: Conversion, held: ExitStack) -> None:
         self.source, self._how = _open_input(source, how, held), how
         self._notes = self.source.notes
         self._stored_sums = {} if how.checksums is False else self.source.checksums()
@@ -106,7 +105,7 @@ class Rewrite:
         if STATE_KEY in self._edit.replaced:
             self.names.untie()  # A state stores any one of them, and a library may seek another.
         check_names(self.names.new.values(), self.source.name)
-        self.target = Target(location, self.source, how.stem, how.new_variant, how.keep_stem)
+        self.target = Output(location, self.source, how.stem, how.new_variant, how.keep_stem)
         self._check_target()
         self._cast = self._plan_cast(source)
         self.specs = self._new_specs()
@@ -171,10 +170,10 @@ class Rewrite:
     def _check_target(self) -> None:
         self.target.check(self.names.origins, self._how.force)
 
-    def _plan_cast(self, source: Source) -> list[str]:
+    def _plan_cast(self, source: InputRef) -> list[str]:
         if not (dtype := self._how.dtype):
             return []
-        cast = Cast(self.source.specs, self.names.origins.values(), dtype)
+        cast = CastChoice(self.source.specs, self.names.origins.values(), dtype)
         if not self._how.cast_all:
             cast.spare_float32_of(_config_beside(source))
         self._note(*cast.notes)
@@ -199,7 +198,7 @@ class Rewrite:
             self._note(*state.notes)
         return metadata
 
-    def _index_extras(self, index: Place | None) -> dict[str, Any]:
+    def _index_extras(self, index: TreeKey | None) -> dict[str, Any]:
         """What the result's index is to hold, beside what a save writes there."""
         extras = extras_of(index, self.names)
         if len(self.layouts) == 1:
@@ -242,14 +241,14 @@ class Rewrite:
         self._notes += (f"{printable(self.source.name)}: {text}" for text in texts)
 
 
-def _place_of(source: Source) -> Place:
+def _place_of(source: InputRef) -> TreeKey:
     """Of its first file or its index, or of a folder that cannot be listed."""
     if isinstance(source, Member):
-        return Place(source.folder.tree, source.key)
-    return source if isinstance(source, Place) else Place(*locate(source[0]))
+        return TreeKey(source.folder.tree, source.key)
+    return source if isinstance(source, TreeKey) else TreeKey(*locate(source[0]))
 
 
-def _config_beside(source: Source) -> dict[str, object]:
+def _config_beside(source: InputRef) -> dict[str, object]:
     if isinstance(source, Member):
         return source.folder.tree.config(source.folder.key)
     tree, key = _place_of(source)
@@ -257,24 +256,24 @@ def _config_beside(source: Source) -> dict[str, object]:
     return tree.config(tree.split(key)[0] if is_file else key)
 
 
-def _index_of(source: Source, opened: Input) -> Place | None:
+def _index_of(source: InputRef, opened: Input) -> TreeKey | None:
     if (place := _place_of(source)).key.lower().endswith(".json"):
         return place
     name = opened.index and posixpath.basename(opened.index.replace(os.sep, "/"))
-    return Place(place.tree, place.tree.inside(place.key, name)) if name else None
+    return TreeKey(place.tree, place.tree.inside(place.key, name)) if name else None
 
 
-def _open_input(source: Source, how: Conversion, held: ExitStack) -> Input:
-    if isinstance(source, Member | Place):
+def _open_input(source: InputRef, how: Conversion, held: ExitStack) -> Input:
+    if isinstance(source, Member | TreeKey):
         places = [_place_of(source)]
     else:
         choosing = how.variant is not None or how.from_stem is not None
-        places = [] if choosing else [Place(*locate(it)) for it in source]
+        places = [] if choosing else [TreeKey(*locate(it)) for it in source]
     if places and (pickles := find_pickles(places, held)):
         return PickleInput(
             pickles, how.key, held, verify=how.checksums is not False, progress=how.progress
         )
-    if isinstance(source, Place):  # A .bin file that is none, or that is safetensors.
+    if isinstance(source, TreeKey):  # A .bin file that is none, or that is safetensors.
         source, how = [source.tree.name(source.key)], replace(how, variant=None)
     parse = HeaderForRepair if how.repair else Header
     stored = held.enter_context(RawCheckpoint(source, how.variant, how.from_stem, parse, FLAGS))
