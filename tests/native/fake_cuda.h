@@ -14,8 +14,8 @@ void fake_fill_later(void* stream, void* address, std::size_t bytes, int millise
 void fake_set_capturing(void* stream, int capturing);
 
 // After `skip` more calls of the symbol, the next `times` calls give `code`. Pinning a file's
-// pages counts as the symbol "cuMemHostRegister_v2 read-only", and a kernel's launch also as its name.
-// Where "a sound copy" fails, no call does: the copy flips a bit.
+// pages counts as the symbol "cuMemHostRegister_v2 read-only", and a launch also as its kernel's
+// name. Where "a sound copy" fails, no call does: the copy flips a bit.
 void fake_fail(const char* symbol, int skip, int times, int code);
 void fake_set_copy_delay(int microseconds);
 // So many more copies run inside their call. To the pump, that is a slow reader and an idle link.

@@ -76,8 +76,10 @@ void load_once(Random& random, const char* path, void* stream) {
         }
         std::shared_ptr<DirectRoute> direct;
     } route;
-    if (random() % 2)
-        route.direct = std::make_shared<DirectRoute>((256 << 10) << random() % 7, true, random() % 4 == 0);
+    if (random() % 2) {
+        route.direct =
+            std::make_shared<DirectRoute>((256 << 10) << random() % 7, true, random() % 4 == 0);
+    }
     bool summing = random() % 4 == 0;
     Job job({roomy ? 9 + random() % 8 : 1 + random() % 12, least_chunk_bytes * (1 + random() % 8),
              roomy ? 24 : 1 + random() % 6, summing, route.direct});

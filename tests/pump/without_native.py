@@ -41,7 +41,8 @@ def movers(monkeypatch):
 def test_load_takes_the_portable_threads_unless_the_pump_is_ruled_out(model_file, tensors, movers):
     with tensorlift.open(model_file, io=IO(pump=False)) as checkpoint:
         assert_same(checkpoint.load(), tensors)
-    assert (checkpoint.report.route, movers) == ("framework", set())
+    assert (checkpoint.report.route, movers) == ("framework", {threading.current_thread()})
+    movers.clear()
     with tensorlift.open(model_file) as checkpoint:
         assert_same(checkpoint.load(), tensors)
     assert checkpoint.report.route == "host"
