@@ -36,7 +36,7 @@ PART, JOURNAL, WHOLE, SEAL = SUFFIXES = (".part", ".journal", ".safetensors", ".
 # Places in the journal's locks. A claim on the file's bytes is at their offset past `_CLAIMS`.
 IN_USE, _SEALING, _CLAIMS = range(3)
 
-_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.02
 # A claim is ignored after so long without a new record: its process may have been stopped.
 _PATIENCE_SECONDS = 30
 _SAMPLES = 3
@@ -78,7 +78,7 @@ class Download:
             self._data = self._open(WHOLE, 0)
         self._locks = self._open(JOURNAL, os.O_APPEND | os.O_CREAT)
         files.lock_range(self._locks, IN_USE, 1, shared=True)
-        self.journal = Journal(self._locks, size)
+        self.journal = Journal(self._locks, self._open(JOURNAL, os.O_APPEND), size)
         self._lock, self._sealing = threading.Lock(), threading.Lock()
         self._claims: set[tuple[int, int]] = set()
         self._when_idle = (0, 0)
@@ -260,7 +260,7 @@ class Download:
 
     def _is_at(self, suffix: str) -> bool:
         with suppress(OSError):
-            return os.path.samestat(os.fstat(self._data), os.stat(self._path + suffix))
+            return os.fstat(self._data).st_ino == os.stat(self._path + suffix).st_ino
         return False
 
     def _open(self, suffix: str, flags: int) -> int:

@@ -19,6 +19,7 @@ from tensorlift._os.machine import boot_id
 
 _FACTS = struct.Struct("<QQII4x")  # A range, and the boot in which it was written.
 _RECORD_BYTES = _FACTS.size + 4  # With its own checksum. A power of two, so it lies in one page.
+_READ_BYTES = 1024 * _RECORD_BYTES
 
 
 class Range(NamedTuple):
@@ -30,35 +31,40 @@ class Range(NamedTuple):
 class Journal:
     """Threads may share it. It knows of other processes' records as of the last `refresh`."""
 
-    def __init__(self, descriptor: int, file_bytes: int) -> None:
-        self._descriptor, self._file_bytes = descriptor, file_bytes
+    def __init__(self, reading: int, appending: int, file_bytes: int) -> None:
+        """It takes two descriptors, since on Windows a read moves the place of the next write."""
+        self._reading, self._appending, self._file_bytes = reading, appending, file_bytes
         self._boot = zlib.crc32(boot_id().encode())  # 0 where the system names no boot.
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # Never held in a system call, or threads would queue.
         self._ranges: list[Range] = []  # They ascend, and do not overlap.
-        self._earlier_bytes = os.fstat(descriptor).st_size
+        self._earlier_bytes = os.fstat(reading).st_size
         self.read_bytes = 0  # Of the journal itself.
         self.held_bytes = 0
         self.trusted: set[Range] = set()  # Written or checked while we were looking.
         if torn := -self._earlier_bytes % _RECORD_BYTES:
             with suppress(OSError):
-                os.write(descriptor, bytes(torn))
+                os.write(appending, bytes(torn))
 
     def add(self, written: Range) -> None:
         facts = _FACTS.pack(*written, self._boot)
-        with self._lock:
-            os.write(self._descriptor, facts + zlib.crc32(facts).to_bytes(4, "little"))
-            self.trusted.add(written)
+        os.write(self._appending, facts + zlib.crc32(facts).to_bytes(4, "little"))
+        self.trusted.add(written)
 
     def refresh(self) -> None:
-        with self._lock:
-            while len(new := read_at(self._descriptor, 32 << 10, self.read_bytes)) >= _RECORD_BYTES:
-                for at in range(0, len(new) - _RECORD_BYTES + 1, _RECORD_BYTES):
+        while True:
+            start = self.read_bytes
+            new = read_at(self._reading, _READ_BYTES, start)
+            with self._lock:
+                # Another thread may have taken some of them meanwhile.
+                while (at := self.read_bytes - start) + _RECORD_BYTES <= len(new):
                     if parsed := self._parse(new[at : at + _RECORD_BYTES]):
                         held, boot = parsed
                         self._insert(held)
                         if boot == self._boot != 0 and self.read_bytes >= self._earlier_bytes:
                             self.trusted.add(held)
                     self.read_bytes += _RECORD_BYTES
+            if len(new) < _READ_BYTES:
+                return
 
     def forget(self, damaged: Range) -> None:
         with self._lock:
@@ -88,11 +94,10 @@ class Journal:
 
     def sample(self, count: int) -> list[Range]:
         """The first that was written, which is the header, and some others. It reads only those."""
-        records = os.fstat(self._descriptor).st_size // _RECORD_BYTES
+        records = os.fstat(self._reading).st_size // _RECORD_BYTES
         # Not the module's own generator, which belongs to the program.
         numbers = {0, *random.Random().sample(range(records), min(count, records))}
-        with self._lock:
-            found = [read_at(self._descriptor, _RECORD_BYTES, it * _RECORD_BYTES) for it in numbers]
+        found = [read_at(self._reading, _RECORD_BYTES, it * _RECORD_BYTES) for it in numbers]
         return [parsed[0] for parsed in map(self._parse, found) if parsed]
 
     def _parse(self, record: bytes) -> tuple[Range, int] | None:
