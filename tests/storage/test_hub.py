@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
 import threading
@@ -125,6 +126,18 @@ def test_whole_load_fills_the_cache_for_every_library(hub, tensors, device, monk
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
         assert_same(tensorlift.load("hf://org/model/sub", device=device), tensors)
     assert not hub.fetched
+
+
+@pytest.mark.parametrize("size", [0, 100_000])
+def test_cached_shard_that_is_cut_short_is_fetched_again(hub, tensors, tmp_path, size):
+    tensorlift.load("hf://org/model/sub")
+    (shard,) = tmp_path.glob("cache/*/snapshots/*/sub/*00002-of*")
+    os.truncate(shard, size)
+    hub.fetched.clear()
+    for _ in range(2):
+        assert_same(tensorlift.load("hf://org/model/sub"), tensors)
+    assert downloaded(hub) == ["00002"]
+    assert shard.read_bytes() == (hub.folder / shard.name).read_bytes()
 
 
 def test_each_shard_loads_as_it_lands(hub, tensors):

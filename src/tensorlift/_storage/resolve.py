@@ -312,7 +312,12 @@ class _Resolver:
     def _shard(self, source: Source) -> Shard:
         source = keeping(source, self._io)
         self._opened.callback(source.close)
-        return Shard(source, read_header(source.name, source.size, source.read, self._parse))
+        try:
+            return Shard(source, read_header(source.name, source.size, source.read, self._parse))
+        except FormatError:
+            if not (origin := source.other_copy()):
+                raise
+        return self._shard(origin)
 
 
 def _named(

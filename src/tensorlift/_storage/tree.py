@@ -42,6 +42,10 @@ class Source(ABC):
     def expect(self, nbytes: int) -> None:  # noqa: B027
         """A load may read so many of its bytes. That decides whether a remote file is kept."""
 
+    def other_copy(self) -> "Source | None":
+        """For a file whose header is broken: its origin, if it is a damaged copy in a cache."""
+        return None
+
     def suspect_damage(self) -> None:  # noqa: B027
         """Its data has failed a checksum. If it is a download, the next load fetches it again."""
 

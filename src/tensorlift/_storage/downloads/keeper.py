@@ -14,7 +14,7 @@ from tensorlift._storage.downloads.folder import DownloadFolder
 from tensorlift._storage.downloads.warmed import folder_of_warming
 from tensorlift._storage.remote.keeper import NEARLY_ALL, Keeper
 from tensorlift._storage.remote.source import RemoteSource
-from tensorlift._storage.remote.threads import Requests
+from tensorlift._storage.remote.threads import Requests, side_by_side
 from tensorlift._storage.tree import Source
 
 _REQUEST_BYTES = 16 << 20
@@ -92,18 +92,20 @@ class FolderKeeper(Keeper):
             download.discard()
 
     def close(self) -> None:
-        """Where a load has skipped a few tensors, they follow, so that the next start is local."""
-        with self._lock:
-            self._closed, download, self._download = True, self._download, None
-            if self._whole:
-                self._whole.close()
-        if download and self._begun:
-            download.journal.refresh()
-            if download.size * NEARLY_ALL <= download.journal.held_bytes:
-                background = Requests(_BACKGROUND_THREADS)
-                with suppress(RuntimeError):  # No thread starts once Python is exiting.
-                    for request in _requests_for(download, self._source):
-                        background.submit(request)
+        """Where a load has skipped a few tensors, they follow, so that the next start is local.
+
+        It takes no lock, since the garbage collector may call it on any thread.
+        """
+        self._closed, download, self._download = True, self._download, None
+        if self._whole:
+            self._whole.close()
+        if (
+            download
+            and self._begun
+            and NEARLY_ALL <= download.journal.held_bytes / download.size < 1
+        ):
+            with suppress(RuntimeError):  # No thread starts once Python is exiting.
+                Requests(1).submit(partial(_fetch_rest, download, self._source))
 
     def _begin(self) -> Download | None:
         with self._lock:
@@ -115,6 +117,10 @@ class FolderKeeper(Keeper):
                     self._download.take_start(self._source.start)
                 self._begun = True
             return self._download
+
+
+def _fetch_rest(download: Download, source: RemoteSource) -> None:
+    side_by_side(lambda it: it(), _requests_for(download, source), _BACKGROUND_THREADS)
 
 
 def _requests_for(download: Download, source: RemoteSource) -> list[Callable[[], object]]:

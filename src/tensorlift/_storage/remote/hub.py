@@ -12,9 +12,8 @@ from urllib.parse import unquote
 from tensorlift._format.choice import CONFIG
 from tensorlift._format.names import SUFFIX
 from tensorlift._os.paths import is_ordinary
-from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.remote.client import needs
-from tensorlift._storage.remote.hub_cache import HubDownloads, HubKeeper
+from tensorlift._storage.remote.hub_cache import CachedSource, HubDownloads, HubKeeper
 from tensorlift._storage.remote.hub_requests import RefusedError, describe, download, locate
 from tensorlift._storage.remote.source import Address, RemoteSource
 from tensorlift._storage.remote.trees import RemoteTree, WebTree
@@ -87,9 +86,14 @@ class HubTree(RemoteTree):
 
     def open(self, key: str) -> Source:
         if is_ordinary(key) and self._cached(key).is_file():
-            return LocalSource.from_path(str(self._cached(key)))
+            cached = CachedSource.from_path(str(self._cached(key)))
+            cached.open_origin = None if self._files is None else partial(self._open_remote, key)
+            return cached
         if self._files is None and not self._is_only_busy():
             raise self._not_cached(self.name(key))
+        return self._open_remote(key)
+
+    def _open_remote(self, key: str) -> RemoteSource:
         renew = partial(self._address, key)
         source = RemoteSource(self.name(key), self._address(key), renew, place="")
         source.keeper = HubKeeper(self._downloads, source, key)

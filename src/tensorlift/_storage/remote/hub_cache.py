@@ -24,13 +24,25 @@ from tensorlift._storage.remote.threads import Requests
 _FILES_AT_ONCE = 8  # As in the library's own `snapshot_download`.
 
 
+class CachedSource(LocalSource):
+    """A file that the cache has already. A crash may have left it cut short."""
+
+    open_origin: Callable[[], RemoteSource] | None = None  # None where the Hub cannot be asked.
+
+    def other_copy(self) -> RemoteSource | None:
+        return self.open_origin() if self.open_origin else None
+
+
 class HubDownloads:
     """Those of one commit."""
 
     def __init__(
-        self, cache: str, download: Callable[[str], str], finish: Callable[[list[str]], None]
+        self, cache: str, download: Callable[[str, bool], str], finish: Callable[[list[str]], None]
     ) -> None:
-        """`download` gives a key's path in the cache. `finish` follows a load's last shard."""
+        """`download` gives a key's path in the cache, and with True replaces what is there.
+
+        `finish` follows a load's last shard.
+        """
         self._cache, self._download, self._finish = cache, download, finish
         self._requests = Requests(_FILES_AT_ONCE)
         self._lock = threading.Lock()
@@ -50,16 +62,18 @@ class HubDownloads:
         if keeper.closed:
             return None
         try:
-            file = LocalSource.from_path(self._download(keeper.key))
+            file = LocalSource.from_path(self._download(keeper.key, False))
+            if not _looks_like(file, keeper.source):
+                file.close()
+                file = LocalSource.from_path(self._download(keeper.key, True))
         except RefusedError as error:
             warn_of_streaming(self._cache, OSError(0, f"the Hub's client failed: {error.cause}"))
             return None
         except OSError as error:
             warn_of_streaming(self._cache, error)
             return None
-        origin = keeper.source
-        if file.size != origin.size or file.read(0, len(origin.start)) != origin.start:
-            warn_of_streaming(self._cache, OSError(0, f"{file.name} is damaged. Remove it"))
+        if not _looks_like(file, keeper.source):
+            warn_of_streaming(self._cache, OSError(0, f"{file.name} stays damaged. Remove it"))
             return None
         landed.append(keeper.key)
         if len(landed) == count:
@@ -108,6 +122,10 @@ class HubKeeper(Keeper):
         if self._file:
             self._file.close()
         self.closed, self.landing, self._file = True, None, None
+
+
+def _looks_like(file: LocalSource, origin: RemoteSource) -> bool:
+    return file.size == origin.size and file.read(0, len(origin.start)) == origin.start
 
 
 def _sync(path: str) -> None:

@@ -69,12 +69,14 @@ def locate(url: str, *, patient: bool) -> tuple[str, dict[str, str]]:
     return location, {"Authorization": token} if token and _gets_the_token(url, location) else {}
 
 
-def download(kind: str, repository: str, commit: str, key: str) -> str:
+def download(kind: str, repository: str, commit: str, key: str, again: bool = False) -> str:
     """Puts a file into the cache, and gives its path. A fault of the disk is an OSError."""
     fetch = _part("file_download").hf_hub_download
     try:
         with _refusing():
-            return str(fetch(repository, key, repo_type=kind, revision=commit))
+            return str(
+                fetch(repository, key, repo_type=kind, revision=commit, force_download=again)
+            )
     except RefusedError as error:
         raise error.of_the_system or error from None
 
