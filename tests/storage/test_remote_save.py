@@ -1,5 +1,6 @@
 """Saving to a real S3 server."""
 
+import json
 import os
 import signal
 import threading
@@ -143,6 +144,46 @@ def test_one_file_leaves_the_index_of_a_save_that_is_about_to_replace_it(s3):
     tensorlift.save(numbered(1), s3.url)
     s3.store.delete("model.safetensors")  # The other save's last step.
     assert_same(tensorlift.load(s3.url), numbered(2))
+
+
+def test_one_file_that_another_save_has_removed_leaves_that_save(s3):
+    def last_step_of_the_other(request):
+        if request.method == "GET" and "index" in request.path and uploaded:
+            s3.store.delete("model.safetensors")
+        uploaded.extend([True] * (request.method == "PUT"))
+
+    tensorlift.save(numbered(2), s3.url, max_shard_bytes=1)
+    s3.proxy.fault, uploaded = last_step_of_the_other, []
+    tensorlift.save(numbered(1), s3.url)
+    s3.proxy.fault = lambda it: None
+    assert_same(tensorlift.load(s3.url), numbered(2))
+
+
+@pytest.mark.filterwarnings("ignore:.*also holds .extra")
+@pytest.mark.parametrize("old_files", [["model"], ["model", "extra"]])
+@pytest.mark.parametrize(("limit", "files"), [(1, 4), (999, 1)])
+def test_index_that_names_the_single_file_is_replaced_whole(s3, old_files, limit, files):
+    """What the bucket holds at each request is what a kill then would leave."""
+    old, new = numbered(1, "xy"[: len(old_files)]), numbered(2)
+    weight_map = {name: f"{file}.safetensors" for name, file in zip(old, old_files, strict=True)}
+    for name, file in weight_map.items():
+        tensorlift.save({name: old[name]}, file, store=s3.store)
+    s3.store.put("model.safetensors.index.json", json.dumps({"weight_map": weight_map}).encode())
+    seen = []
+
+    def look(request):
+        if request.method in ("PUT", "DELETE"):
+            try:
+                seen.append(sorted(tensorlift.load("", store=s3.store)))
+            except tensorlift.SafetensorError as error:
+                seen.append(str(error))
+
+    s3.proxy.fault = look
+    tensorlift.save(new, s3.url, max_shard_bytes=limit)
+    assert seen
+    assert all(it in (sorted(old), sorted(new)) for it in seen), seen
+    assert_same(tensorlift.load(s3.url), new)
+    assert [it[:5] for it in s3.names() if it != "extra.safetensors"] == ["model"] * files
 
 
 def test_server_without_conditional_writes_is_asked_for_one_only_once(s3):

@@ -7,6 +7,10 @@ Shards        1. Upload them. They get the usual names only if the live index na
               2. Upload the index (commit).
               3. Remove an old single file. That wins over an index, so this is then the commit.
 
+An old index may name the single file among its shards, and that file must then neither change nor
+be left without the index. So the first new file gets a hidden name that overrules it, and is
+committed like a shard. It is then copied to its visible name, where the store allows that.
+
 The shards of the replaced index are then removed. A failure before the commit removes the new ones.
 """
 
@@ -20,7 +24,7 @@ from typing import Any
 
 from tensorlift._format.index import encode_index
 from tensorlift._format.layout import Layout
-from tensorlift._format.names import SUFFIX, Naming
+from tensorlift._format.names import HIDDEN_PREFIX, OVERRULING, SUFFIX, Naming, overrules_single
 from tensorlift._storage.remote.client import attempt, obstore
 from tensorlift._storage.remote.threads import Idle, Requests, result_of, side_by_side
 from tensorlift._storage.remote.trees import StoreTree, tree_of
@@ -72,6 +76,7 @@ class BucketSink(Sink):
         self._files, self._names = files, names
         self._to_remove: list[str] = []
         self._old_shards: list[str] = []
+        self._visible_name = ""  # Of a first file that is uploaded under a hidden one.
 
     @property
     def names(self) -> list[str]:
@@ -80,13 +85,17 @@ class BucketSink(Sink):
         self._names = self._names or result_of(Requests(1).submit(self._choose_names))
         return self._names
 
+    @property
+    def _has_index(self) -> bool:
+        return len(self.names) > 1 or overrules_single(self.names)
+
     def ticket(self) -> Any:
         return self.names
 
     def begin(self, number: int, size: int, idle: Idle = None) -> Upload:
         name = self.names[number]
         part_bytes = max(_LEAST_PART_BYTES, -(-size // _MOST_PARTS))
-        if len(self.names) > 1 and name not in self._to_remove:
+        if self._has_index and name not in self._to_remove:
             self._to_remove.append(name)
         options = {
             "chunk_size": part_bytes,
@@ -123,7 +132,7 @@ class BucketSink(Sink):
 
     def _commit(self, naming: Naming, layouts: Sequence[Layout]) -> None:
         replaced: list[str] = []
-        if len(self.names) > 1:
+        if self._has_index:
             # Asked again, since another save may by now be using the names that were live before.
             with contextlib.suppress(TransferError):
                 replaced = self._live_shards(naming)
@@ -135,9 +144,23 @@ class BucketSink(Sink):
                 if naming.index_wins:
                     self._raise_if_there(naming.index, "file", error)
         with contextlib.suppress(TransferError):  # The save stands all the same.
-            old = sorted(filter(naming.is_shard, set(replaced) - set(self.names)))
+            unused = set(replaced) - set(self.names)
+            old = sorted(it for it in unused if naming.is_shard(it) or overrules_single([it]))
             self._remove(old[1:])
             self._remove(old[:1])  # Until it goes, no other save can take these names.
+        with contextlib.suppress(TransferError):
+            if self._visible_name and set(self._live_shards(naming)) == set(self.names):
+                self._give_visible_name(naming, layouts)
+
+    def _give_visible_name(self, naming: Naming, layouts: Sequence[Layout]) -> None:
+        hidden, *others = self.names
+        source, target = self._key_of(hidden), self._key_of(self._visible_name)
+        attempt(self._tree.name(target), "save it", lambda: self._tree.store.copy(source, target))
+        if others:
+            self._put(naming.index, _index_of([self._visible_name, *others], layouts))
+        else:
+            self._remove([naming.index])
+        self._remove([hidden])
 
     def _remove_old_index(self, naming: Naming) -> list[str]:
         """Returns the shards that it named."""
@@ -147,15 +170,14 @@ class BucketSink(Sink):
             return []
         except (FormatError, PermissionError):
             live = []
-        if live and live != self._old_shards:
-            return []  # It is that of a later save, which may be about to remove this one's file.
+        if live and (live != self._old_shards or not self._is_there(naming.single)):
+            return []  # It is that of another save, which removes this one's file.
         self._remove([naming.index])
         return live
 
     def _publish_index(self, naming: Naming, layouts: Sequence[Layout]) -> None:
-        shards = {name: it.entries for name, it in zip(self.names, layouts, strict=True)}
         try:
-            self._put(naming.index, encode_index(shards))
+            self._put(naming.index, _index_of(self.names, layouts))
         except PermissionError:  # The one answer which proves that it has not landed.
             self._to_remove = list(self.names)
             raise
@@ -183,22 +205,28 @@ class BucketSink(Sink):
             self._remove(names)
 
     def _choose_names(self) -> list[str]:
-        if not self._naming:
+        if not (naming := self._naming):
             return [""]
-        names = self._naming.shards(self._files)
+        names, old = naming.shards(self._files), []
         try:
-            self._old_shards = self._live_shards(self._naming)
-            free = set(names).isdisjoint(self._old_shards)
+            old = self._old_shards = self._live_shards(naming)
+            free = set(names).isdisjoint(old)
         except PermissionError:  # An index that may not be read may name any of them.
             free = False
-        if len(names) == 1:
-            return names
-        if free and self._tree.reserve(self._key_of(names[0])):
-            self._to_remove.append(names[0])
-            return names
-        start = self._naming.single.removesuffix(SUFFIX)
+        single_is_a_part = (len(old) > 1 and naming.single in old) or overrules_single(old)
+        if old == names == [naming.single]:  # The index must not come to describe the new file.
+            with contextlib.suppress(PermissionError):
+                self._remove([naming.index])
         token = os.urandom(4).hex()
-        return [f"{start}-{token}{name.removeprefix(start)}" for name in names]
+        if len(names) > 1:
+            if free and not single_is_a_part and self._tree.reserve(self._key_of(names[0])):
+                self._to_remove.append(names[0])
+                return names
+            start = naming.single.removesuffix(SUFFIX)
+            names = [f"{start}-{token}{name.removeprefix(start)}" for name in names]
+        if single_is_a_part:
+            self._visible_name, names[0] = names[0], f"{HIDDEN_PREFIX}{token}{OVERRULING}"
+        return names
 
     def _live_shards(self, naming: Naming) -> list[str]:
         try:
@@ -217,3 +245,7 @@ class BucketSink(Sink):
 
     def _remove(self, names: Sequence[str]) -> None:
         self._tree.delete([self._key_of(name) for name in names])
+
+
+def _index_of(names: Sequence[str], layouts: Sequence[Layout]) -> bytes:
+    return encode_index({name: it.entries for name, it in zip(names, layouts, strict=True)})
