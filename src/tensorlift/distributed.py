@@ -23,7 +23,7 @@ from tensorlift._progress import Progress
 from tensorlift._pump import IO
 from tensorlift._pump.settings import checked_io
 from tensorlift._save.api import run_save
-from tensorlift._save.plan import DEFAULT_SHARD_BYTES, Cast, copy_metadata, plan_save
+from tensorlift._save.plan import DEFAULT_SHARD_BYTES, SaveCast, copy_metadata, plan_save
 from tensorlift._state.format import Rank
 from tensorlift._state.restore import restore
 from tensorlift._storage.destination import find_destination
@@ -130,7 +130,7 @@ def save(
     def write() -> Future[None] | None:
         if not isinstance(location, str | os.PathLike):
             raise TypeError("a distributed save goes to a path or a bucket")
-        destination, cast = find_destination(location, stem, variant, store), Cast.of(dtype)
+        destination, cast = find_destination(location, stem, variant, store), SaveCast.of(dtype)
         name, summed = destination.name, None if checksums is None else bool(checksums)
         options = [name, stem, variant, max_shard_bytes, summed, cast.code, bool(pack), bool(wait)]
         everyone = ranks.gather([copy_metadata(metadata, name), options])

@@ -446,7 +446,7 @@ def files_of_a_failed_rank_are_not_blamed():
         return result
 
     def check_late(sink, layouts):
-        while all(map(sink._folder.status, sink._names)):
+        while all(map(sink._folder.status, sink.ticket().names)):
             time.sleep(0.05)
         check(sink, layouts)
 

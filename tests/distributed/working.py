@@ -148,6 +148,9 @@ def packed_cast_and_background_saves():
 def background_save_leaves_the_group_to_the_training():
     model, allowed, swap = next(sharded_networks()), threading.Event(), Ranks.swap
     state, expected = {"model": model, "scale": torch.tensor(1.001)}, whole_state(model)
+    halved = {
+        name: it.bfloat16() if it.is_floating_point() else it for name, it in expected.items()
+    }
 
     def swap_later(ranks, *arguments):
         assert threading.current_thread() is not threading.main_thread()
@@ -170,9 +173,6 @@ def background_save_leaves_the_group_to_the_training():
     future.result()
     assert dist.get_pg_count() == groups
     found = tensorlift.load_state(FOLDER / "training", device=DEVICE)
-    halved = {
-        name: it.bfloat16() if it.is_floating_point() else it for name, it in expected.items()
-    }
     assert_same(dict(found["model"]), halved)
     assert found["scale"] == state["scale"]
 

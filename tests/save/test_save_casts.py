@@ -47,10 +47,10 @@ def test_values_are_those_of_a_load_that_casts(dtype, new, shape, turned):
 def test_files_are_those_of_the_cast_model(tmp_path, place, monkeypatch, pack, wait):
     monkeypatch.setattr("tensorlift._frameworks.torch.saving.WINDOW_BYTES", 700_000)
     model = {n: it.float() if it.dtype in FLOATS else it for n, it in packable_model().items()}
-    halved = {n: it.bfloat16() if it.dtype in FLOATS else it for n, it in model.items()}
+    tensors = place(model)
+    halved = {n: it.bfloat16() if it.dtype in FLOATS else it for n, it in tensors.items()}
     options = {"pack": pack, "checksums": True, "max_shard_bytes": 1 << 20, "durable": False}
     tensorlift.save(halved, tmp_path / "expected", **options)
-    tensors = place(model)
     if future := tensorlift.save(tensors, tmp_path / "cast", dtype="BF16", wait=wait, **options):
         future.result()
     assert contents(tmp_path / "cast") == contents(tmp_path / "expected")

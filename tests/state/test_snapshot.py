@@ -93,6 +93,17 @@ def test_later_saves_go_straight_into_pinned_memory(
     assert (snapshots[0](), pinning.ranges) == (None, {})
 
 
+@pytest.mark.native
+def test_casts_go_straight_into_pinned_memory(put, snapshots, through_ring, tmp_path):
+    for _ in range(2):
+        through_ring.clear()
+        weight = torch.nn.Parameter(put(torch.rand(1 << 20)))
+        save_state([weight], tmp_path, dtype="bfloat16", wait=False).result()
+        assert load_state(tmp_path, device="cpu")[0].equal(weight.bfloat16().cpu())
+    assert not through_ring
+    assert len(snapshots[0]()) < 0.6 * weight.nbytes
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.native
 def test_forked_child_leaves_the_pinned_snapshot_alone(put, pinning, tmp_path):

@@ -74,6 +74,22 @@ def test_writer_and_background_save(s3, tensors):
         assert_same(tensorlift.load(f"{s3.url}/{folder}", verify=True), tensors)
 
 
+def test_save_lands_after_an_earlier_one_in_the_background(s3):
+    def delay_the_first_upload(request):
+        if request.method == "PUT" and not delayed.is_set():
+            delayed.set()
+            second_ended.wait(1)
+
+    delayed, second_ended = threading.Event(), threading.Event()
+    s3.proxy.fault = delay_the_first_upload
+    first = tensorlift.save(numbered(1), s3.url, wait=False)
+    delayed.wait()
+    tensorlift.save(numbered(2), s3.url)
+    second_ended.set()
+    first.result()
+    assert_same(tensorlift.load(s3.url), numbered(2))
+
+
 def numbered(value, names="abc"):
     return {name: torch.full((4,), value) for name in names}
 

@@ -12,7 +12,7 @@ from tensorlift._distributed.group import Ranks
 from tensorlift._frameworks import borrow
 from tensorlift._frameworks.torch import torch_dtype
 from tensorlift._frameworks.torch.dtensor import is_sharded
-from tensorlift._save.plan import Cast
+from tensorlift._save.plan import SaveCast
 from tensorlift._state.api import name_of
 from tensorlift._state.flatten import Flattened, cast_of, metadata_with
 from tensorlift._state.format import DICTS, KeyPath, Node, Rank, spelled
@@ -22,7 +22,7 @@ from tensorlift.errors import MismatchError
 
 def merge_state(
     ranks: Ranks, state: Any, location: Any, metadata: Mapping[str, str] | None, dtype: object
-) -> tuple[dict[str, torch.Tensor], dict[str, str], Cast]:
+) -> tuple[dict[str, torch.Tensor], dict[str, str], SaveCast]:
     """This rank's tensors, metadata that holds the tree of all ranks, and what to cast."""
     name = name_of(location)
     flat = Flattened(state, name, Rank(ranks.rank, ranks.world))

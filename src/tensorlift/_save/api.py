@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import closing
 from io import BytesIO
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from tensorlift._encodings.supply import Supply, Team
 from tensorlift._format.header import IN_MEMORY
@@ -17,7 +17,7 @@ from tensorlift._save.background import save_in_background
 from tensorlift._save.outcome import wait_for_saves
 from tensorlift._save.plan import (
     DEFAULT_SHARD_BYTES,
-    Cast,
+    SaveCast,
     SavePlan,
     borrow_tensor,
     check_names,
@@ -32,41 +32,29 @@ from tensorlift._storage.destination import SaveLocation, find_destination
 from tensorlift._storage.local.sink import LocalDestination
 
 
+class _Options(TypedDict, total=False):
+    """The keywords of `save`, other than `wait`."""
+
+    dtype: object
+    metadata: Mapping[str, str] | None
+    max_shard_bytes: int
+    stem: str
+    variant: str | None
+    checksums: bool | None
+    pack: bool
+    durable: bool
+    progress: Progress
+    store: Any
+    io: IO | None
+
+
 @overload
 def save(
-    tensors: Any,
-    location: SaveLocation,
-    *,
-    dtype: object = ...,
-    metadata: Mapping[str, str] | None = ...,
-    max_shard_bytes: int = ...,
-    stem: str = ...,
-    variant: str | None = ...,
-    checksums: bool | None = ...,
-    pack: bool = ...,
-    durable: bool = ...,
-    wait: Literal[False],
-    progress: Progress = ...,
-    store: Any = ...,
-    io: IO | None = ...,
+    tensors: Any, location: SaveLocation, *, wait: Literal[False], **options: Unpack[_Options]
 ) -> Future[None]: ...
 @overload
 def save(
-    tensors: Any,
-    location: SaveLocation,
-    *,
-    dtype: object = ...,
-    metadata: Mapping[str, str] | None = ...,
-    max_shard_bytes: int = ...,
-    stem: str = ...,
-    variant: str | None = ...,
-    checksums: bool | None = ...,
-    pack: bool = ...,
-    durable: bool = ...,
-    wait: bool = ...,
-    progress: Progress = ...,
-    store: Any = ...,
-    io: IO | None = ...,
+    tensors: Any, location: SaveLocation, *, wait: bool = ..., **options: Unpack[_Options]
 ) -> Future[None] | None: ...
 def save(
     tensors: Any,
@@ -117,7 +105,7 @@ def save(
         metadata = {**(metadata or {}), **ties}
         stored = {name: tensor for name, tensor in stored.items() if name not in ties}
     plan = plan_save(
-        Cast.of(dtype).apply({name: it.spec for name, it in stored.items()}, stored, ties),
+        SaveCast.of(dtype).apply({name: it.spec for name, it in stored.items()}, stored, ties),
         metadata,
         destination,
         for_torch=any(tensor.framework == "torch" for tensor in stored.values()),

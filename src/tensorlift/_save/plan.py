@@ -44,15 +44,15 @@ class SavePlan(NamedTuple):
         return dict(list(enumerate(self.layouts))[team.rank :: team.world])
 
 
-class Cast(NamedTuple):
+class SaveCast(NamedTuple):
     """A save's `dtype=`."""
 
     code: str | None
     among: Collection[str] | None = None  # The only names that may change. None stands for all.
 
     @classmethod
-    def of(cls, dtype: object) -> "Cast":
-        return dtype if isinstance(dtype, Cast) else cls(cast_code(dtype))
+    def of(cls, dtype: object) -> "SaveCast":
+        return dtype if isinstance(dtype, SaveCast) else cls(cast_code(dtype))
 
     def apply(
         self, specs: Mapping[str, Spec], held: Mapping[str, Outgoing], ties: Mapping[str, str]

@@ -12,7 +12,7 @@ import msgspec
 
 from tensorlift._format.entries import METADATA_KEY
 from tensorlift._frameworks import UnsupportedError, declare, is_instance
-from tensorlift._save.plan import Cast, copy_metadata
+from tensorlift._save.plan import SaveCast, copy_metadata
 from tensorlift._state.format import (
     DICTS,
     EXACT_IN_JSON,
@@ -46,14 +46,14 @@ def metadata_with(tree: Node, metadata: Mapping[str, str] | None, location: str)
     return {**(copy_metadata(metadata, location) or {}), STATE_KEY: text.decode()}
 
 
-def cast_of(dtype: object, weights: Collection[str], location: str) -> Cast:
+def cast_of(dtype: object, weights: Collection[str], location: str) -> SaveCast:
     """Only weights are cast. In bfloat16, an optimizer could not count its steps past 256."""
     if dtype is not None and not weights:
         raise ValueError(
             f"{printable(location)}: dtype= casts the weights of a state, and this one has none. "
             "They are the tensors of a module or of its state_dict(), and parameters."
         )
-    return Cast.of(dtype)._replace(among=weights)
+    return SaveCast.of(dtype)._replace(among=weights)
 
 
 class Flattened:

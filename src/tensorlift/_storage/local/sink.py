@@ -7,9 +7,10 @@ only sequential writes, it is too short. The commit is that of `replacement.py`,
 
 import contextlib
 import errno
+import io
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorlift._format.layout import Layout
 from tensorlift._format.names import Naming
@@ -43,8 +44,7 @@ class LocalDestination(Destination):
             return LocalSink(_choose_staging(self._describe(files, durable)))
 
     def join(self, ticket: Any, durable: bool) -> Sink:
-        path, names, modes, sequential = ticket
-        return _JoinedSink(self.name, Folder(path, durable), names, modes, sequential)
+        return _FolderSink(self.name, _Ticket(*ticket), durable)
 
     def _describe(self, files: int, durable: bool) -> LocalSave:
         if self.naming:
@@ -72,20 +72,23 @@ def _choose_staging(save: LocalSave) -> Staging:
     return Replacement(save)
 
 
-class _FolderSink(Sink):
-    """Writes files under these names, with these modes."""
+class _Ticket(NamedTuple):
+    """Where the files of a save are written."""
 
-    def __init__(
-        self,
-        location: str,
-        folder: Folder,
-        names: Sequence[str],
-        modes: Sequence[int | None],
-        sequential: bool,
-    ) -> None:
-        self._location, self._folder, self._names, self._modes = location, folder, names, modes
-        self.seekable = not sequential
+    folder: str
+    names: Sequence[str]
+    modes: Sequence[int | None]
+    sequential: bool
+
+
+class _FolderSink(Sink):
+    """Removes its own files on failure, since the save may have been cleared up before them."""
+
+    def __init__(self, location: str, ticket: _Ticket, durable: bool) -> None:
+        self._location, self._ticket = location, ticket
+        self._folder, self.seekable = Folder(ticket.folder, durable), not ticket.sequential
         self._files: list[File] = []
+        self._to_remove: list[str] = []
 
     def create(self, number: int, size: int) -> File:
         self._files.append(file := File.adopt(self._location, self._create(number), size))
@@ -101,13 +104,21 @@ class _FolderSink(Sink):
                 self._folder.settle(file.fileno())
                 file.close()  # A network filesystem shows the bytes to others from then on.
 
+    def keep(self) -> None:
+        self._to_remove.clear()
+
     def close(self) -> None:
         for file in self._files:
             file.close()
+        self._folder.discard(self._to_remove)
 
     def _create(self, number: int) -> int:
+        if not os.path.isdir(self._ticket.folder):
+            raise _system_error(errno.ENOENT, "saving", self._location, _SAME_FOLDER)
         with saving(self._location):
-            return self._folder.create(self._names[number], self._modes[number])
+            descriptor = self._folder.create(self._ticket.names[number], self._ticket.modes[number])
+        self._to_remove.append(self._ticket.names[number])
+        return descriptor
 
 
 class LocalSink(_FolderSink):
@@ -117,20 +128,21 @@ class LocalSink(_FolderSink):
 
     def __init__(self, staging: Staging) -> None:
         self._staging, save = staging, staging.save
-        super().__init__(save.location, staging.folder, staging.names, [], save.mount.sequential)
+        ticket = _Ticket(staging.folder.path(""), staging.names, [], save.mount.sequential)
+        super().__init__(save.location, ticket, save.folder.durable)
         self.staged, self._open = save.mount.renames, True
         try:
             staging.begin()
         except BaseException:
             self.close()
             raise
-        self._modes = staging.modes
+        self._ticket = ticket._replace(modes=staging.modes)
 
     def ticket(self) -> Any:
-        return self._folder.path(""), self._names, self._modes, not self.seekable
+        return self._ticket
 
     def check_arrived(self, layouts: Sequence[Layout]) -> None:
-        if not all(map(self._folder.status, self._names)):
+        if not all(map(self._folder.status, self._ticket.names)):
             raise _system_error(errno.ENOENT, "saving", self._location, _SAME_FOLDER)
 
     def hand_over(self) -> None:
@@ -143,7 +155,7 @@ class LocalSink(_FolderSink):
         save = self._staging.save
         save.layouts = layouts
         with saving(self._location):
-            self._staging.check_staged(self._names)
+            self._staging.check_staged()
             # A folder's commit has several steps, so Ctrl-C waits for the last.
             with deferring_signals() if save.naming else contextlib.nullcontext():
                 try:
@@ -152,6 +164,8 @@ class LocalSink(_FolderSink):
                     self.close()
 
     def close(self) -> None:
+        if not self.staged:  # A save that has taken over uses the same names.
+            self.keep()
         try:
             super().close()
         finally:
@@ -163,56 +177,26 @@ class LocalSink(_FolderSink):
         if self._open and self._staging.lock.held:
             self.close()
 
-    def _create(self, number: int) -> int:
-        with saving(self._location):
-            self._staging.check_staged([])  # Without the lock, nobody would clear the file away.
-        return super()._create(number)
-
-
-class _JoinedSink(_FolderSink):
-    """Removes its own files, since the save may have failed and been cleared up before them."""
-
-    _created: Sequence[str] = ()
-
-    def keep(self) -> None:
-        self._created = ()
-
-    def close(self) -> None:
-        super().close()
-        self._folder.discard(self._created)
-        self._created = ()
-
-    def _create(self, number: int) -> int:
-        if not os.path.isdir(self._folder.path("")):
-            raise _system_error(errno.ENOENT, "saving", self._location, _SAME_FOLDER)
-        self._created = [*self._created, self._names[number]]
-        return super()._create(number)
-
 
 class _MountedFile:
     """A `SequentialFile` on a mount that takes no other. It is never touched after its sync."""
 
     def __init__(self, descriptor: int, location: str, durable: bool) -> None:
-        self._descriptor, self._location, self._durable = descriptor, location, durable
+        self._file, self._location, self._durable = io.FileIO(descriptor, "w"), location, durable
 
     def feed(self, part: bytes) -> None:
         with saving(self._location):
-            write_all(self._descriptor, memoryview(part))
+            write_all(self._file.fileno(), memoryview(part))
 
     def finish(self) -> None:
         with saving(self._location):
             if self._durable:
-                sync_file(self._descriptor)
-            self._close()  # This is when a bucket's mount uploads it, or fails to.
+                sync_file(self._file.fileno())
+            self._file.close()  # This is when a bucket's mount uploads it, or fails to.
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            self._close()
-
-    def _close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
-        if descriptor >= 0:
-            os.close(descriptor)
+            self._file.close()
 
 
 @contextlib.contextmanager

@@ -58,9 +58,9 @@ class Staging(ABC):
     def commit(self) -> None:
         """Makes the written files the checkpoint that readers find."""
 
-    def check_staged(self, names: Sequence[str]) -> None:
+    def check_staged(self) -> None:
         """Where locks do not work, another save may have taken the files for leftovers."""
-        if not self.lock.held or not all(map(self.folder.status, names)):
+        if not self.lock.held or not all(map(self.folder.status, self.names)):
             raise OSError(errno.ECANCELED, "Another save to the same place took over")
 
     def close(self) -> None:
