@@ -21,8 +21,8 @@ from tensorlift._load.into.wrappers import Unwrapped
 from tensorlift._state import quantized
 from tensorlift._state.format import KeyPath, dotted
 from tensorlift._state.resumed import remember_places
-from tensorlift._state.stored import Stored
-from tensorlift._state.values import Values
+from tensorlift._state.stored import StoredDense
+from tensorlift._state.values import TreeValues
 from tensorlift._text import listed, printable
 from tensorlift.errors import MismatchError
 
@@ -67,7 +67,7 @@ def _may_change_values(part: torch.nn.Module) -> bool:
 
 class ModuleLoad:
     def __init__(
-        self, values: Values, saved: dict[Any, Any], module: Any, path: KeyPath, strict: bool
+        self, values: TreeValues, saved: dict[Any, Any], module: Any, path: KeyPath, strict: bool
     ) -> None:
         self._values, self._module, self._path, self._strict = values, module, path, strict
         self._saved = saved
@@ -109,7 +109,7 @@ class ModuleLoad:
         return {
             id(self._own[name]): DTYPES[stored.entry.dtype].name or ""
             for key, name in self._names.items()
-            if name in self._own and type(stored := self._saved[key]) is Stored
+            if name in self._own and type(stored := self._saved[key]) is StoredDense
         }
 
     def moved(self) -> list[tuple[str, Tensor]]:
@@ -177,7 +177,7 @@ class ModuleLoad:
         if self._strict and not name.startswith(self._survey.hooked):
             if name not in targets.slots_of(self._module):
                 values.problem(path, "the module saves it, but has no way to load it")
-            elif type(saved) is Stored and saved.entry.shape != current.shape:
+            elif type(saved) is StoredDense and saved.entry.shape != current.shape:
                 shapes = f"{list(saved.entry.shape)}, and the module has {list(current.shape)}"
                 values.problem(path, f"the checkpoint gives shape {shapes}")
         return values.private(saved, path, current)
@@ -189,7 +189,7 @@ class ModuleLoad:
             if not (isinstance(own, torch.Tensor) and name.startswith(self._survey.changing)):
                 continue
             is_lazy = torch.nn.parameter.is_lazy(own)
-            if is_lazy or (type(saved) is Stored and saved.entry.shape != own.shape):
+            if is_lazy or (type(saved) is StoredDense and saved.entry.shape != own.shape):
                 yield name
 
     def _device_for(self, name: str) -> Device:
@@ -197,8 +197,8 @@ class ModuleLoad:
         if self._values.device:
             return self._values.device
         saved = self._saved.get(self._keys.get(name))
-        if type(saved) is not Stored:
-            saved = next((it for it in self._saved.values() if type(it) is Stored), None)
+        if type(saved) is not StoredDense:
+            saved = next((it for it in self._saved.values() if type(it) is StoredDense), None)
         return self._values.saved_device((saved and saved.device) or "cpu", (*self._path, name))
 
     @cached_property

@@ -11,9 +11,9 @@ from tensorlift._load.into.wrappers import Unwrapped
 from tensorlift._state import tensors
 from tensorlift._state.format import KeyPath
 from tensorlift._state.parameters import Parameters
-from tensorlift._state.stored import Stored, StoredSubclass
+from tensorlift._state.stored import StoredDense, StoredSubclass
 from tensorlift._state.uncast import keeping_state_uncast, optimizers_in
-from tensorlift._state.values import Values, items_of, mapped
+from tensorlift._state.values import TreeValues, items_of, mapped
 from tensorlift._text import quoted
 
 _FACTORS = ("row_var", "col_var")  # Adafactor's state, which is smaller than its parameter.
@@ -36,7 +36,7 @@ def is_torchs_own(optimizer: Any) -> bool:
 
 
 def pair(
-    values: Values,
+    values: TreeValues,
     saved: dict[str, Any],
     optimizer: Any,
     path: KeyPath,
@@ -76,7 +76,7 @@ def pair(
 class _State:
     """Gives the tensors of one parameter's state their places."""
 
-    def __init__(self, values: Values, optimizer: Any, known: Parameters) -> None:
+    def __init__(self, values: TreeValues, optimizer: Any, known: Parameters) -> None:
         self._values, self._optimizer, self._known = values, optimizer, known
         # Other optimizers keep state of any shape.
         self._has_known_shapes = is_torchs_own(optimizer) and not _is_flat(optimizer)
@@ -94,7 +94,7 @@ class _State:
             where = (*path, key)
             if isinstance(it, StoredSubclass):
                 saved[key] = self._subclass(it, model, key, current.get(key), where)
-            elif type(it) is not Stored or it.device is None:
+            elif type(it) is not StoredDense or it.device is None:
                 saved[key] = values.beside(model, it, where)
             elif (
                 self._has_known_shapes
@@ -120,7 +120,7 @@ class _State:
         return self._values.existing(saved, current, path)
 
 
-def _goes_with(parameter: torch.Tensor, key: Any, saved: Stored, was: str) -> bool:
+def _goes_with(parameter: torch.Tensor, key: Any, saved: StoredDense, was: str) -> bool:
     """Counters are scalars, and keep their precision."""
     is_counter = key == "step" or (not saved.entry.shape and parameter.dim() > 0)
     return DTYPES[saved.entry.dtype].name == was and not is_counter

@@ -1,4 +1,4 @@
-"""From a checkpoint's metadata to the saved tree, with a `Stored` in the place of each tensor.
+"""From a checkpoint's metadata to the saved tree, with a `StoredDense` in the place of each tensor.
 
 The text is untrusted. It only ever selects among the types that are written out here.
 """
@@ -27,7 +27,7 @@ from tensorlift._state.format import (
 )
 from tensorlift._state.stored import (
     OfOtherRanks,
-    Stored,
+    StoredDense,
     StoredGenerator,
     StoredMember,
     StoredSparse,
@@ -159,19 +159,19 @@ class Saved:
             own.of_a_shard = True
         return own
 
-    def _tensor(self, node: Node, depth: int) -> Stored:
-        if isinstance(found := self._value(node, depth), Stored) and found.device:
+    def _tensor(self, node: Node, depth: int) -> StoredDense:
+        if isinstance(found := self._value(node, depth), StoredDense) and found.device:
             return found
         raise ValueError("a value that must be a tensor is none")
 
-    def _stored(self, name: str, device: str | None) -> Stored:
+    def _stored(self, name: str, device: str | None) -> StoredDense:
         kept = name if name in self._holding else self._ties.get(name)
         if kept is None or (shard := self._holding.get(kept)) is None:
             raise ValueError(f"the tensor {quoted(name)} is missing. Open all files of it")
         if name in self._seen:
             raise ValueError(f"the tensor {quoted(name)} has two places")
         self._seen.add(name)
-        return Stored(kept, name, shard.header.entries[kept], device)
+        return StoredDense(kept, name, shard.header.entries[kept], device)
 
 
 def _plain_value(node: dict[str, Node]) -> Any:

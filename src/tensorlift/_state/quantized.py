@@ -8,8 +8,8 @@ import torch
 
 from tensorlift._state import tensors
 from tensorlift._state.format import KeyPath
-from tensorlift._state.stored import Stored
-from tensorlift._state.values import Values
+from tensorlift._state.stored import StoredDense
+from tensorlift._state.values import TreeValues
 
 _SETTINGS = "weight.quant_state."  # The start of the name of a tensor that holds JSON.
 _OFFSET = "nested_offset"  # The one setting that depends on the weights.
@@ -23,7 +23,9 @@ def is_layer(module: torch.nn.Module) -> bool:
 class Scales:
     """What such layers save beside their parameters."""
 
-    def __init__(self, values: Values, layers: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    def __init__(
+        self, values: TreeValues, layers: Mapping[str, Any], own: Mapping[str, Any]
+    ) -> None:
         self._values, self._own = values, own
         self._layers: dict[str, tuple[Any, str]] = {}  # By name: the layer, and the name in that.
         for prefix, layer in layers.items():
@@ -38,7 +40,7 @@ class Scales:
 
     def pair(self, name: str, saved: Any, path: KeyPath) -> None:
         values, (layer, inner) = self._values, self._layers[name]
-        if type(saved) is not Stored:
+        if type(saved) is not StoredDense:
             values.differs(saved, self._own[name], path)
         elif inner.startswith(_SETTINGS):
             self._settings(layer, values.private(saved, path, None), self._own[name], path)

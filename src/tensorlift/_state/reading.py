@@ -13,10 +13,10 @@ from tensorlift._load.checkpoint import Checkpoint
 from tensorlift._load.direct import going_direct
 from tensorlift._load.plan import Into, Planner
 from tensorlift._progress import Progress, Reporter, progress_bar
-from tensorlift._state.stored import Stored
+from tensorlift._state.stored import StoredDense
 
 # A stored tensor with the contiguous memory that takes its bytes: the owner, device and address.
-StraightFill = tuple[Stored, Tensor, Device, int]
+StraightFill = tuple[StoredDense, Tensor, Device, int]
 
 
 class Reading:
@@ -25,8 +25,10 @@ class Reading:
         self._report: Reporter = None
         self._done = 0
         self.new: list[StraightFill] = []
-        self.shaped: list[tuple[Stored, Tensor]] = []  # New as well, but strided, cast or sharded.
-        self.existing: list[tuple[Stored, Tensor]] = []
+        self.shaped: list[
+            tuple[StoredDense, Tensor]
+        ] = []  # New as well, but strided, cast or sharded.
+        self.existing: list[tuple[StoredDense, Tensor]] = []
 
     @contextmanager
     def showing(self, progress: Progress) -> Iterator[None]:
@@ -70,7 +72,7 @@ class Reading:
                     error.add_note("into= is partly loaded. Load another checkpoint into it.")
                 raise
 
-    def _match_and_read(self, places: Sequence[tuple[Stored, Tensor]]) -> None:
+    def _match_and_read(self, places: Sequence[tuple[StoredDense, Tensor]]) -> None:
         # For each tensor in the files, one of its places. `load_into` finds the others as ties.
         names: dict[str, str] = {}
         for stored, _ in places:
@@ -98,7 +100,7 @@ def _nbytes(places: Sequence[Sequence[Tensor]]) -> int:
     return sum(it[0].entry.nbytes for it in places)
 
 
-def _landings_of(places: Sequence[tuple[Stored, Tensor]]) -> list[StraightFill] | None:
+def _landings_of(places: Sequence[tuple[StoredDense, Tensor]]) -> list[StraightFill] | None:
     """Where each tensor's bytes go. None if any needs a cast, is strided or overlaps another."""
     if not places:
         return []

@@ -21,8 +21,8 @@ from tensorlift._progress import Progress
 from tensorlift._state.format import KeyPath, Rank, spelled
 from tensorlift._state.parse import Saved, parse_tree
 from tensorlift._state.reading import Reading
-from tensorlift._state.stored import Stored
-from tensorlift._state.values import Values, items_of, mapped
+from tensorlift._state.stored import StoredDense
+from tensorlift._state.values import TreeValues, items_of, mapped
 from tensorlift._text import listed, printable
 from tensorlift.errors import MismatchError
 
@@ -48,7 +48,7 @@ def restore(
     if select is not None:
         into = _select(saved.tree, into, select, location)
     reading = Reading(checkpoint, strict=strict, verify=verify)
-    values = Values(reading, location, device)
+    values = TreeValues(reading, location, device)
     pairing = _Pairing(saved, values, strict)
     state = pairing.pair_all(into)
     values.raise_problems()
@@ -90,7 +90,7 @@ def _select(saved: Any, into: Any, select: Iterable[Any], location: str) -> Any:
 
 
 class _Pairing:
-    def __init__(self, saved: Saved, values: Values, strict: bool) -> None:
+    def __init__(self, saved: Saved, values: TreeValues, strict: bool) -> None:
         self._saved, self._values, self._strict = saved, values, strict
         self._objects: list[tuple[Any, Any, KeyPath]] = []
         self._tensors: list[tuple[KeyPath, Any]] = []  # Those that `into` holds outside of modules.
@@ -181,7 +181,7 @@ class _Pairing:
 
 def _numbered_entries(saved: Any, numbered: bool = False) -> Iterator[Entry]:
     """The entries of the tensors that an object files by number, as an average of weights may."""
-    if numbered and isinstance(saved, Stored):
+    if numbered and isinstance(saved, StoredDense):
         yield saved.entry
     for key, it in items_of(saved).items():
         yield from _numbered_entries(it, numbered or isinstance(key, int))

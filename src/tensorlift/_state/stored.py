@@ -11,7 +11,7 @@ class Deferred(msgspec.Struct, gc=False):
     """A value that is yet to be made. It has no hash, so a tree with it as a key is refused."""
 
 
-class Stored(Deferred):
+class StoredDense(Deferred):
     """A tensor or an array."""
 
     name: str  # In the files. Tied tensors have the same.
@@ -24,7 +24,7 @@ class StoredSparse(Deferred):
     layout: str
     shape: tuple[int, ...]
     coalesced: bool
-    parts: list[Stored]
+    parts: list[StoredDense]
 
 
 class StoredSubclass(Deferred):
@@ -34,7 +34,7 @@ class StoredSubclass(Deferred):
 
 
 class StoredGenerator(Deferred):
-    state: Stored
+    state: StoredDense
     device: str
 
 

@@ -1,4 +1,4 @@
-"""`Values`: making a saved tree's values anew, or giving them existing places to fill."""
+"""`TreeValues`: making a saved tree's values anew, or giving them existing places to fill."""
 
 import enum
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ from tensorlift._state.reading import Reading
 from tensorlift._state.stored import (
     Deferred,
     OfOtherRanks,
-    Stored,
+    StoredDense,
     StoredGenerator,
     StoredMember,
     StoredSparse,
@@ -28,7 +28,7 @@ from tensorlift.errors import FormatError, MismatchError, TransferError
 
 _MOST_PROBLEMS_SHOWN = 20
 _KINDS: dict[type, str] = {
-    Stored: "tensor",
+    StoredDense: "tensor",
     StoredSparse: "sparse tensor",
     StoredSubclass: "tensor subclass",
     StoredGenerator: "Generator",
@@ -36,7 +36,7 @@ _KINDS: dict[type, str] = {
 }
 
 
-class Values:
+class TreeValues:
     """Gives each saved value its place, and notes the faults. It reads and overwrites nothing."""
 
     def __init__(self, reading: Reading, location: str, device: object) -> None:
@@ -53,7 +53,7 @@ class Values:
         self, saved: Any, path: KeyPath, current: Any = None, *, for_object: bool = False
     ) -> Any:
         """The value with new tensors. `current` says which are DTensors or subclasses."""
-        if type(saved) is Stored and current is None:
+        if type(saved) is StoredDense and current is None:
             return self.allocate(saved, self.device, path)
         if isinstance(saved, Deferred):
             return self._new_leaf(saved, path, current, self.device, for_object)
@@ -70,7 +70,7 @@ class Values:
 
         if not isinstance(saved, Deferred):
             return mapped(saved, lambda key, it: self.beside(model, it, (*path, key)))
-        if type(saved) is Stored and saved.device is not None:
+        if type(saved) is StoredDense and saved.device is not None:
             made = tensors.laid_out_like(model, saved.entry, saved.device == "cpu", dtype)
             if made is not None:
                 self._reading.shaped.append((saved, made))
@@ -79,7 +79,7 @@ class Values:
 
     def existing(self, saved: Any, target: Any, path: KeyPath) -> Any:
         """Notes that an existing tensor, array or generator is to be filled, and returns it."""
-        if type(saved) is Stored and not is_instance(target, "torch", "Generator"):
+        if type(saved) is StoredDense and not is_instance(target, "torch", "Generator"):
             self._reading.existing.append((saved, target))
         elif isinstance(saved, StoredSubclass | OfOtherRanks):
             self._subclass(saved, target, path, self._reading.existing)
@@ -95,7 +95,7 @@ class Values:
             self.differs(saved, target, path)
         return target
 
-    def allocate(self, saved: Stored, accelerator: Device | None, path: KeyPath) -> Tensor:
+    def allocate(self, saved: StoredDense, accelerator: Device | None, path: KeyPath) -> Tensor:
         """Tied tensors that go to one device stay one tensor."""
         on_host = saved.device is None or saved.device == "cpu"
         device = (None if on_host else accelerator) or self.saved_device(saved.device, path)
@@ -107,7 +107,7 @@ class Values:
         """A value that a hook may change: tied to nothing, and in host memory unless sharded."""
         from tensorlift._frameworks.torch.dtensor import is_sharded
 
-        if type(saved) is not Stored or saved.device is None or is_sharded(current):
+        if type(saved) is not StoredDense or saved.device is None or is_sharded(current):
             return self.new(saved, path, current, for_object=True)
         return self._allocate_on(self.saved_device("cpu", path), saved)
 
@@ -145,7 +145,7 @@ class Values:
                 lines.append(f"There are {more:,} more.")
             raise MismatchError("\n  ".join(lines))
 
-    def _allocate_on(self, device: Device, saved: Stored) -> Tensor:
+    def _allocate_on(self, device: Device, saved: StoredDense) -> Tensor:
         try:
             tensor, address, _ = device.allocate(saved.entry)
         except PLACING_ERRORS as error:
@@ -161,7 +161,7 @@ class Values:
             is_its_kind = isinstance(current, enum.Enum) and type(current).__name__ == saved.kind
             members: Any = type(current) if is_its_kind else ()
             return next((it for it in members if it == saved.value), saved.value)
-        if type(saved) is Stored:
+        if type(saved) is StoredDense:
             if is_instance(current, "torch", "Tensor"):
                 from tensorlift._frameworks.torch.dtensor import is_sharded
 
@@ -187,7 +187,7 @@ class Values:
         return current
 
     def _subclass(
-        self, saved: Any, target: Any, path: KeyPath, places: list[tuple[Stored, Tensor]]
+        self, saved: Any, target: Any, path: KeyPath, places: list[tuple[StoredDense, Tensor]]
     ) -> None:
         """Its class is the target's. A file never chooses one."""
         from tensorlift._state import tensors
@@ -209,7 +209,7 @@ class Values:
         for name, part in saved.parts.items():
             if isinstance(part, StoredSubclass):
                 self._subclass(part, parts[name], (*path, name), places)
-            elif type(part) is Stored and tensors.can_take(parts[name], part.entry):
+            elif type(part) is StoredDense and tensors.can_take(parts[name], part.entry):
                 places.append((part, parts[name]))
             else:
                 self.problem((*path, name), "the checkpoint gives it another shape or dtype")
