@@ -16,7 +16,8 @@ class OpenFile:
         self.entries = shard.header.entries
         self.framework = framework
         self.device_name = device
-        self.lazy = (framework, device, backend) == ("torch", "cpu", "mmap")
+        mappable = not shard.source.remote
+        self.lazy = mappable and (framework, device, backend) == ("torch", "cpu", "mmap")
 
     @property
     def device(self) -> Device:

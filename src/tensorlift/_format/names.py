@@ -94,6 +94,10 @@ def single_of_index(name: str) -> str | None:
 
 def usual_pickle(names: Collection[str], variant: str | None) -> str | None:
     """The pickle, or the index of pickles, that a library would load from a folder."""
+    return next((it for it in usual_pickles(variant) if it in names), None)
+
+
+def usual_pickles(variant: str | None) -> list[str]:
     tag = "" if variant is None else f".{variant}"
     forms = (f"{tag}.bin", f".bin.index{tag}.json", f".bin{tag}.index.json")
-    return next((it for s in _PICKLE_STEMS for form in forms if (it := s + form) in names), None)
+    return [stem + form for stem in _PICKLE_STEMS for form in forms]

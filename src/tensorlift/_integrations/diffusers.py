@@ -10,12 +10,13 @@ from types import ModuleType
 from typing import Any
 
 from tensorlift._integrations import pretrained
-from tensorlift._integrations.handles import catchable, slices_recorded_by
+from tensorlift._integrations.handles import IntegratedOpen, catchable, slices_recorded_by
 from tensorlift._integrations.moves import attach_moves
 from tensorlift._integrations.patches import Patches, check_version, seam, setting
 from tensorlift._move.intercept import ring_copies
 from tensorlift._record.recording import Recording
 from tensorlift._record.tensor import StoredTensor, real_tensor
+from tensorlift._storage.placeholders import is_placeholder
 
 _recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
@@ -33,6 +34,8 @@ def attach(modeling: ModuleType, patches: Patches) -> None:
     @functools.wraps(read_file)
     def load_state_dict(checkpoint_file: Any, *args: Any, **kwargs: Any) -> Any:
         if not ((recording := _recording.get()) and pretrained.are_safetensors([checkpoint_file])):
+            if is_placeholder(checkpoint_file):  # diffusers may read bytes, and hides any error.
+                return IntegratedOpen(checkpoint_file, "pt").get_tensors()
             return read_file(checkpoint_file, *args, **kwargs)
         recording.open(files := [str(checkpoint_file)])
         return dict(recording.tensors(files))

@@ -5,6 +5,7 @@ import importlib
 import sys
 import threading
 import warnings
+from types import ModuleType
 from typing import Self
 
 from tensorlift._integrations.import_hook import ImportWatcher
@@ -20,16 +21,24 @@ _SEAMS = {
     "peft.peft_model": "attach",
 }
 
+# Any module of these may define a class whose `from_pretrained` should take URLs.
+_WITH_URLS = ("transformers.", "diffusers.", "peft.")
+
 _lock = threading.RLock()
 _warned: set[str] = set()
+
+
+def _is_watched(name: str) -> bool:
+    return name in _SEAMS or name.startswith(_WITH_URLS)
 
 
 class _Session:
     def __init__(self) -> None:
         self.patches = Patches()
-        self.watcher = ImportWatcher(_SEAMS, self.attach)
+        self.watcher = ImportWatcher(_is_watched, self.imported)
         self.attached: set[str] = set()
         self.refused: dict[str, str] = {}
+        self._taking_urls: set[str] = set()
 
     def catch_up(self) -> None:
         """A library imports its parts lazily, so its seam may not be there yet."""
@@ -44,6 +53,14 @@ class _Session:
                 self._refuse(library, f"{name} cannot be imported ({error})")
             if name in sys.modules:
                 self.attach(name)
+        for name in [it for it in list(sys.modules) if it.startswith(_WITH_URLS)]:
+            self._attach_urls(name)
+
+    def imported(self, name: str) -> None:
+        if name in _SEAMS:
+            self.attach(name)
+        if name.startswith(_WITH_URLS):
+            self._attach_urls(name)
 
     def attach(self, name: str) -> None:
         library = name.partition(".")[0]
@@ -58,6 +75,18 @@ class _Session:
                 self._refuse(library, str(error))
             else:
                 self.attached.add(name)
+
+    def _attach_urls(self, name: str) -> None:
+        library, module = name.partition(".")[0], sys.modules.get(name)
+        urls = importlib.import_module(f"{__package__}.urls")
+
+        def is_on() -> bool:
+            return self.patches.active and library not in self.refused
+
+        with _lock:
+            if is_on() and isinstance(module, ModuleType) and name not in self._taking_urls:
+                self._taking_urls.add(name)
+                urls.attach(module, self.patches, is_on)
 
     def _refuse(self, library: str, cause: str) -> None:
         self.refused[library] = cause
@@ -106,7 +135,8 @@ class Enabled:
 def enable() -> Enabled:
     """Speeds up safetensors, transformers, diffusers, accelerate and peft, until `disable`.
 
-    Each is attached now if it has been imported, and otherwise when it is.
+    Each is attached now if it has been imported, and otherwise when it is. `from_pretrained` then
+    also takes a URL, and `save_pretrained` that of a bucket.
     """
     global _session
     with _lock:

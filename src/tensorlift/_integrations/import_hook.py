@@ -1,7 +1,7 @@
 """Acting on a module as soon as it has been imported."""
 
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -10,14 +10,14 @@ from typing import Any
 class ImportWatcher:
     """A finder for `sys.meta_path` that leaves the finding to the others."""
 
-    def __init__(self, names: Collection[str], imported: Callable[[str], None]) -> None:
-        self._names = names
+    def __init__(self, watches: Callable[[str], bool], imported: Callable[[str], None]) -> None:
+        self._watches = watches
         self._imported = imported
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self._names or self not in sys.meta_path:
+        if not self._watches(name) or self not in sys.meta_path:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None

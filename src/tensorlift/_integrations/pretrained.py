@@ -19,6 +19,7 @@ from tensorlift._integrations.patches import Patches, setting
 from tensorlift._load.reader import TensorReader
 from tensorlift._record.recording import Recording
 from tensorlift._storage.local.one_version import check_one_version
+from tensorlift._storage.placeholders import is_placeholder
 from tensorlift._storage.resolve import open_shard
 
 
@@ -38,11 +39,15 @@ def are_safetensors(files: Iterable[Any] | None) -> bool:
     return all(path.endswith(".safetensors") for path in paths)
 
 
+def any_remote(files: Iterable[Any] | None) -> bool:
+    return any(map(is_placeholder, files or ()))
+
+
 def check_files(files: Iterable[Any]) -> None:
     """For a quantiser, which may give any tensor to an extension, and so gets the library's own."""
     check_one_version(shards := [open_shard(str(file)) for file in files])
     for shard in shards:
-        if shard.header.checksums:
+        if shard.header.checksums and not shard.source.remote:  # Those are checked as they come.
             TensorReader(shard).check_all(open_device("torch", None))
 
 

@@ -1,7 +1,8 @@
-"""safetensors: calls with a GPU or an encoded file, whoever makes them. All others stay its own."""
+"""safetensors: calls with a GPU, or an encoded or remote file. All others stay its own."""
 
 import functools
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -14,12 +15,13 @@ from tensorlift._integrations.handles import (
     slices_recorded_by,
 )
 from tensorlift._integrations.patches import Patches, check_version, seam
+from tensorlift._storage.placeholders import is_placeholder
 
 
 def attach(module: ModuleType, patches: Patches) -> None:
     """`load_file` calls `safe_open` and `load` calls `deserialize`, so they need no patch."""
     check_version("safetensors", (0, 4, 3), (0, 10))
-    reference: Any = seam(module, "safe_open")
+    seam(module, "safe_open")
     parse = seam(module, "deserialize")
 
     @functools.wraps(parse)
@@ -27,13 +29,22 @@ def attach(module: ModuleType, patches: Patches) -> None:
         ours = patches.active and is_encoded_content(bytes)
         return (catchable(raw.deserialize) if ours else parse)(bytes)
 
+    _take_opens(module, patches, _is_recorded, _is_remote, _is_for_a_gpu, _is_encoded)
+    patches.rebind(parse, deserialize)
+
+
+def attach_to_placeholders(module: ModuleType, patches: Patches) -> None:
+    """Without `enable`, for a server that looks into a mirror's files by itself."""
+    _take_opens(module, patches, _is_remote)
+
+
+def _take_opens(module: ModuleType, patches: Patches, *reasons: Callable[..., bool]) -> None:
+    """Each reason is given the arguments of `safe_open`."""
+    reference: Any = seam(module, "safe_open")
+
     class Either(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            ours = patches.active and (
-                slices_recorded_by.get()
-                or _is_for_a_gpu(*args, **kwargs)
-                or _is_encoded(*args, **kwargs)
-            )
+            ours = patches.active and any(reason(*args, **kwargs) for reason in reasons)
             return (IntegratedOpen if ours else reference)(*args, **kwargs)
 
         def __getattr__(cls, name: str) -> Any:
@@ -47,7 +58,6 @@ def attach(module: ModuleType, patches: Patches) -> None:
 
     members = {"__doc__": reference.__doc__, "__module__": "safetensors"}
     patches.rebind(reference, Either("safe_open", (), members))
-    patches.rebind(parse, deserialize)
 
 
 def attach_saving(module: ModuleType, patches: Patches) -> None:
@@ -70,6 +80,14 @@ def _is_for_a_gpu(
     is_torch = framework in ("pt", "torch", "pytorch")
     named = "cuda:0" if device == "cuda" else device
     return is_torch and device != "cpu" and more.keys() <= {"backend"} and bool(pumped_gpu(named))
+
+
+def _is_recorded(*_: object, **__: object) -> bool:
+    return slices_recorded_by.get() is not None
+
+
+def _is_remote(filename: object = None, *_: object, **__: object) -> bool:
+    return is_placeholder(filename)
 
 
 def _is_encoded(filename: object = None, *_: object, **__: object) -> bool:

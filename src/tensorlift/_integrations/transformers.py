@@ -25,6 +25,7 @@ from tensorlift._integrations.patches import Patches, check_version, seam, setti
 from tensorlift._move.intercept import ring_copies
 from tensorlift._record.recording import Recording
 from tensorlift._record.tensor import StoredTensor
+from tensorlift._storage.mirror import download_in_place
 from tensorlift._storage.tree import Shard
 
 _LOAD = "convert_and_load_state_dict_in_model"
@@ -35,7 +36,7 @@ _unmapped = ContextVar("unmapped", default=False)
 
 
 class _Load(NamedTuple):
-    shards: list[Shard]  # They are recorded only once a tensor goes to a GPU.
+    shards: list[Shard]  # They are recorded only once a tensor goes to a GPU, or is remote.
     gpu_of: Callable[[object], Any]
 
 
@@ -64,12 +65,31 @@ def _attach_to_version_5(modeling: ModuleType, patches: Patches) -> None:
     collect = seam(seam(core, "WeightTransform"), "materialize_tensors", "self")
     set_parameter = seam(core, "set_param_for_module", "model")
     load = seam(modeling, _LOAD, "model", "state_dict")
+    offload = seam(modeling, "accelerate_disk_offload")
 
+    patches.set(modeling, "accelerate_disk_offload", _downloading_first(offload))
     patches.set(modeling, "safe_open", _Open)
     patches.set(modeling, _LOAD, _recorded(load))
     patches.set(core, "spawn_materialize", _spawning_stored_tensors(spawn))
     patches.set(core.WeightTransform, "materialize_tensors", _real_for_others(collect, core))
     patches.set(core, "set_param_for_module", pretrained.setting_later(set_parameter, _recording))
+
+
+def _downloading_first(offload: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(offload)
+
+    @functools.wraps(offload)
+    def accelerate_disk_offload(*args: Any, **kwargs: Any) -> Any:
+        _download(signature.bind(*args, **kwargs).arguments.get("checkpoint_files"))
+        return offload(*args, **kwargs)
+
+    return accelerate_disk_offload
+
+
+def _download(files: list[str] | None) -> None:
+    """A weight that is offloaded to the disk is read from its file in every forward pass."""
+    for file in files or ():
+        catchable(download_in_place)(file)
 
 
 def _recorded(load: Callable[..., Any]) -> Callable[..., Any]:
@@ -89,19 +109,21 @@ def _recorded(load: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _spawning_stored_tensors(spawn: Callable[..., Any]) -> Callable[..., Any]:
-    """This is where a slice first meets its device. Those for the CPU stay views of their file."""
+    """This is where a slice first meets its device. Local ones for the CPU stay mapped."""
 
     @functools.wraps(spawn)
     def spawn_materialize(
         thread_pool: Any, tensor: Any, device: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         load = _load.get()
-        if not (gpu := load.gpu_of(device) if load else pumped_gpu(device)):
+        gpu = load.gpu_of(device) if load else pumped_gpu(device)
+        if not (gpu or (isinstance(tensor, IntegratedSlice) and tensor.shard.source.remote)):
             return spawn(thread_pool, tensor, device, *args, **kwargs)
         # Without a pool, the original returns its job for whoever needs the result to call.
         if load and isinstance(tensor, IntegratedSlice) and (recording := _recording.get()):
             if not recording.has_files:
-                recording.add(load.shards)
+                recording.add(load.shards, across_files=True)
+            if gpu:
                 recording.copier.prepare(gpu)
             return spawn(None, tensor.recorded(recording, gpu), device, *args, **kwargs)
         if not isinstance(tensor, torch.Tensor):
@@ -121,6 +143,7 @@ def _real_for_others(collect: Callable[..., Any], core: ModuleType) -> Callable[
         operations = [*getattr(self, "operations", ()), self.quantization_operation]
         if recording and any(it and type(it).__module__ != core.__name__ for it in operations):
             tensors = tree_map_only(StoredTensor, recording.start_reading, tensors)
+            recording.copier.fetch_on()
             recording.complete()
         return tensors
 
@@ -164,8 +187,10 @@ def _attach_to_version_4(modeling: ModuleType, patches: Patches) -> None:
     def load_files(original: Callable[..., Any], call: inspect.BoundArguments) -> Any:
         given = call.arguments
         files: Any = given.get("checkpoint_files")
-        ours = pretrained.has_gpu(given.get("device_map")) and pretrained.are_safetensors(files)
-        if not ours or given.get("device_mesh"):
+        if "disk" in (given.get("device_map") or {}).values():
+            _download(files)
+        ours = pretrained.has_gpu(given.get("device_map")) or pretrained.any_remote(files)
+        if not (ours and pretrained.are_safetensors(files)) or given.get("device_mesh"):
             return original(*call.args, **call.kwargs)
         if given.get("hf_quantizer"):
             pretrained.check_files(files)

@@ -4,6 +4,7 @@ The choice of files, names, experts and each rank's part stays vLLM's.
 """
 
 import copy
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -17,6 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from tensorlift._integrations import servers
+from tensorlift._integrations.buckets import Buckets
 from tensorlift._integrations.patches import UnrecognisedError, check_version, seam, setting
 from tensorlift._plan.shards import natural_order
 from tensorlift._record.recording import Recording
@@ -24,6 +26,7 @@ from tensorlift._record.recording import Recording
 FORMAT = "tensorlift"
 
 _ITERATORS = ("safetensors_weights_iterator", "multi_thread_safetensors_weights_iterator")
+_CONFIG_MAKERS = ("create_engine_config", "create_model_config")
 _log = logging.getLogger("vllm.tensorlift")  # vLLM shows only the loggers under its own.
 _asking: ContextVar[Any] = ContextVar("asking", default=None)  # Our loader, as it gets an iterator.
 
@@ -36,20 +39,46 @@ def register() -> None:
         register_loader = seam(loaders, "register_model_loader", "load_format")
         default = seam(loaders, "DefaultModelLoader")
         seam(default, "__init__", "self", "load_config")
+        seam(default, "load_model", "self", "vllm_config", "model_config")
         seam(default, "load_weights", "self", "model", "model_config")
         seam(default, "_get_weights_iterator", "self", "source")
         module = sys.modules[default.__module__]
         iterators = [seam(module, name, "hf_weights_files") for name in _ITERATORS]
+        arguments: Any = seam(importlib.import_module("vllm.engine.arg_utils"), "EngineArgs")
+        makers = [seam(arguments, name, "self") for name in _CONFIG_MAKERS]
+        buckets = Buckets(importlib.import_module("vllm.envs").VLLM_CACHE_ROOT)
     except (UnrecognisedError, ImportError) as error:
         message = f"tensorlift leaves vLLM alone, and adds no load format: {error}."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return
     for name, original in zip(_ITERATORS, iterators, strict=True):
         setattr(module, name, _recorded(original, module))
-    register_loader(FORMAT)(_loader_class(default))
+    for name, original in zip(_CONFIG_MAKERS, makers, strict=True):
+        setattr(arguments, name, _with_mirrors(original, buckets))
+    register_loader(FORMAT)(_loader_class(default, buckets))
 
 
-def _loader_class(default: Any) -> type:
+def _with_mirrors(make_config: Callable[..., Any], buckets: Buckets) -> Callable[..., Any]:
+    """vLLM's config keeps buckets for Run:ai's formats, so with ours it sees only local folders."""
+
+    @functools.wraps(make_config)
+    def make(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.load_format == FORMAT:
+            name, local = self.model, functools.cache(buckets.for_launch)
+            for field in ("model", "tokenizer", "hf_config_path"):
+                if isinstance(location := getattr(self, field, None), str):
+                    setattr(self, field, local(location))
+            if self.model != name:
+                self.served_model_name = self.served_model_name or name
+            draft = self.speculative_config
+            if isinstance(draft, dict) and isinstance(draft.get("model"), str):
+                self.speculative_config = draft | {"model": local(draft["model"])}
+        return make_config(self, *args, **kwargs)
+
+    return make
+
+
+def _loader_class(default: Any, buckets: Buckets) -> type:
     class TensorliftLoader(default):  # type: ignore[misc]
         def __init__(self, load_config: Any) -> None:
             # The inherited search for files refuses a format that it does not know.
@@ -57,11 +86,13 @@ def _loader_class(default: Any) -> type:
             known.load_format = "auto"
             super().__init__(known)
             self.recording: Recording | None = None
+            self.reloading = False
 
-        def load_model(self, *args: Any, **kwargs: Any) -> Any:
+        def load_model(self, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
             """A layer that is quantised as it loads may keep its tensors until after the load."""
+            buckets.for_loading(model_config.model)  # Some models read files as they are built.
             with _recording_of(self):
-                return super().load_model(*args, **kwargs)
+                return super().load_model(vllm_config, model_config, *args, **kwargs)
 
         def load_weights(self, model: Any, model_config: Any) -> None:
             with _recording_of(self) as it, servers.filling(model, it, _log):
@@ -70,12 +101,15 @@ def _loader_class(default: Any) -> type:
         def reload_model(self, config: Any, model_config: Any, model: Any, **options: Any) -> None:
             # vLLM takes a new default loader too. This one skips experts, which may have moved.
             new = type(self)(config.load_config)
+            new.reloading = True
             with _recording_of(new) as it, servers.filling(model, it, _log):
                 default.reload_model(new, config, model_config, model, **options)
 
         def _get_weights_iterator(self, source: Any) -> Any:
+            folder = buckets.for_loading(source.model_or_path, newest=self.reloading)
             with setting(_asking, self):
-                return super()._get_weights_iterator(source)
+                local = dataclasses.replace(source, model_or_path=folder)
+                return super()._get_weights_iterator(local)
 
     return TensorliftLoader
 

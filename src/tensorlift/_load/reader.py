@@ -142,7 +142,8 @@ class TensorReader:
         expected = self.checksum_of(read.name) if self.header.checksums else None
         if expected is not None and not read.whole:  # Of a part, only the header is checked.
             expected = None
-        if gpu is None and access is Access.READ and 0 < read.nbytes <= _MOST_BYTES_WITHOUT_JOB:
+        small = 0 < read.nbytes <= _MOST_BYTES_WITHOUT_JOB
+        if gpu is None and access is Access.READ and small and not source.remote:
             return self._read_without_job(read, expected)
         table = CopyTable("load", source.file, access, gpu)
         offset, pattern = read.locate()

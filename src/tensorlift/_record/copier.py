@@ -2,8 +2,8 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -21,6 +21,7 @@ from tensorlift._pump import IO
 from tensorlift._pump.native import pinning_ring
 from tensorlift._record.ahead import ReadAhead
 from tensorlift._record.feed import Feed
+from tensorlift._record.fetcher import Fetcher
 from tensorlift._record.forecast import Forecast, Request
 from tensorlift._record.values import Stored
 from tensorlift._storage.tree import Shard
@@ -46,7 +47,9 @@ class Copier:
         self.failure: SafetensorError | None = None  # A library may swallow it.
         self.bytes_to: Counter[Device] = Counter()  # As the tensors count them, not the files.
         self.direct_bytes = 0
+        self.remote = False  # Whether any of the files is.
         self._forecast = Forecast(order, whole)
+        self._fetcher = Fetcher(io, order, whole)
         self._lock = threading.RLock()
         self._ahead: ReadAhead | None = None
         self._misses = 0
@@ -59,6 +62,7 @@ class Copier:
         with self._lock:
             self.release()
             self.readers |= {shard: TensorReader(shard, self.planner.io) for shard in shards}
+            self.remote |= any(shard.source.remote for shard in shards)
 
     def prepare(self, gpu: Device) -> ReadSettings:
         """Chooses the route to a GPU, and starts to pin the ring."""
@@ -83,7 +87,9 @@ class Copier:
         """When this returns, the target has its values, or will have them in its stream's order."""
         device = adapter.device_of(target)
         try:
-            if self.planner.route(device).on_gpu:
+            if self.remote and not target.is_meta:
+                self._copy_from_network((stored, region), target, device)
+            elif self.planner.route(device).on_gpu:
                 with self._lock:
                     self._copy_to_gpu((stored, region), target, device)
             else:
@@ -92,6 +98,21 @@ class Copier:
             self.failure = self.failure or error
             raise
         self.count(stored, region, device)
+
+    def has_fetched(self, request: Request) -> bool:
+        """Whether `copy` would take it from memory. If not, the caller must read it by itself."""
+        if not self.remote:
+            return False
+        with self._lock:
+            if not (held := self._fetcher.holds(request)):
+                self._fetcher.note(request)
+        return held
+
+    def fetch_on(self) -> None:
+        """Keeps the network busy while the caller works with what it has read."""
+        if self.remote:
+            with self._fetching():
+                self._fetcher.keep_up()
 
     def read(
         self, stored: Stored, region: Region | None, target: torch.Tensor, device: Device
@@ -135,9 +156,30 @@ class Copier:
         """Gives back all memory and pinned pages. A later copy takes them anew."""
         with self._lock:
             self._stop_reading_ahead()
+            self._fetcher.close()
             self.direct_bytes += sum(it.direct_bytes for it in self._settings.values())
             self._settings.clear()
             self._held.close()
+
+    def _copy_from_network(self, request: Request, target: torch.Tensor, device: Device) -> None:
+        stored = request[0]
+        with self._fetching():
+            self._fetcher.expect(request)
+            if self._fetcher.holds(request):
+                if stored.shard.header.checksums and self._fetcher.fetched_whole(stored):
+                    self._parts[stored].add(None)
+                return self._fetcher.serve(request, target)
+            self._fetcher.note(request)
+        self.readers[stored.shard].run(self.read(*request, target, device), None)
+
+    @contextmanager
+    def _fetching(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except BaseException:
+                self._fetcher.close()
+                raise
 
     def _copy_to_gpu(self, request: Request, target: torch.Tensor, gpu: Device) -> None:
         try:

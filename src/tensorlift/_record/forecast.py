@@ -37,13 +37,15 @@ class Forecast:
     def starting_at(self, first: Stored) -> Iterator[Request]:
         """Each is worked out when it is taken, from all that is known by then."""
         for number in range(first.number, len(self._order)):
-            stored = self._order[number]
-            # Until something is learnt, no name need be looked at.
-            known = self._regions.get(_kind(stored)) if self._regions else None
-            regions = self._guess if known is None else known
-            for region in tuple(regions) if 0 not in stored.shape else ():
-                if (stored, region) not in self.served:
-                    yield stored, region
+            yield from self.requests_for(self._order[number])
+
+    def requests_for(self, stored: Stored) -> Iterator[Request]:
+        # Until something is learnt, no name need be looked at.
+        known = self._regions.get(_kind(stored)) if self._regions else None
+        regions = self._guess if known is None else known
+        for region in tuple(regions) if 0 not in stored.shape else ():
+            if (stored, region) not in self.served:
+                yield stored, region
 
 
 def _kind(stored: Stored) -> object:

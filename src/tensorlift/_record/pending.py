@@ -36,11 +36,14 @@ class Pending:
         self._calls: list[Callable[[], object]] = []
 
     def copy(self, stored: Stored, region: Region | None, target: torch.Tensor) -> None:
-        """To a GPU that the pump reaches."""
-        gpu = adapter.device_of(target)
-        read = self._copier.read(stored, region, target, gpu)
-        self._copier.count(stored, region, gpu)
-        cached = self._copier.prepare(gpu).access[stored.shard.header] is Access.READ
+        """To a GPU that the pump reaches, or from a remote file to any device."""
+        copier, device = self._copier, adapter.device_of(target)
+        if copier.has_fetched((stored, region)):
+            return copier.copy(stored, region, target)
+        read = copier.read(stored, region, target, device)
+        copier.count(stored, region, device)
+        on_gpu = copier.planner.route(device).on_gpu
+        cached = on_gpu and copier.prepare(device).access[stored.shard.header] is Access.READ
         if cached and read.as_stored:
             self._next_wave.append(read)
             self._next_bytes += read.nbytes

@@ -15,6 +15,7 @@ from tensorlift._frameworks.torch import TorchDevice
 from tensorlift._frameworks.torch.data_assignment import watch_data_assignments
 from tensorlift._load.request import shape_on
 from tensorlift._plan.regions import Region
+from tensorlift._plan.shards import natural_order
 from tensorlift._plan.views import whole_view
 from tensorlift._pump import IO
 from tensorlift._record.copier import Copier
@@ -86,16 +87,28 @@ class Recording:
     def open(self, paths: Iterable[str], wanted: Callable[[str], bool] | None = None) -> None:
         """Adds files that belong together, or does nothing where it has them all."""
         if not self._files.keys() >= set(paths := list(paths)):
-            self.add(list(map(open_shard, paths)), wanted)
+            self.add(shards := list(map(open_shard, paths)), wanted)
+            for path, shard in zip(paths, shards, strict=True):  # A placeholder has another name.
+                self._files[path] = self._files[shard.source.name]
 
-    def add(self, shards: Sequence[Shard], wanted: Callable[[str], bool] | None = None) -> None:
-        """Loaders go through the files in this order, and through each by name."""
+    def add(
+        self,
+        shards: Sequence[Shard],
+        wanted: Callable[[str], bool] | None = None,
+        *,
+        across_files: bool = False,
+    ) -> None:
+        """Loaders go through the files in this order, and through each by name.
+
+        One that goes `across_files` takes all names in natural order instead.
+        """
         check_one_version(shards)
         watch_data_assignments()
         self._pending.complete()
         if not self._files:
             self._started = time.perf_counter()
         self.copier.add(shards)
+        added = []
         for shard in shards:
             file = self._files[shard.source.name] = {}
             for name in sorted(
@@ -103,8 +116,13 @@ class Recording:
             ):
                 entry, shape = shard.header.entries[name], shape_on(self._host, shard, name)
                 dtype = adapter.torch_dtype(entry.dtype)
-                file[name] = Stored(shard, name, dtype, shape, entry.nbytes, len(self._order))
-                self._order.append(file[name])
+                file[name] = Stored(shard, name, dtype, shape, entry.nbytes, -1)
+                added.append(file[name])
+        if across_files:
+            added.sort(key=lambda it: natural_order(it.name))
+        for stored in added:
+            stored.number = len(self._order)
+            self._order.append(stored)
 
     @property
     def has_files(self) -> bool:
@@ -138,7 +156,7 @@ class Recording:
         real = None
         if lazy := tensor._lazy:
             device = gpu or lazy.memory.device
-            if self.copier.planner.route(device).on_gpu:
+            if self.copier.planner.route(device).on_gpu or self.copier.remote:
                 real = lazy.new_tensor(device, self._copy_later)
         return real_tensor(tensor) if real is None else real
 
@@ -186,6 +204,8 @@ class Recording:
 
     def mapped(self, stored: Stored, whole: bool) -> torch.Tensor | None:
         reader, name = self.copier.readers[stored.shard], stored.name
+        if stored.shard.source.remote:
+            return None
         if not self._mapping:
             if stored.nbytes <= _MOST_BYTES_HELD or reader.is_encoded(name):
                 return None

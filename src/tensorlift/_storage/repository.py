@@ -31,7 +31,7 @@ JOURNAL = ".tensorlift.convert"  # In a folder while a conversion of several ste
 # diffusers and sentence-transformers list a model's components in these.
 _MANIFESTS = {"model_index.json", "modules.json"}
 _NUMBERED_MODULE = re.compile(r"[0-9]+_[A-Za-z]")  # Such as 2_Dense.
-_TRAINING_STEP = re.compile(r"(checkpoint|ckpt|(global_)?step|epoch|iter)[-_]?[0-9]+")
+TRAINING_STEP = re.compile(r"(checkpoint|ckpt|(global_)?step|epoch|iter)[-_]?[0-9]+")
 
 
 class Folder:
@@ -169,14 +169,14 @@ class Repository:
         """Whether a subfolder is a part of the model, and no backup or step of its training."""
         first = folder.path.partition("/")[0]
         if self.has_manifest:
-            return bool(first) and not _TRAINING_STEP.fullmatch(first)
+            return bool(first) and not TRAINING_STEP.fullmatch(first)
         if self.top.listing.candidates or self.top.pickle():
             return _NUMBERED_MODULE.match(first) is not None
         return bool(first)
 
     def is_training_step(self, folder: Folder) -> bool:
         first = folder.path.partition("/")[0]
-        return _TRAINING_STEP.fullmatch(first) is not None and not self.is_component(folder)
+        return TRAINING_STEP.fullmatch(first) is not None and not self.is_component(folder)
 
     def skipped(self) -> list[str]:
         """Says which folders hold weights that are in no member."""

@@ -20,6 +20,7 @@ from tensorlift._os.files import open_files_limit
 from tensorlift._pump import IO
 from tensorlift._storage.downloads import keeping
 from tensorlift._storage.local.source import LocalSource, LocalTree
+from tensorlift._storage.placeholders import opener_of
 from tensorlift._storage.remote.threads import side_by_side
 from tensorlift._storage.tree import Shard, Source, Tree, read_index
 from tensorlift._text import URL_START, listed, printable, quoted, without_secrets
@@ -128,7 +129,9 @@ def resolve_entry(
 
 
 def open_shard(file: Path | Buffer) -> Shard:
-    """Exactly one local safetensors file, whatever its name."""
+    """Exactly one local safetensors file, whatever its name, or the one that it stands for."""
+    if opener := opener_of(file):
+        return opener()
     source = _open_locally(file)
     try:
         return Shard(source, read_header(source.name, source.size, source.read))

@@ -19,6 +19,13 @@ def check_one_version(shards: Sequence[Shard]) -> None:
             header.checksums.check_header()
     if len(shards) < 2:
         return
+    # A mirror has checked its files, and each is held to its version.
+    if not any(source.remote for source, _ in shards):
+        _check_not_replaced(shards)
+    check_listed({source.name: header for source, header in shards})
+
+
+def _check_not_replaced(shards: Sequence[Shard]) -> None:
     first = shards[0].source.name
     if _is_being_renamed(Path(first)):
         raise TransferError(
@@ -31,7 +38,6 @@ def check_one_version(shards: Sequence[Shard]) -> None:
                 f"{printable(source.name)}: it was replaced while the checkpoint was being opened. "
                 "Load it again."
             )
-    check_listed({source.name: header for source, header in shards})
 
 
 def _is_being_renamed(shard: Path) -> bool:

@@ -80,6 +80,11 @@ class RemoteSource(Source):
     def version(self) -> str:
         return _version_of(self._version) if self._version else ""
 
+    @property
+    def has_version(self) -> bool:
+        """Whether `version` changes with the content."""
+        return self._samples is None
+
     def cached_share(self) -> float:
         return 1  # No local disk or page cache is involved.
 

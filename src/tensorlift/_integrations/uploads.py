@@ -1,0 +1,81 @@
+"""Uploading the folder that a library's `save_pretrained` has written.
+
+1. The weights go as any save to a bucket does, so each checkpoint there is whole, old or new.
+2. The other files follow, except those by which a library knows a folder to be a model.
+3. Those go last, from the deepest folder to the top one. A new folder that loads is thus complete.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tensorlift._compat.files import open_file
+from tensorlift._compat.handle import Handle
+from tensorlift._format.choice import Candidate
+from tensorlift._save.api import save
+from tensorlift._storage.local.source import LocalTree
+from tensorlift._storage.remote.client import attempt, obstore
+from tensorlift._storage.remote.trees import StoreTree, tree_of
+
+# In the order of their upload.
+_MARKERS = ("tokenizer_config.json", "adapter_config.json", "config.json", "model_index.json")
+
+
+class FolderUpload:
+    def __init__(self, url: str) -> None:
+        """Refuses a URL that no save can go to, before the library has written anything."""
+        if re.match("(https?|hf):", url, re.IGNORECASE):
+            raise ValueError(
+                "save_pretrained goes to a local path or a bucket, not to a web server or the Hub"
+            )
+        tree, self._key = tree_of(url, None, saving=True)
+        assert isinstance(tree, StoreTree)
+        self._tree = tree
+
+    def upload(self, top: Path) -> None:
+        others = {it for it in top.rglob("*") if it.is_file()}
+        for folder in sorted({it.parent for it in others}):
+            for candidate, files in _checkpoints_in(folder):
+                self._save(self._key_of(folder, top), candidate, files)
+                others -= {folder / candidate.entry, *files}
+
+        def put(file: Path) -> None:
+            key, store = self._key_of(file, top), self._tree.store
+            attempt(self._tree.name(key), "save it", lambda: obstore().put(store, key, file))
+
+        markers = [it for it in others if it.name in _MARKERS]
+        self._tree.each(put, others.difference(markers))
+        for marker in sorted(markers, key=lambda it: (-len(it.parts), _MARKERS.index(it.name))):
+            self._tree.each(put, [marker])
+
+    def _save(self, key: str, candidate: Candidate, files: list[Path]) -> None:
+        """From mappings of the files, so that it takes no memory."""
+        tensors: dict[str, Any] = {}
+        metadata: dict[str, str] = {}
+        shard_bytes = 1
+        for shard in map(open_file, files):
+            tensors |= Handle(shard, "torch", "cpu", "mmap").tensors()
+            metadata |= shard.header.metadata or {}
+            shard_bytes = max(shard_bytes, sum(it.nbytes for it in shard.header.entries.values()))
+        save(
+            tensors,
+            f"{self._tree.name(key).rstrip('/')}/",
+            metadata=metadata or None,
+            max_shard_bytes=shard_bytes,
+            stem=candidate.stem,
+            variant=candidate.variant,
+        )
+
+    def _key_of(self, path: Path, top: Path) -> str:
+        return "/".join(filter(None, [self._key, *path.relative_to(top).parts]))
+
+
+def _checkpoints_in(folder: Path) -> Iterator[tuple[Candidate, list[Path]]]:
+    tree = LocalTree()
+    for candidate in tree.listing(str(folder), os.listdir(folder)).candidates:
+        if candidate.usual_form:
+            entry = folder / candidate.entry
+            names = tree.files_of_index(str(entry)) if candidate.is_index else [candidate.entry]
+            yield candidate, [folder / name for name in names]

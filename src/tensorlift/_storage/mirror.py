@@ -1,0 +1,134 @@
+"""`Mirror`: a local folder that a library can load in place of a remote one.
+
+It has copies of the small files, and a placeholder for each safetensors file. Its path comes from
+the versions of them all, so it never changes, and processes that see the same files share one.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorlift._encodings import read_header
+from tensorlift._format.header import LENGTH_BYTES, MAX_HEADER_BYTES
+from tensorlift._format.lookalikes import SNIFF_BYTES
+from tensorlift._format.names import SUFFIX
+from tensorlift._os.paths import is_ordinary
+from tensorlift._storage.model_files import ModelFiles, Wanted
+from tensorlift._storage.placeholders import add_placeholder, opener_of, remove_placeholder
+from tensorlift._storage.remote.source import RemoteSource
+from tensorlift._storage.remote.threads import side_by_side
+from tensorlift._storage.resolve import locate
+from tensorlift._storage.tree import Shard, Source
+from tensorlift._text import without_secrets
+
+_PIECE_BYTES = 8 << 20
+# Libraries also take the path of a config or a vocabulary.
+_FILE_SUFFIXES = (SUFFIX, ".json", ".bin", ".model", ".txt")
+
+
+class Mirror(NamedTuple):
+    url: str  # Without secrets.
+    path: str  # What stands for it: a folder, or a file in one.
+
+
+def make_mirror(url: str, root: Path, wanted: Wanted) -> Mirror:
+    """Of what the URL holds now. It lies at `root`/version/name, for its owner alone."""
+    tree, key = locate(url)
+    folder, name = tree.split(key.rstrip("/"))
+    if is_file := key.endswith(_FILE_SUFFIXES) and not url.endswith("/"):
+        (files := ModelFiles(tree, folder, wanted)).add_file(name)
+    else:
+        (files := ModelFiles(tree, key, wanted)).add_folder()
+    version, label = root / _version_of(files), local_name(url)
+    if not version.is_dir():
+        _write_whole(files, version, label)
+    for path, source in files.sources.items():
+        local = version / label / path
+        if path.endswith(SUFFIX) and local.stat().st_size < source.size:
+            add_placeholder(str(local), partial(_open_remote, source, local))
+    return Mirror(without_secrets(url).rstrip("/"), str(version / label / (name * is_file)))
+
+
+def local_name(url: str) -> str:
+    """The last part of a URL, from which libraries name a model's code and its repository."""
+    name = re.sub(r"[^\w.-]", "_", without_secrets(url).rstrip("/").rpartition("/")[2], flags=re.A)
+    return name[:100] if name.strip(".") and is_ordinary(name[:100]) else "model"
+
+
+def download_in_place(path: str) -> None:
+    """Turns a placeholder into the file itself. Any other file stays as it is."""
+    if opener := opener_of(path):
+        with tempfile.TemporaryDirectory(dir=os.path.dirname(path), prefix=".") as staging:
+            _download(opener().source, whole := Path(staging, "file"))
+            whole.replace(path)
+        remove_placeholder(path)
+
+
+def _version_of(files: ModelFiles) -> str:
+    digest = hashlib.sha256()
+    for path, source in sorted(files.sources.items()):
+        # Some servers count only whole seconds, so what has been read anyway counts too.
+        start = files.contents.get(path) or bytes(source.read(0, min(source.size, SNIFF_BYTES)))
+        version = source.name  # That of a file in the Hub's cache holds its commit.
+        if isinstance(source, RemoteSource):
+            version = source.version if source.has_version else os.urandom(16).hex()
+        digest.update(ascii((path, source.name, version, start)).encode())
+    return digest.hexdigest()[:16]
+
+
+def _write_whole(files: ModelFiles, version: Path, label: str) -> None:
+    def write(path: str) -> None:
+        source, local = files.sources[path], staging / label / path
+        local.parent.mkdir(parents=True, exist_ok=True)
+        if path.endswith(SUFFIX):
+            local.write_bytes(_header_of(source))
+        elif path in files.contents:
+            local.write_bytes(files.contents[path])
+        else:
+            _download(source, local)
+
+    version.parent.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(dir=version.parent, prefix="."))
+    try:
+        side_by_side(write, files.sources)
+        staging.rename(version)
+    except OSError:
+        if not version.is_dir():  # Or another process was first.
+            raise
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _header_of(source: Source) -> bytearray:
+    """Unparsed, since a broken file matters only to a load that opens it."""
+    start = source.read(0, min(source.size, LENGTH_BYTES))
+    length = int.from_bytes(start, "little")
+    sound = length <= min(MAX_HEADER_BYTES, source.size - LENGTH_BYTES)
+    return source.read(0, LENGTH_BYTES + length) if sound else start
+
+
+def _download(source: Source, path: Path) -> None:
+    def copy_piece(offset: int) -> None:
+        content = source.read(offset, min(_PIECE_BYTES, source.size - offset))
+        with path.open("r+b") as file:
+            file.seek(offset)
+            file.write(content)
+
+    path.touch()
+    side_by_side(copy_piece, range(0, source.size, _PIECE_BYTES))
+    source.check_unchanged()
+
+
+def _open_remote(source: Source, placeholder: Path) -> Shard:
+    known = placeholder.read_bytes()
+
+    def read(offset: int, length: int) -> bytearray:
+        content = bytearray(known[offset : offset + length])
+        return content if len(content) == length else source.read(offset, length)
+
+    return Shard(source, read_header(source.name, source.size, read))
