@@ -6,15 +6,23 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.served_folders import server_variables
 
 pytestmark = [pytest.mark.slow, *[pytest.mark.gpu] * torch.cuda.is_available()]
 
 RUNNER = """
-    import importlib, pathlib
+    import importlib, pathlib, tempfile
+    from support.served_folders import has_servers
     module = importlib.import_module(f"integrations.with_{sys.argv[1]}")
     for scenario in sys.argv[3:]:
         (folder := pathlib.Path(sys.argv[2], scenario)).mkdir()
         getattr(module, scenario)(folder)
+    if has_servers():
+        urls = importlib.import_module(f"{module.__name__}_urls")
+        tempfile.tempdir = sys.argv[2]
+        for scenario in urls.SCENARIOS:
+            (folder := pathlib.Path(sys.argv[2], f"url of {scenario.__name__}")).mkdir()
+            scenario(folder)
 """
 EVERY_VERSION = ["sharded_experts", "disk_offload", "moving_later", "saving", "damaged_shard"]
 EVERY_VERSION += ["filling_models", "packed_weights", "flipped_bit"]
@@ -29,9 +37,11 @@ def beside_ours(name):
 
 
 @pytest.fixture
-def run_scenarios(run_python, tmp_path):
-    def run(library, scenarios, first_on_path=None):
+def run_scenarios(run_python, tmp_path, request):
+    def run(library, scenarios, first_on_path=None, urls=True):
         quiet = {"USE_TF": "0", "USE_FLAX": "0", "TQDM_DISABLE": "1", "LOCAL_RANK": "0"}
+        quiet["HF_MODULES_CACHE"] = str(tmp_path / "modules")
+        quiet |= server_variables(request) if urls else {}
         options = {"first_on_path": first_on_path, "environment": quiet, "timeout": 280}
         run_python(RUNNER, library, tmp_path, *scenarios, cuda=True, forked=True, **options)
 
@@ -63,7 +73,8 @@ def test_oldest_transformers(run_scenarios):
 @pytest.mark.parametrize("oldest", [False, True])
 def test_hub_models(run_scenarios, oldest):
     scenarios = ["hub_model"] + ["misaligned_hub_model"] * (not os.environ.get("HF_HUB_OFFLINE"))
-    run_scenarios("transformers", scenarios, beside_ours("transformers-4") if oldest else None)
+    folder = beside_ours("transformers-4") if oldest else None
+    run_scenarios("transformers", scenarios, folder, urls=False)
 
 
 def test_diffusers_and_accelerate(run_scenarios):

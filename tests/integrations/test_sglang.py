@@ -3,6 +3,7 @@
 import pytest
 import torch
 from integrations.test_libraries import beside_ours
+from support.served_folders import server_variables
 
 SCRIPT = """
     import pathlib
@@ -14,7 +15,9 @@ SCRIPT = """
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="uses SGLang's CPU device")
-def test_sglang_gets_the_parameters_of_its_default_loader(run_python, tmp_path, fake_driver):
+def test_sglang_gets_the_parameters_of_its_default_loader(
+    run_python, tmp_path, fake_driver, request
+):
     # Given a package of models, SGLang does not import its own hundreds.
     (models := tmp_path / "few_models").mkdir()
     for name in ("llama", "qwen3_moe", "deepseek_v2"):
@@ -27,7 +30,7 @@ def test_sglang_gets_the_parameters_of_its_default_loader(run_python, tmp_path, 
         "SGLANG_USE_MESSAGE_QUEUE_BROADCASTER": "0",
         "SGLANG_CACHE_DIR": str(tmp_path / "cache"),
         "HF_HUB_OFFLINE": "1",
-    }
+    } | server_variables(request)
     options = {"first_on_path": beside_ours("sglang"), "environment": environment, "timeout": 280}
     result = run_python(SCRIPT, tmp_path, cuda=True, forked=True, **options)
     assert result.stdout.endswith("[0, 0, 0]\n"), result.stderr

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from integrations.test_libraries import beside_ours
+from support.served_folders import server_variables
 
 SCRIPT = """
     import pathlib
@@ -13,7 +14,7 @@ SCRIPT = """
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="uses vLLM's CPU platform")
-def test_vllm_gets_the_parameters_of_its_default_loader(run_python, tmp_path, fake_driver):
+def test_vllm_gets_the_parameters_of_its_default_loader(run_python, tmp_path, fake_driver, request):
     environment = {
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_HOST_IP": "127.0.0.1",
@@ -21,7 +22,7 @@ def test_vllm_gets_the_parameters_of_its_default_loader(run_python, tmp_path, fa
         "VLLM_CACHE_ROOT": str(tmp_path / "cache"),
         "HF_HUB_OFFLINE": "1",
         "TQDM_DISABLE": "1",
-    }
+    } | server_variables(request)
     options = {"first_on_path": beside_ours("vllm"), "environment": environment, "timeout": 280}
     result = run_python(SCRIPT, tmp_path, cuda=True, forked=True, **options)
     assert result.stdout.endswith("[0, 0, 0]\n"), result.stderr

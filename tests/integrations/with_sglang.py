@@ -14,7 +14,8 @@ import torch
 from support.damage import flip_bit
 from support.files import assert_same
 from support.libraries import Meter, logged, run_ranks, weight_bytes
-from support.served_models import rewritten, write_model
+from support.served_folders import bucket, has_servers, stored_bytes, weights_sent
+from support.served_models import rewritten, write_model, write_tokenizer
 
 import tensorlift
 from tensorlift._record.copier import Copier
@@ -28,9 +29,12 @@ for name in () if importlib.util.find_spec("torchvision") else STUBS:
 sys.modules["sglang.srt.constrained.base_grammar_backend"] = mock.MagicMock()
 
 from sglang.srt import distributed, plugins, runtime_context  # noqa: E402
+from sglang.srt.arg_groups import model_path_hook, resolution_hooks  # noqa: E402
+from sglang.srt.arg_groups.model_override_base import resolving_view  # noqa: E402
 from sglang.srt.configs.device_config import DeviceConfig  # noqa: E402
 from sglang.srt.configs.load_config import LoadConfig  # noqa: E402
 from sglang.srt.configs.model_config import ModelConfig  # noqa: E402
+from sglang.srt.hf_transformers import get_tokenizer  # noqa: E402
 from sglang.srt.model_loader import get_model_loader  # noqa: E402
 from sglang.srt.models import registry  # noqa: E402, F401 (once, before the fork)
 from sglang.srt.server_args import ServerArgs  # noqa: E402
@@ -116,11 +120,39 @@ def run_rank(folder, gpu, ranks, rank):
     assert_same(tensors_of(model), tensors_of(by_default["negated"][0]))
     with pytest.raises(tensorlift.ChecksumError, match=r"model\.norm\.weight"):
         load(folder / "damaged", ranks, gpu)
+    if has_servers():
+        from_a_bucket(folder, ranks, gpu, {case: it[0] for case, it in by_default.items()})
+
+
+def from_a_bucket(folder, ranks, gpu, by_default):
+    with bucket(folder / "deepseek bf16", folder / "llama bf16", folder / "negated") as s3:
+        for case in ("deepseek bf16", "llama bf16"):
+            arguments = arguments_for(url := f"{s3.url}/{case}", ranks)
+            resolution_hooks.run_hook(model_path_hook.handle_model_source_paths, arguments)
+            resolved = resolving_view(arguments)
+            assert resolved.served_model_name == url
+            weights_sent(s3.proxy)
+            model, _ = load(resolved.model_path, ranks, gpu)
+            assert_same(tensors_of(model), tensors_of(by_default[case]))
+            share = weights_sent(s3.proxy) / stored_bytes(folder / case)
+            assert 0.99 < share < 1.02 if ranks == 1 else 0.5 < share < 0.9, (case, share)
+
+        (arguments := arguments_for(url, ranks)).resolve_once()
+        resolved = resolving_view(arguments)
+        assert resolved.load_format == "auto"
+        assert get_tokenizer(resolved.tokenizer_path)("w2").input_ids == [2]
+
+        config = ModelConfig.from_server_args(arguments)
+        config.model_path = f"{s3.url}/negated"  # As an update from the disk sets it.
+        loader = get_model_loader(LoadConfig(), config)
+        loader.load_weights_only(model, loader._get_all_weights(config, model), CPU.device)
+        assert_same(tensors_of(model), tensors_of(by_default["negated"]))
 
 
 def write_models(folder):
     for case in CASES:
         write_model(folder / case, case)
+    write_tokenizer(folder / "llama bf16")
     rewritten(folder / "llama bf16", folder / "packed", pack=True)
     rewritten(folder / "llama bf16", folder / "negated", torch.neg)
     rewritten(folder / "deepseek bf16", folder / "damaged", checksums=True)

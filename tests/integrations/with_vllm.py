@@ -5,7 +5,9 @@ import copy
 import functools
 import importlib
 import re
+import shutil
 import threading
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -13,8 +15,10 @@ import torch
 from support.damage import flip_bit
 from support.files import assert_same
 from support.libraries import Meter, logged, run_ranks
-from support.served_models import MODELS, rewritten, write_model
-from vllm import platforms
+from support.served_folders import bucket, has_servers, stored_bytes, weights_sent
+from support.served_models import MODELS, rewritten, write_model, write_tokenizer
+from transformers import AutoTokenizer
+from vllm import envs, platforms
 from vllm.platforms.cpu import CpuPlatform
 
 
@@ -29,14 +33,16 @@ platforms._current_platform = PlatformForLoadingOnly()
 from vllm import ModelRegistry, distributed  # noqa: E402
 from vllm.config import set_current_vllm_config  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
-from vllm.model_executor.model_loader import get_model_loader  # noqa: E402
+from vllm.model_executor.model_loader import get_model_loader, weight_utils  # noqa: E402
 from vllm.model_executor.model_loader.utils import initialize_model  # noqa: E402
 from vllm.plugins import load_general_plugins  # noqa: E402
 
 import tensorlift  # noqa: E402
 from tensorlift._integrations import servers  # noqa: E402
+from tensorlift._integrations.buckets import Buckets  # noqa: E402
 from tensorlift._load import direct  # noqa: E402
 from tensorlift._pump.compiled import NATIVE_PROBLEM  # noqa: E402
+from tensorlift._storage.remote import client  # noqa: E402
 
 CASES = [f"{model} bf16" for model in MODELS] + ["gpt-oss mxfp4", "qwen fp8-static"]
 CASES += [f"{model} {form}" for model in ("llama", "qwen", "deepseek") for form in ("fp8", "int4")]
@@ -168,6 +174,45 @@ def reloading(folder, ranks, gpu):
         assert_same({k: v + 0 for k, v in stored.items()}, tensorlift.load(folder / "negated"))
 
 
+def from_a_bucket(folder, ranks, gpu):
+    with loading(folder / "negated", ranks) as (config, _):
+        negated = by_default(config)
+    with loading(folder / "llama bf16", ranks) as (config, _):
+        expected = by_default(config)
+    with bucket(folder / "llama bf16") as s3:
+        url = f"{s3.url}/llama bf16"
+        # As a worker that is forked later would find it.
+        with mock.patch.object(client, "_user", -1):
+            config = configured(url, ranks, tokenizer=url)
+        described = config.model_config
+        assert described.served_model_name == url
+        assert AutoTokenizer.from_pretrained(described.tokenizer)("w2").input_ids == [2]
+
+        shutil.rmtree(described.model.rpartition("/")[0])  # As on another machine.
+        with set_current_vllm_config(config):
+            loader = get_model_loader(config.load_config)
+            for put in (torch.clone, gpu.put):
+                weights_sent(s3.proxy)
+                loader.load_weights(model := blank_model(config, put), described)
+                assert_same(parameters(model), expected)
+                share = weights_sent(s3.proxy) / stored_bytes(folder / "llama bf16")
+                assert 0.99 < share < 1.01 if ranks == 1 else 0.5 < share < 0.75, share
+            shard = next(Path(described.model).glob("*.safetensors"))
+            assert shard.stat().st_size < 10_000
+            with weight_utils.safe_open(shard, framework="pt") as file:
+                assert file.keys()
+
+            with mock.patch("torch.accelerator.empty_cache"):
+                model = loader.load_model(config, described)
+            tensorlift.save(tensorlift.load(folder / "negated"), url)
+            loader.reload_model(config, described, model)
+            assert_same(parameters(model), negated)
+        with pytest.raises(tensorlift.TransferError, match="changed after the server had read"):
+            Buckets(envs.VLLM_CACHE_ROOT).for_loading(described.model)
+        with pytest.raises(FileNotFoundError, match="absent"):
+            configured(f"{s3.url}/absent", ranks)
+
+
 def direct_route_only_at_the_start(folder, ranks, gpu):
     def takes_it(model):
         with (
@@ -192,11 +237,14 @@ def run_rank(folder, gpu, ranks, rank):
     for scenario in (every_case, packed_and_damaged, experts_of_one_rank, reloading):
         scenario(folder, ranks, gpu)
     direct_route_only_at_the_start(folder, ranks, gpu)
+    if has_servers():
+        from_a_bucket(folder, ranks, gpu)
 
 
 def write_models(folder):
     for case in CASES:
         write_model(folder / case, case)
+    write_tokenizer(folder / "llama bf16")
     rewritten(folder / "qwen bf16", folder / "packed", pack=True, max_shard_bytes=4 << 20)
     rewritten(folder / "llama bf16", folder / "negated", torch.neg)
     rewritten(folder / "llama bf16", folder / "damaged", checksums=True)

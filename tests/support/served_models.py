@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import tokenizers
 import torch
 import transformers
 
@@ -130,6 +131,13 @@ def write_model(folder, case):
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
     return folder
+
+
+def write_tokenizer(folder):
+    """The word "w7" is token 7."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(512)}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
 
 
 def rewritten(source, folder, change=lambda tensor: tensor, **options):

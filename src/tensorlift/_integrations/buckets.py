@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.parse import quote, unquote
 
 from tensorlift._integrations.patches import Patches
@@ -28,6 +29,7 @@ class Buckets:
     def __init__(self, cache: str) -> None:
         self._root = Path(os.path.abspath(os.path.expanduser(cache)), "tensorlift")
         self._opened: set[str] = set()
+        self._update: TemporaryDirectory[str] | None = None
 
     def for_launch(self, location: str) -> str:
         """The mirror of a bucket's URL. Any other location stays as it is.
@@ -48,21 +50,26 @@ class Buckets:
     def for_loading(self, location: str, *, newest: bool = False) -> str:
         """The folder to load, whose placeholders now work in this process.
 
-        A mirror's bucket must still hold its version, unless the caller takes the `newest`.
+        A mirror's bucket must still hold its version, unless the caller takes the `newest`. A URL
+        always gives that.
         """
         if not (url := location if _BUCKET.match(location) else self._url_of(location)):
             return location
-        if location in self._opened and not newest:
-            return location
         _open_placeholders_with_safetensors()
-        path = make_mirror(url, self._folder_of(url), Wanted()).path
-        if location not in (url, path) and not newest:
-            raise TransferError(
-                f"{printable(url)}: it changed after the server had read its config, so the weights "
-                "may be another model's. Start the server again."
-            )
-        self._opened.add(path)
-        return path
+        if newest or location == url:
+            # A server may be updated thousands of times, so each mirror replaces the last.
+            if self._update:
+                self._update.cleanup()
+            self._update = TemporaryDirectory(prefix="tensorlift-")
+            return make_mirror(url, Path(self._update.name), Wanted()).path
+        if location not in self._opened:
+            if make_mirror(url, self._folder_of(url), Wanted()).path != location:
+                raise TransferError(
+                    f"{printable(url)}: it changed after the server had read its config, so the "
+                    "weights may be another model's. Start the server again."
+                )
+            self._opened.add(location)
+        return location
 
     def _folder_of(self, url: str) -> Path:
         scheme, _, rest = url.rstrip("/").partition("://")

@@ -54,7 +54,8 @@ class _Session:
             if name in sys.modules:
                 self.attach(name)
         for name in [it for it in list(sys.modules) if it.startswith(_WITH_URLS)]:
-            self._attach_urls(name)
+            if name not in self._taking_urls:
+                self._attach_urls(name)
 
     def imported(self, name: str) -> None:
         if name in _SEAMS:
@@ -84,7 +85,7 @@ class _Session:
             return self.patches.active and library not in self.refused
 
         with _lock:
-            if is_on() and isinstance(module, ModuleType) and name not in self._taking_urls:
+            if is_on() and isinstance(module, ModuleType):
                 self._taking_urls.add(name)
                 urls.attach(module, self.patches, is_on)
 

@@ -1,4 +1,4 @@
-"""URLs in `from_pretrained`, `save_pretrained` and their like, for transformers, diffusers and peft.
+"""URLs in `from_pretrained` and `save_pretrained`, for transformers, diffusers and peft.
 
 Each such method of each of their classes is wrapped, so no library needs code of its own here. The
 method gets a local folder in place of the URL: a mirror to load from, or one that is then uploaded.
@@ -22,7 +22,7 @@ from tensorlift._integrations.patches import Patches, setting
 from tensorlift._storage.mirror import Mirror, local_name, make_mirror
 from tensorlift._storage.model_files import Wanted
 from tensorlift._storage.resolve import is_url, local_path
-from tensorlift._text import URL_START, quoted
+from tensorlift._text import URL_START, quoted, without_secrets
 
 _LOADS = ("from_pretrained", "load_adapter", "load_config")
 _SAVE = "save_pretrained"
@@ -34,8 +34,11 @@ _WHOLE_REPOSITORY = re.compile(
     r"(?i)hf://(?!(?:model|dataset|space|bucket)s/)([\w.-]+/[\w.-]+)(?:@(refs/pr/[0-9]+|[^/]+))?/?"
 )
 
-# Those of the outermost call, which thus sees one version of each URL.
-_mirrors: ContextVar[dict[str, tuple[Wanted, Mirror]] | None] = ContextVar("mirrors", default=None)
+# By URL and subfolder. A model remembers its URL without the secret, and libraries then ask for its
+# config or its tokenizer by that name.
+signed_mirrors: dict[tuple[str, str], Mirror] = {}
+
+_outermost: ContextVar["_Mirrors | None"] = ContextVar("outermost", default=None)
 
 
 def attach(module: ModuleType, patches: Patches, is_on: Callable[[], bool]) -> None:
@@ -63,6 +66,11 @@ class _Call:
         self.given: dict[Any, Any] = dict(enumerate(args)) | kwargs  # By position or keyword.
         first = args[0] if args else None
         self.owner = first if isinstance(first, type) else type(first)
+
+    @property
+    def loads_weights(self) -> bool:
+        of_a_model = not _WITHOUT_WEIGHTS.search(self.owner.__name__)
+        return of_a_model and self.function.__name__ != "load_config"
 
     def locations(self) -> list[tuple[Any, bool]]:
         """The arguments that may be paths, and for each whether the call is about it."""
@@ -96,15 +104,15 @@ def _is_url(location: Any) -> bool:
 
 
 def _load(call: _Call) -> Any:
-    outer = _mirrors.get()
-    with setting(_mirrors, {} if outer is None else outer):
+    mirrors = _outermost.get() or _Mirrors(call)
+    with setting(_outermost, mirrors):
         used: list[Mirror] = []
         for key, is_subject in call.locations():
             if _is_url(call.given[key]) and not (is_subject and _names_repository(call, key)):
-                used.append(_mirror_of(call.given[key], _wanted_by(call, is_subject)))
+                used.append(mirrors.of(call.given[key], call, is_subject))
                 call.given[key] = used[-1].path
             if is_subject and (base := _remote_base_of_adapter(call, call.given[key])):
-                used.append(_mirror_of(base, _wanted_by(call, True)))
+                used.append(mirrors.of(base, call, True))
                 options = call.given.get("adapter_kwargs") or {}
                 call.given["adapter_kwargs"] = options | {"_adapter_model_path": call.given[key]}
                 call.given[key] = used[-1].path
@@ -115,7 +123,7 @@ def _load(call: _Call) -> Any:
 
 
 def _names_repository(call: _Call, key: Any) -> bool:
-    """Puts the library's own name for a repository of the Hub in place of its URL, if it has one."""
+    """Replaces the URL of a repository on the Hub by the library's own name, where it can."""
     found = _WHOLE_REPOSITORY.fullmatch(call.given[key])
     if not found or os.path.exists(found[1]):  # The library would prefer that folder.
         return False
@@ -130,25 +138,38 @@ def _names_repository(call: _Call, key: Any) -> bool:
     return True
 
 
-def _wanted_by(call: _Call, is_subject: bool) -> Wanted:
-    weights = call.function.__name__ != "load_config"
-    weights = weights and is_subject and not _WITHOUT_WEIGHTS.search(call.owner.__name__)
-    named = (call.option("gguf_file"), call.option("config_file_name"))
-    return Wanted(
-        subfolder=os.fspath(call.option("subfolder") or ""),
-        variant=call.option("variant"),
-        pickles=weights and call.option("use_safetensors") is not True,
-        safetensors=call.option("use_safetensors") is not False,
-        named=tuple(map(os.fspath, filter(None, named))),
-    )
+class _Mirrors:
+    """Those of one call and the calls that it makes, which thus see one version of each URL."""
+
+    def __init__(self, outermost: _Call) -> None:
+        self._loads_weights = outermost.loads_weights
+        self._made: dict[tuple[str, Wanted], Mirror] = {}
+
+    def of(self, url: str, call: _Call, is_subject: bool) -> Mirror:
+        weights = is_subject and (self._loads_weights or call.loads_weights)
+        named = (call.option("gguf_file"), call.option("config_file_name"))
+        wanted = Wanted(
+            subfolder=os.fspath(call.option("subfolder") or ""),
+            variant=call.option("variant"),
+            pickles=weights and call.option("use_safetensors") is not True,
+            safetensors=call.option("use_safetensors") is not False,
+            named=tuple(map(os.fspath, filter(None, named))),
+        )
+        if (url, wanted) not in self._made:
+            self._made[url, wanted] = _mirror_of(url, wanted, weights)
+        return self._made[url, wanted]
 
 
-def _mirror_of(url: str, wanted: Wanted) -> Mirror:
-    mirrors = _mirrors.get()
-    assert mirrors is not None
-    if url not in mirrors or mirrors[url][0] != wanted:
-        mirrors[url] = wanted, make_mirror(url, _temporary_folder(os.getpid()), wanted)
-    return mirrors[url][1]
+def _mirror_of(url: str, wanted: Wanted, weights: bool) -> Mirror:
+    try:
+        mirror = make_mirror(url, _temporary_folder(os.getpid()), wanted)
+    except (FileNotFoundError, PermissionError):
+        if weights or (url, wanted.subfolder) not in signed_mirrors:
+            raise
+        return signed_mirrors[url, wanted.subfolder]
+    if without_secrets(url) != url:
+        signed_mirrors[mirror.url, wanted.subfolder] = mirror
+    return mirror
 
 
 @functools.cache
