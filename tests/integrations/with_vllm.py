@@ -202,6 +202,7 @@ def from_a_bucket(folder, ranks, gpu):
             with weight_utils.safe_open(shard, framework="pt") as file:
                 assert file.keys()
 
+            config.compilation_config.static_forward_context.clear()
             with mock.patch("torch.accelerator.empty_cache"):
                 model = loader.load_model(config, described)
             tensorlift.save(tensorlift.load(folder / "negated"), url)

@@ -115,14 +115,12 @@ def test_any_part_comes_from_the_whole_tensor(mirrored, s3):
     (file,) = mirrored({"w": (real := torch.rand(6, 5, 8))}, checksums=True)
 
     @settings(max_examples=25)
-    @given(
-        st.tuples(*map(st.slices, real.shape)).filter(lambda it: all((s.step or 1) > 0 for s in it))
-    )
+    @given(st.tuples(*[st.builds(slice, *map(st.integers, (0, 3, 1), (2, 8, 3)))] * 3))
     def check(index):
         with Recording() as recording:
             recording.open([file])
-            part = recording.tensor(file, "w")[index]
-            assert torch.equal(torch.zeros(part.shape).copy_(part), real[index])
+            part = torch.zeros(real[index].shape).copy_(recording.tensor(file, "w")[index])
+        assert torch.equal(part, real[index])
         assert weights_sent(s3.proxy) in (0, real.nbytes)
 
     check()

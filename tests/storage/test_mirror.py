@@ -1,7 +1,6 @@
 """The local folder that a library loads in place of a remote one."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -36,18 +35,19 @@ def test_it_holds_what_a_load_may_read(s3, mirror):
         safetensors.torch.load_file(files["model.safetensors"])
 
 
-def test_its_path_follows_the_version(web, mirror):
-    tensorlift.save(WEIGHTS, web.root)
-    (web.root / "vocab.txt").write_text(text := "a" * 600)
-    first = mirror(web.url)
-    assert mirror(web.url) == first
-    os.utime(web.root / "model.safetensors", (1, 1))
-    assert mirror(web.url) != first
+def test_its_path_follows_the_version(s3, mirror):
+    tensorlift.save(WEIGHTS, s3.url)
+    s3.store.put("vocab.txt", text := b"a" * 600)
+    first = mirror(s3.url)
+    assert mirror(s3.url) == first
+    tensorlift.save(WEIGHTS | {"b": WEIGHTS["a"] + 1}, s3.url)
+    assert mirror(s3.url) != first
 
-    web.proxy.hidden_headers = ["etag", "last-modified"]
-    mirror(web.url)
-    (web.root / "vocab.txt").write_text(text := text[:-1] + "b")
-    assert (mirror(web.url) / "vocab.txt").read_text() == text
+    s3.proxy.hidden_headers = ["etag", "last-modified"]
+    s3.proxy.fault = lambda it: "list-type" in it.path and 403
+    mirror(s3.url)
+    s3.store.put("vocab.txt", text := text[:-1] + b"b")
+    assert (mirror(s3.url) / "vocab.txt").read_bytes() == text
 
 
 @pytest.mark.parametrize("name", ["../out.json", "/tmp/out.json", "a\\..\\..\\out.json", ".."])

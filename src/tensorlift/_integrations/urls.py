@@ -176,7 +176,12 @@ def _mirror_of(url: str, wanted: Wanted, weights: bool) -> Mirror:
 def _temporary_folder(owner: int) -> Path:
     """It lasts as long as the process, since a tokenizer reads its files again to save them."""
     folder = tempfile.mkdtemp(prefix="tensorlift-")
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # And not a fork of it.
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)
 
 

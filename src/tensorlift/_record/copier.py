@@ -62,7 +62,9 @@ class Copier:
         with self._lock:
             self.release()
             self.readers |= {shard: TensorReader(shard, self.planner.io) for shard in shards}
-            self.remote |= any(shard.source.remote for shard in shards)
+            for source in (shard.source for shard in shards if shard.source.remote):
+                self.remote = True
+                source.expect(source.size)  # No one of the many small plans would say so.
 
     def prepare(self, gpu: Device) -> ReadSettings:
         """Chooses the route to a GPU, and starts to pin the ring."""

@@ -83,6 +83,9 @@ class Recording:
             self.copier.failure = None  # Its traceback holds tensors.
             self._pending.abandon()
             self.copier.release()
+            for shard in self.copier.readers:
+                if shard.source.remote:
+                    shard.source.close()  # A download folder then fetches what was skipped.
 
     def open(self, paths: Iterable[str], wanted: Callable[[str], bool] | None = None) -> None:
         """Adds files that belong together, or does nothing where it has them all."""

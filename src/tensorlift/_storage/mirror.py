@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import tempfile
+import weakref
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from tensorlift._format.header import LENGTH_BYTES, MAX_HEADER_BYTES
 from tensorlift._format.lookalikes import SNIFF_BYTES
 from tensorlift._format.names import SUFFIX
 from tensorlift._os.paths import is_ordinary
+from tensorlift._pump import IO
+from tensorlift._storage.downloads import keeping
 from tensorlift._storage.model_files import ModelFiles, Wanted
 from tensorlift._storage.placeholders import add_placeholder, opener_of, remove_placeholder
 from tensorlift._storage.remote.source import RemoteSource
@@ -50,7 +53,9 @@ def make_mirror(url: str, root: Path, wanted: Wanted) -> Mirror:
     for path, source in files.sources.items():
         local = version / label / path
         if path.endswith(SUFFIX) and local.stat().st_size < source.size:
-            add_placeholder(str(local), partial(_open_remote, source, local))
+            add_placeholder(str(local), partial(_open_remote, files, path, local))
+    files.contents.clear()  # The placeholders keep `files`, and need only their own sources.
+    files.sources = {path: it for path, it in files.sources.items() if path.endswith(SUFFIX)}
     return Mirror(without_secrets(url).rstrip("/"), str(version / label / (name * is_file)))
 
 
@@ -64,7 +69,8 @@ def download_in_place(path: str) -> None:
     """Turns a placeholder into the file itself. Any other file stays as it is."""
     if opener := opener_of(path):
         with tempfile.TemporaryDirectory(dir=os.path.dirname(path), prefix=".") as staging:
-            _download(opener().source, whole := Path(staging, "file"))
+            shard = opener()
+            _download(shard.source, whole := Path(staging, "file"))
             whole.replace(path)
         remove_placeholder(path)
 
@@ -74,9 +80,9 @@ def _version_of(files: ModelFiles) -> str:
     for path, source in sorted(files.sources.items()):
         # Some servers count only whole seconds, so what has been read anyway counts too.
         start = files.contents.get(path) or bytes(source.read(0, min(source.size, SNIFF_BYTES)))
-        version = source.name  # That of a file in the Hub's cache holds its commit.
-        if isinstance(source, RemoteSource):
-            version = source.version if source.has_version else os.urandom(16).hex()
+        version = source.remote_version  # The name of a file on the Hub holds its commit.
+        if isinstance(source, RemoteSource) and source.size and not source.identity:
+            version = os.urandom(16).hex()  # The server names none.
         digest.update(ascii((path, source.name, version, start)).encode())
     return digest.hexdigest()[:16]
 
@@ -114,21 +120,25 @@ def _header_of(source: Source) -> bytearray:
 
 def _download(source: Source, path: Path) -> None:
     def copy_piece(offset: int) -> None:
-        content = source.read(offset, min(_PIECE_BYTES, source.size - offset))
+        length = min(_PIECE_BYTES, source.size - offset)
         with path.open("r+b") as file:
             file.seek(offset)
-            file.write(content)
+            if isinstance(source, RemoteSource):
+                file.writelines(source.fetch(offset, offset + length))
+            else:
+                file.write(source.read(offset, length))
 
     path.touch()
     side_by_side(copy_piece, range(0, source.size, _PIECE_BYTES))
     source.check_unchanged()
 
 
-def _open_remote(source: Source, placeholder: Path) -> Shard:
-    known = placeholder.read_bytes()
-
-    def read(offset: int, length: int) -> bytearray:
-        content = bytearray(known[offset : offset + length])
-        return content if len(content) == length else source.read(offset, length)
-
-    return Shard(source, read_header(source.name, source.size, read))
+def _open_remote(files: ModelFiles, path: str, placeholder: Path) -> Shard:
+    source = files.reopen(path)
+    if isinstance(source, RemoteSource):
+        source.start = max(source.start, placeholder.read_bytes(), key=len)
+    source = keeping(source, IO())
+    header = read_header(source.name, source.size, source.read)
+    # As a local file closes with its last user. A download that is open cannot be removed.
+    weakref.finalize(header, source.close).atexit = False
+    return Shard(source, header)

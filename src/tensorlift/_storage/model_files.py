@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from tensorlift._format.index import MAX_INDEX_BYTES, stays_inside
 from tensorlift._format.names import SUFFIX, USUAL_STEMS, Naming, usual_pickles
+from tensorlift._storage.remote.source import RemoteSource
 from tensorlift._storage.repository import TRAINING_STEP
 from tensorlift._storage.tree import Source, Tree
 from tensorlift._text import printable, quoted
@@ -84,6 +85,13 @@ class ModelFiles:
                 errno.ENOENT, cause, self._tree.name(self._key_of(start))
             )
         self._check_not_replaced()
+
+    def reopen(self, path: str) -> Source:
+        """The same version of a file, for one load."""
+        source = self.sources[path]
+        if isinstance(source, RemoteSource) and source.may_change:
+            return source.reopened()
+        return self._tree.open(self._key_of(path))
 
     def _list(self, folder: str) -> tuple[list[str] | None, list[str]]:
         key = self._key_of(folder)

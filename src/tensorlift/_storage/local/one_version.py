@@ -20,7 +20,7 @@ def check_one_version(shards: Sequence[Shard]) -> None:
     if len(shards) < 2:
         return
     # A mirror has checked its files, and each is held to its version.
-    if not any(source.remote for source, _ in shards):
+    if all(source.remote_version is None for source, _ in shards):
         _check_not_replaced(shards)
     check_listed({source.name: header for source, header in shards})
 

@@ -91,7 +91,8 @@ def _worded(name: str, doing: str, kind: str, text: str) -> Exception:
         return changed(name)
     if kind == "FileNotFoundError" or (status and status[1].startswith("404")):
         return _os_error(errno.ENOENT, f"No such object: {answer or 'it is not there'}", name)
-    if kind in ("PermissionDeniedError", "UnauthenticatedError"):
+    denied = status and status[1].startswith(("401", "403"))  # A listing's has no kind of its own.
+    if denied or kind in ("PermissionDeniedError", "UnauthenticatedError"):
         return _os_error(errno.EACCES, f"Access denied: {answer}. Check the credentials", name)
     if re.search(r"\(code: (AccessDenied|403)\)", text):  # For one key of a bulk request.
         return _os_error(errno.EACCES, "Access denied. Check the credentials", name)

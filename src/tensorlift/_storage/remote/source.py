@@ -1,5 +1,6 @@
 """One remote object, pinned to the version that was first seen."""
 
+import copy
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -80,10 +81,11 @@ class RemoteSource(Source):
     def version(self) -> str:
         return _version_of(self._version) if self._version else ""
 
-    @property
-    def has_version(self) -> bool:
-        """Whether `version` changes with the content."""
-        return self._samples is None
+    def reopened(self) -> "RemoteSource":
+        """The same version for another load, with no request and no keeper."""
+        other = copy.copy(self)
+        other.file, other.keeper = other, Keeper()
+        return other
 
     def cached_share(self) -> float:
         return 1  # No local disk or page cache is involved.
