@@ -29,7 +29,7 @@ def watch(monkeypatch):
         monkeypatch.setattr(fetcher, f"_{name}_BYTES", value)
     missed, held, run, serve = [], [], TensorReader.run, fetcher.Fetcher.serve
     monkeypatch.setattr(
-        TensorReader, "run", lambda self, read, _: (missed.append(read.name), run(self, read, _))
+        TensorReader, "run", lambda self, read: (missed.append(read.name), run(self, read))
     )
     monkeypatch.setattr(
         fetcher.Fetcher, "serve", lambda it, *more: (held.append(it._held_bytes), serve(it, *more))

@@ -172,7 +172,7 @@ class Copier:
                     self._parts[stored].add(None)
                 return self._fetcher.serve(request, target)
             self._fetcher.note(request)
-        self.readers[stored.shard].run(self.read(*request, target, device), None)
+        self.readers[stored.shard].run(self.read(*request, target, device))
 
     @contextmanager
     def _fetching(self) -> Iterator[None]:
