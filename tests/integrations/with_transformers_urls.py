@@ -317,11 +317,10 @@ def a_rank_fetches_its_part(folder):
         expected = parts(local)
         with tensorlift.enable():
             assert_same(parts(f"{s3.url}/model"), expected)
-    # Of a part that is columns, whole rows are fetched.
+    # Of a part that is columns, whole rows are fetched. A request also spans small gaps.
     columns = sum(v.nbytes for k, v in expected.items() if "o_proj" in k)
     wanted = sum(it.nbytes for it in expected.values()) + columns
-    assert weights_sent(s3.proxy) == pytest.approx(wanted, rel=0.01)
-    assert wanted < 0.95 * stored_bytes(local)
+    assert wanted <= weights_sent(s3.proxy) < 1.07 * wanted < stored_bytes(local)
 
 
 def quantised_while_loading(folder):
