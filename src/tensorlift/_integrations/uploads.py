@@ -11,13 +11,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tensorlift._compat.files import open_file
-from tensorlift._compat.handle import Handle
 from tensorlift._format.choice import Candidate
+from tensorlift._frameworks import open_device
+from tensorlift._load.reader import TensorReader
 from tensorlift._save.api import save
 from tensorlift._storage.local.source import LocalTree
 from tensorlift._storage.remote.client import attempt, obstore
 from tensorlift._storage.remote.trees import StoreTree, tree_of
+from tensorlift._storage.resolve import open_shard
 
 # In the order of their upload.
 _MARKERS = ("tokenizer_config.json", "adapter_config.json", "config.json", "model_index.json")
@@ -54,9 +55,9 @@ class FolderUpload:
         """From mappings of the files, so that it takes no memory."""
         tensors: dict[str, Any] = {}
         metadata: dict[str, str] = {}
-        shard_bytes = 1
-        for shard in map(open_file, files):
-            tensors |= Handle(shard, "torch", "cpu", "mmap").tensors()
+        shard_bytes, host = 1, open_device("torch", None)
+        for shard in map(open_shard, files):
+            tensors |= TensorReader(shard).views(list(shard.header.entries), host)
             metadata |= shard.header.metadata or {}
             shard_bytes = max(shard_bytes, sum(it.nbytes for it in shard.header.entries.values()))
         save(
