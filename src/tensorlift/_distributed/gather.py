@@ -20,7 +20,7 @@ from tensorlift._pump import IO
 from tensorlift._pump.blocks import Block, NamedBlocks
 
 
-class _Wanted(NamedTuple):
+class _BoxToGather(NamedTuple):
     name: str
     box: Box
     item_bytes: int
@@ -54,8 +54,8 @@ class GatheredTensors(Supply):
             other._own[name] = values.view(self._own[name].shape)
         return other
 
-    def _rounds(self, names: Sequence[str], most_bytes: int) -> Iterator[list[_Wanted]]:
-        wanted: list[_Wanted] = []
+    def _rounds(self, names: Sequence[str], most_bytes: int) -> Iterator[list[_BoxToGather]]:
+        wanted: list[_BoxToGather] = []
         filled = 0
         for name in names:
             spec = self.specs[name]
@@ -64,12 +64,12 @@ class GatheredTensors(Supply):
                 if filled + (nbytes := boxes.items_in(piece) * size) > most_bytes:
                     yield wanted
                     wanted, filled = [], 0
-                wanted.append(_Wanted(name, piece, size))
+                wanted.append(_BoxToGather(name, piece, size))
                 filled += nbytes
         if wanted:
             yield wanted
 
-    def _swap(self, turn: Sequence[Sequence[_Wanted]]) -> list[tuple[str, torch.Tensor]]:
+    def _swap(self, turn: Sequence[Sequence[_BoxToGather]]) -> list[tuple[str, torch.Tensor]]:
         """Takes what each rank wants in this round, and returns this rank's, as bytes."""
         ranks = self.team
         sending: list[list[torch.Tensor]] = [[] for _ in range(ranks.world)]

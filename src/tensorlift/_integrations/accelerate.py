@@ -2,10 +2,10 @@
 
 from types import ModuleType
 
-from tensorlift._integrations.patches import Patches, check_version, seam
+from tensorlift._integrations.patches import Patches, check_version, patchable
 
 
 def attach(modeling: ModuleType, patches: Patches) -> None:
     check_version("accelerate", (1,), (2,))
-    seam(modeling, "safe_open")
-    seam(modeling, "safe_load_file", "filename", "device")
+    patchable(modeling, "safe_open")
+    patchable(modeling, "safe_load_file", "filename", "device")

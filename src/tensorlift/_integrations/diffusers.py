@@ -12,7 +12,7 @@ from typing import Any
 from tensorlift._integrations import pretrained
 from tensorlift._integrations.handles import IntegratedOpen, catchable, slices_recorded_by
 from tensorlift._integrations.moves import attach_moves
-from tensorlift._integrations.patches import Patches, check_version, seam, setting
+from tensorlift._integrations.patches import Patches, check_version, patchable, setting
 from tensorlift._move.intercept import ring_copies
 from tensorlift._record.recording import Recording
 from tensorlift._record.tensor import StoredTensor, real_tensor
@@ -23,12 +23,14 @@ _recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 def attach(modeling: ModuleType, patches: Patches) -> None:
     check_version("diffusers", (0, 35), (1,))
-    model_class: Any = seam(modeling, "ModelMixin")
+    model_class: Any = patchable(modeling, "ModelMixin")
     loading = sys.modules.get("diffusers.models.model_loading_utils")
-    seam(model_class, "_load_pretrained_model", "model", "state_dict", "resolved_model_file")
-    read_file = seam(loading, "load_state_dict", "checkpoint_file")
-    fill = seam(loading, "load_model_dict_into_meta", "model", "state_dict")
-    set_tensor = seam(loading, "set_module_tensor_to_device", "module", "tensor_name", "device")
+    patchable(model_class, "_load_pretrained_model", "model", "state_dict", "resolved_model_file")
+    read_file = patchable(loading, "load_state_dict", "checkpoint_file")
+    fill = patchable(loading, "load_model_dict_into_meta", "model", "state_dict")
+    set_tensor = patchable(
+        loading, "set_module_tensor_to_device", "module", "tensor_name", "device"
+    )
 
     @catchable
     @functools.wraps(read_file)

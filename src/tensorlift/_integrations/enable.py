@@ -11,7 +11,7 @@ from typing import Self
 from tensorlift._integrations.import_hook import ImportWatcher
 from tensorlift._integrations.patches import Patches, UnrecognisedError
 
-# From the module that holds a seam to the function that attaches to it, in the library's own file.
+# From a library's module to the function that patches it, in our file for that library.
 _SEAMS = {
     "safetensors": "attach",
     "safetensors.torch": "attach_saving",
@@ -41,7 +41,7 @@ class _Session:
         self._taking_urls: set[str] = set()
 
     def catch_up(self) -> None:
-        """A library imports its parts lazily, so its seam may not be there yet."""
+        """A library imports its parts lazily, so its patchable may not be there yet."""
         for name in _SEAMS:
             library = name.partition(".")[0]
             if sys.modules.get(library) is None or library in self.refused:

@@ -54,8 +54,8 @@ def check_version(package: str, first: tuple[int, ...], end: tuple[int, ...]) ->
         raise UnrecognisedError(f"it is version {text}, and tensorlift knows {span}")
 
 
-def seam(owner: Any, name: str, *parameters: str) -> Callable[..., Any]:
-    """A function of a library, which must start with these parameters."""
+def patchable(owner: Any, name: str, *parameters: str) -> Callable[..., Any]:
+    """The library's function of that name. Raises unless it starts with these parameters."""
     function = getattr(owner, name, None)
     if not callable(function):
         raise UnrecognisedError(f"it has no {name}")

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from tensorlift._integrations.moves import attach_moves
-from tensorlift._integrations.patches import Patches, check_version, seam
+from tensorlift._integrations.patches import Patches, check_version, patchable
 from tensorlift._integrations.urls import signed_mirrors
 from tensorlift._storage.resolve import is_url, locate
 from tensorlift.errors import TransferError
@@ -16,9 +16,9 @@ from tensorlift.errors import TransferError
 def attach(modeling: ModuleType, patches: Patches) -> None:
     check_version("peft", (0, 15), (1,))
     saving = sys.modules.get("peft.utils.save_and_load")
-    seam(saving, "safe_load_file", "filename", "device")
-    is_on_hub = seam(saving, "check_file_exists_on_hf_hub", "repo_id", "filename")
-    model_class: Any = seam(modeling, "PeftModel")
+    patchable(saving, "safe_load_file", "filename", "device")
+    is_on_hub = patchable(saving, "check_file_exists_on_hf_hub", "repo_id", "filename")
+    model_class: Any = patchable(modeling, "PeftModel")
 
     @functools.wraps(is_on_hub)
     def exists(repo_id: Any, filename: str, **options: Any) -> Any:

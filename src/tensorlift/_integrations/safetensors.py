@@ -14,15 +14,15 @@ from tensorlift._integrations.handles import (
     pumped_gpu,
     slices_recorded_by,
 )
-from tensorlift._integrations.patches import Patches, check_version, seam
+from tensorlift._integrations.patches import Patches, check_version, patchable
 from tensorlift._storage.placeholders import is_placeholder
 
 
 def attach(module: ModuleType, patches: Patches) -> None:
     """`load_file` calls `safe_open` and `load` calls `deserialize`, so they need no patch."""
     check_version("safetensors", (0, 4, 3), (0, 10))
-    seam(module, "safe_open")
-    parse = seam(module, "deserialize")
+    patchable(module, "safe_open")
+    parse = patchable(module, "deserialize")
 
     @functools.wraps(parse)
     def deserialize(bytes: Any) -> Any:
@@ -40,7 +40,7 @@ def attach_to_placeholders(module: ModuleType, patches: Patches) -> None:
 
 def _take_opens(module: ModuleType, patches: Patches, *reasons: Callable[..., bool]) -> None:
     """Each reason is given the arguments of `safe_open`."""
-    reference: Any = seam(module, "safe_open")
+    reference: Any = patchable(module, "safe_open")
 
     class Either(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -61,7 +61,7 @@ def _take_opens(module: ModuleType, patches: Patches, *reasons: Callable[..., bo
 
 
 def attach_saving(module: ModuleType, patches: Patches) -> None:
-    reference = seam(module, "save_file", "tensors", "filename", "metadata")
+    reference = patchable(module, "save_file", "tensors", "filename", "metadata")
 
     @functools.wraps(reference)
     def save_file(tensors: Any, filename: Any, metadata: Any = None, **more: Any) -> None:

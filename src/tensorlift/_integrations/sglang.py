@@ -15,7 +15,7 @@ from typing import Any
 
 from tensorlift._integrations import servers
 from tensorlift._integrations.buckets import Buckets
-from tensorlift._integrations.patches import UnrecognisedError, check_version, seam, setting
+from tensorlift._integrations.patches import UnrecognisedError, check_version, patchable, setting
 from tensorlift._record.recording import Recording
 
 _LOADER = "sglang.srt.model_loader.loader"
@@ -33,17 +33,21 @@ def register() -> None:
     try:
         hooks = importlib.import_module("sglang.srt.plugins.hook_registry")
         check_version("sglang", (1,), (2,))
-        add_hook = seam(seam(hooks, "HookRegistry"), "register", "target", "hook", "hook_type")
+        add_hook = patchable(
+            patchable(hooks, "HookRegistry"), "register", "target", "hook", "hook_type"
+        )
         module = importlib.import_module(_LOADER)
-        loader = seam(module, "DefaultModelLoader")
-        seam(loader, "load_weights_only", "model", "weights")
-        seam(loader, "_prepare_weights", "self", "model_name_or_path")
+        loader = patchable(module, "DefaultModelLoader")
+        patchable(loader, "load_weights_only", "model", "weights")
+        patchable(loader, "_prepare_weights", "self", "model_name_or_path")
         steps = importlib.import_module(f"{_ARGUMENTS}.resolution_hooks")
-        around_step = seam(steps, "register_resolution_hook", "name")("handle_model_source_paths")
-        seam(importlib.import_module(f"{_ARGUMENTS}.overrides"), "declare_resolution")
-        seam(importlib.import_module(f"{_ARGUMENTS}.model_override_base"), "resolving_view")
+        around_step = patchable(steps, "register_resolution_hook", "name")(
+            "handle_model_source_paths"
+        )
+        patchable(importlib.import_module(f"{_ARGUMENTS}.overrides"), "declare_resolution")
+        patchable(importlib.import_module(f"{_ARGUMENTS}.model_override_base"), "resolving_view")
         for name in _ITERATORS:
-            seam(module, name, "hf_weights_files")
+            patchable(module, name, "hf_weights_files")
     except (UnrecognisedError, ImportError, ValueError) as error:
         warnings.warn(f"tensorlift leaves SGLang alone: {error}.", RuntimeWarning, stacklevel=2)
         return

@@ -21,7 +21,7 @@ from tensorlift._integrations.handles import (
     slices_recorded_by,
 )
 from tensorlift._integrations.moves import attach_moves
-from tensorlift._integrations.patches import Patches, check_version, seam, setting
+from tensorlift._integrations.patches import Patches, check_version, patchable, setting
 from tensorlift._move.intercept import ring_copies
 from tensorlift._record.recording import Recording
 from tensorlift._record.tensor import StoredTensor
@@ -47,9 +47,9 @@ class _Open(IntegratedOpen):
 
 def attach(modeling: ModuleType, patches: Patches) -> None:
     check_version("transformers", (4, 57), (6,))
-    seam(modeling, "safe_open")
-    seam(modeling, "safe_save_file")
-    model_class: Any = seam(modeling, "PreTrainedModel")
+    patchable(modeling, "safe_open")
+    patchable(modeling, "safe_save_file")
+    model_class: Any = patchable(modeling, "PreTrainedModel")
     if sys.modules["transformers"].__version__.startswith("4."):
         _attach_to_version_4(modeling, patches)
     else:
@@ -61,11 +61,11 @@ def attach(modeling: ModuleType, patches: Patches) -> None:
 def _attach_to_version_5(modeling: ModuleType, patches: Patches) -> None:
     """It sends each slice to a device, converts some of them into one, and sets the parameter."""
     core: Any = sys.modules.get("transformers.core_model_loading")
-    spawn = seam(core, "spawn_materialize", "thread_pool", "tensor", "device", "dtype")
-    collect = seam(seam(core, "WeightTransform"), "materialize_tensors", "self")
-    set_parameter = seam(core, "set_param_for_module", "model")
-    load = seam(modeling, _LOAD, "model", "state_dict")
-    offload = seam(modeling, "accelerate_disk_offload")
+    spawn = patchable(core, "spawn_materialize", "thread_pool", "tensor", "device", "dtype")
+    collect = patchable(patchable(core, "WeightTransform"), "materialize_tensors", "self")
+    set_parameter = patchable(core, "set_param_for_module", "model")
+    load = patchable(modeling, _LOAD, "model", "state_dict")
+    offload = patchable(modeling, "accelerate_disk_offload")
 
     patches.set(modeling, "accelerate_disk_offload", _downloading_first(offload))
     patches.set(modeling, "safe_open", _Open)
@@ -180,9 +180,11 @@ def _attach_to_unmapped_loading(modeling: ModuleType, patches: Patches) -> None:
 def _attach_to_version_4(modeling: ModuleType, patches: Patches) -> None:
     """It goes through each file's slices, and casts, moves and sets one after the other."""
     name = "_load_state_dict_into_meta_model"
-    load_file = seam(modeling, name, "model", "state_dict")
-    set_parameter = seam(modeling, "_load_parameter_into_model", "model", "param_name", "tensor")
-    seam(modeling.PreTrainedModel, "_load_pretrained_model", "model", "state_dict")
+    load_file = patchable(modeling, name, "model", "state_dict")
+    set_parameter = patchable(
+        modeling, "_load_parameter_into_model", "model", "param_name", "tensor"
+    )
+    patchable(modeling.PreTrainedModel, "_load_pretrained_model", "model", "state_dict")
 
     def load_files(original: Callable[..., Any], call: inspect.BoundArguments) -> Any:
         given = call.arguments

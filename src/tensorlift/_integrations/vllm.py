@@ -19,7 +19,7 @@ from typing import Any
 
 from tensorlift._integrations import servers
 from tensorlift._integrations.buckets import Buckets
-from tensorlift._integrations.patches import UnrecognisedError, check_version, seam, setting
+from tensorlift._integrations.patches import UnrecognisedError, check_version, patchable, setting
 from tensorlift._plan.shards import natural_order
 from tensorlift._record.recording import Recording
 
@@ -36,16 +36,16 @@ def register() -> None:
     try:
         loaders = importlib.import_module("vllm.model_executor.model_loader")
         check_version("vllm", (0, 11), (1,))
-        register_loader = seam(loaders, "register_model_loader", "load_format")
-        default = seam(loaders, "DefaultModelLoader")
-        seam(default, "__init__", "self", "load_config")
-        seam(default, "load_model", "self", "vllm_config", "model_config")
-        seam(default, "load_weights", "self", "model", "model_config")
-        seam(default, "_get_weights_iterator", "self", "source")
+        register_loader = patchable(loaders, "register_model_loader", "load_format")
+        default = patchable(loaders, "DefaultModelLoader")
+        patchable(default, "__init__", "self", "load_config")
+        patchable(default, "load_model", "self", "vllm_config", "model_config")
+        patchable(default, "load_weights", "self", "model", "model_config")
+        patchable(default, "_get_weights_iterator", "self", "source")
         module = sys.modules[default.__module__]
-        iterators = [seam(module, name, "hf_weights_files") for name in _ITERATORS]
-        arguments: Any = seam(importlib.import_module("vllm.engine.arg_utils"), "EngineArgs")
-        makers = [seam(arguments, name, "self") for name in _CONFIG_MAKERS]
+        iterators = [patchable(module, name, "hf_weights_files") for name in _ITERATORS]
+        arguments: Any = patchable(importlib.import_module("vllm.engine.arg_utils"), "EngineArgs")
+        makers = [patchable(arguments, name, "self") for name in _CONFIG_MAKERS]
         buckets = Buckets(importlib.import_module("vllm.envs").VLLM_CACHE_ROOT)
     except (UnrecognisedError, ImportError) as error:
         message = f"tensorlift leaves vLLM alone, and adds no load format: {error}."

@@ -21,7 +21,7 @@ from tensorlift._load.scratch import Slab, new_slab, scratch_table
 from tensorlift._plan.views import whole_view
 from tensorlift._pump import CopyTable
 from tensorlift._record.feed import Feed, Wave
-from tensorlift._record.forecast import Forecast, Request
+from tensorlift._record.forecast import Forecast, StoredPart
 from tensorlift._record.values import Stored
 
 _AHEAD_BYTES = 192 << 20  # The last slab may end beyond it.
@@ -38,7 +38,7 @@ class _Stage(msgspec.Struct, eq=False):
 
     wave: Wave
     step: Step
-    places: dict[Request, list[int]]
+    places: dict[StoredPart, list[int]]
     number: int = -1  # In the feed, once it has a slab.
     slab: Slab | None = None
     table: CopyTable | None = None
@@ -51,9 +51,9 @@ class ReadAhead:
     def __init__(self, feed: Feed, forecast: Forecast, first: Stored, gpu: Device) -> None:
         self._feed, self._forecast, self._gpu = feed, forecast, gpu
         self._stream = gpu.gpu_stream()
-        self._expected: Iterator[Request] = forecast.starting_at(first)
+        self._expected: Iterator[StoredPart] = forecast.starting_at(first)
         self._decoder = Decoder(feed.planner.io)
-        self._stages_of: dict[Request, list[_Stage]] = {}
+        self._stages_of: dict[StoredPart, list[_Stage]] = {}
         self._waiting: deque[_Stage] = deque()
         self._started: deque[_Stage] = deque()
         self._slab_bytes = 0
@@ -62,7 +62,7 @@ class ReadAhead:
     def is_empty(self) -> bool:
         return not self._stages_of
 
-    def serve(self, request: Request, target: torch.Tensor, gpu: Device) -> bool:
+    def serve(self, request: StoredPart, target: torch.Tensor, gpu: Device) -> bool:
         """Queues the copy on the caller's stream. False where the request was not expected."""
         # A slab is used again in the order of one stream.
         if gpu is not self._gpu or gpu.gpu_stream() != self._stream:
@@ -173,7 +173,7 @@ class ReadAhead:
 
     def _plan_wave(self) -> bool:
         """False where nothing more is expected."""
-        requests: dict[Read, Request] = {}
+        requests: dict[Read, StoredPart] = {}
         plan_read, nbytes = self._feed.planner.read, 0
         for request in self._expected:
             stored, region = request

@@ -22,7 +22,7 @@ from tensorlift._pump.native import pinning_ring
 from tensorlift._record.ahead import ReadAhead
 from tensorlift._record.feed import Feed
 from tensorlift._record.fetcher import Fetcher
-from tensorlift._record.forecast import Forecast, Request
+from tensorlift._record.forecast import Forecast, StoredPart
 from tensorlift._record.values import Stored
 from tensorlift._storage.tree import Shard
 from tensorlift.errors import SafetensorError
@@ -101,7 +101,7 @@ class Copier:
             raise
         self.count(stored, region, device)
 
-    def has_fetched(self, request: Request) -> bool:
+    def has_fetched(self, request: StoredPart) -> bool:
         """Whether `copy` would take it from memory. If not, the caller must read it by itself."""
         if not self.remote:
             return False
@@ -163,7 +163,7 @@ class Copier:
             self._settings.clear()
             self._held.close()
 
-    def _copy_from_network(self, request: Request, target: torch.Tensor, device: Device) -> None:
+    def _copy_from_network(self, request: StoredPart, target: torch.Tensor, device: Device) -> None:
         stored = request[0]
         with self._fetching():
             self._fetcher.expect(request)
@@ -183,7 +183,7 @@ class Copier:
                 self._fetcher.close()
                 raise
 
-    def _copy_to_gpu(self, request: Request, target: torch.Tensor, gpu: Device) -> None:
+    def _copy_to_gpu(self, request: StoredPart, target: torch.Tensor, gpu: Device) -> None:
         try:
             if not (self._served(request, target, gpu) or self._served_anew(request, target, gpu)):
                 settings = self.prepare(gpu)
@@ -194,13 +194,13 @@ class Copier:
             raise
         self._forecast.served.add(request)
 
-    def _served(self, request: Request, target: torch.Tensor, gpu: Device) -> bool:
+    def _served(self, request: StoredPart, target: torch.Tensor, gpu: Device) -> bool:
         if not (self._ahead and self._ahead.serve(request, target, gpu)):
             return False
         self._misses = 0
         return True
 
-    def _served_anew(self, request: Request, target: torch.Tensor, gpu: Device) -> bool:
+    def _served_anew(self, request: StoredPart, target: torch.Tensor, gpu: Device) -> bool:
         """Reading ahead starts at a request that the forecast would have got right."""
         if not self._forecast.expects(request):
             self._forecast.learn(request)

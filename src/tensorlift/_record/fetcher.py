@@ -16,7 +16,7 @@ from tensorlift._load.plan import Planner
 from tensorlift._load.run import LoadRun
 from tensorlift._plan.regions import Region
 from tensorlift._pump import IO
-from tensorlift._record.forecast import Forecast, Request
+from tensorlift._record.forecast import Forecast, StoredPart
 from tensorlift._record.values import Stored
 
 _AHEAD_BYTES = 256 << 20  # The last tensor may end beyond it.
@@ -31,18 +31,18 @@ _LEAST_THREADS, _MOST_THREADS = 8, 32  # Of one wave.
 class _Wave:
     """One load into host memory, which runs until its first tensor is needed."""
 
-    def __init__(self, requests: Sequence[Request], io: IO) -> None:
+    def __init__(self, requests: Sequence[StoredPart], io: IO) -> None:
         threads = sum(map(_size, requests)) // _REQUEST_BYTES
         threads = min(max(threads, _LEAST_THREADS), _MOST_THREADS)
         planner = Planner(dataclasses.replace(io, threads=threads, chunk_bytes=_REQUEST_BYTES))
         host = adapter.open_device(None)
         self._requests = sorted(requests, key=_place_in_files)
         reads = [planner.read(it.shard, it.name, host, region) for it, region in self._requests]
-        self._tensors: dict[Request, torch.Tensor] | None = None
+        self._tensors: dict[StoredPart, torch.Tensor] | None = None
         self.run = LoadRun(planner.plan(reads))
         self.run.start()
 
-    def tensors(self) -> dict[Request, torch.Tensor]:
+    def tensors(self) -> dict[StoredPart, torch.Tensor]:
         if self._tensors is None:
             self._tensors = dict(zip(self._requests, self.run.take_all(), strict=True))
         return self._tensors
@@ -55,24 +55,26 @@ class Fetcher:
         """`order` and `whole` are those of `Forecast`."""
         self._io, self._order, self._whole = io, order, whole
         self._forecast = Forecast(order, whole)
-        self._asked: set[Request] = set()  # Of the network, by anyone. None is fetched ahead twice.
-        self._held: dict[Request, _Wave] = {}
+        self._asked: set[StoredPart] = (
+            set()
+        )  # Of the network, by anyone. None is fetched ahead twice.
+        self._held: dict[StoredPart, _Wave] = {}
         self._held_bytes = 0
-        self._taken: dict[Request, int] = {}  # The bytes that were copied out of a held tensor.
+        self._taken: dict[StoredPart, int] = {}  # The bytes that were copied out of a held tensor.
         self._place = self._looked_from = self._bytes_since_look = 0
 
-    def holds(self, request: Request) -> bool:
+    def holds(self, request: StoredPart) -> bool:
         return request in self._held or (request[0], None) in self._held
 
     def fetched_whole(self, stored: Stored) -> bool:
         """Whether a whole read has checked it, or will before any part is served."""
         return (stored, None) in self._held
 
-    def note(self, request: Request) -> None:
+    def note(self, request: StoredPart) -> None:
         """The loader has got to a request that the caller reads by itself."""
         self._asked.add(self._move_to(request))
 
-    def expect(self, request: Request) -> None:
+    def expect(self, request: StoredPart) -> None:
         """The loader waits for this request. It is fetched now, with those after it."""
         if self._move_to(request) not in self._asked:
             self._look_ahead()
@@ -85,7 +87,7 @@ class Fetcher:
         if far or self._bytes_since_look >= _WAVE_BYTES // 2:
             self._look_ahead()
 
-    def serve(self, request: Request, target: torch.Tensor) -> None:
+    def serve(self, request: StoredPart, target: torch.Tensor) -> None:
         """Completes the copy of a request that it `holds`."""
         stored, region = request
         held = request if request in self._held else (stored, None)
@@ -104,7 +106,7 @@ class Fetcher:
         self._taken.clear()
         self._held_bytes = 0
 
-    def _move_to(self, request: Request) -> Request:
+    def _move_to(self, request: StoredPart) -> StoredPart:
         """Returns what to fetch for it. A lone rank will want the other parts of a tensor too."""
         stored = request[0]
         self._place = stored.number
@@ -122,7 +124,7 @@ class Fetcher:
         for request in passed:
             if request not in self._taken:
                 self._forecast.forget(request)
-        wave: list[Request] = []
+        wave: list[StoredPart] = []
         wave_bytes = 0
         for request in self._coming():
             needed = wave_bytes + _size(request)
@@ -137,7 +139,7 @@ class Fetcher:
         if wave:
             self._start(wave)
 
-    def _coming(self) -> list[Request]:
+    def _coming(self) -> list[StoredPart]:
         """What is expected within the read-ahead, and has not been asked for."""
         coming, ahead = [], 0
         for stored in self._order[self._place : self._place + _TENSORS_AHEAD]:
@@ -154,22 +156,22 @@ class Fetcher:
                     return coming
         return coming
 
-    def _start(self, requests: Sequence[Request]) -> None:
+    def _start(self, requests: Sequence[StoredPart]) -> None:
         self._held |= dict.fromkeys(requests, _Wave(requests, self._io))
         self._held_bytes += sum(map(_size, requests))
         self._asked.update(requests)
 
-    def _drop(self, request: Request) -> None:
+    def _drop(self, request: StoredPart) -> None:
         del self._held[request].tensors()[request], self._held[request]
         self._taken.pop(request, None)
         self._held_bytes -= _size(request)
 
 
-def _size(request: Request) -> int:
+def _size(request: StoredPart) -> int:
     return (request[1] or request[0]).nbytes
 
 
-def _place_in_files(request: Request) -> tuple[str, int]:
+def _place_in_files(request: StoredPart) -> tuple[str, int]:
     """Neighbours in a file share a range request."""
     stored, region = request
     source, header = stored.shard

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from tensorlift._plan.regions import Region
 from tensorlift._record.values import Stored
 
-Request: TypeAlias = tuple[Stored, Region | None]  # None is the whole tensor.
+StoredPart: TypeAlias = tuple[Stored, Region | None]  # None is the whole tensor.
 
 _LAYER_NUMBER = re.compile(r"\.[0-9]+\.")
 
@@ -23,23 +23,23 @@ class Forecast:
         self._guess: dict[Region | None, None] = {None: None} if whole else {}
         self._regions: dict[object, dict[Region | None, None]] = {}  # In the order of their use.
         self.plain_targets = True  # Until one is strided, or of another dtype than its source.
-        self.served: set[Request] = set()
+        self.served: set[StoredPart] = set()
 
-    def expects(self, request: Request) -> bool:
+    def expects(self, request: StoredPart) -> bool:
         return request[1] in self._regions.get(_kind(request[0]), self._guess)
 
-    def learn(self, request: Request) -> None:
+    def learn(self, request: StoredPart) -> None:
         self._regions.setdefault(_kind(request[0]), {})[request[1]] = None
 
-    def forget(self, request: Request) -> None:
+    def forget(self, request: StoredPart) -> None:
         self._regions.setdefault(_kind(request[0]), {}).pop(request[1], None)
 
-    def starting_at(self, first: Stored) -> Iterator[Request]:
+    def starting_at(self, first: Stored) -> Iterator[StoredPart]:
         """Each is worked out when it is taken, from all that is known by then."""
         for number in range(first.number, len(self._order)):
             yield from self.requests_for(self._order[number])
 
-    def requests_for(self, stored: Stored) -> Iterator[Request]:
+    def requests_for(self, stored: Stored) -> Iterator[StoredPart]:
         # Until something is learnt, no name need be looked at.
         known = self._regions.get(_kind(stored)) if self._regions else None
         regions = self._guess if known is None else known

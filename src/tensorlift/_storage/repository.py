@@ -34,7 +34,7 @@ _NUMBERED_MODULE = re.compile(r"[0-9]+_[A-Za-z]")  # Such as 2_Dense.
 TRAINING_STEP = re.compile(r"(checkpoint|ckpt|(global_)?step|epoch|iter)[-_]?[0-9]+")
 
 
-class Folder:
+class ModelFolder:
     """One folder of a repository."""
 
     def __init__(self, tree: Tree, key: str, path: str, taken: set[str]) -> None:
@@ -113,7 +113,7 @@ class Folder:
 class Member(NamedTuple):
     """One checkpoint of a repository."""
 
-    folder: Folder
+    folder: ModelFolder
     candidate: Candidate
     is_default: bool  # Whether it is what a load of its folder takes.
 
@@ -139,13 +139,13 @@ class Repository:
             Naming.checked(stem, None)
         self.variant, self.stem = variant, stem
         self.notes: list[str] = []  # What could not be looked at.
-        (self.top,) = tree.each(lambda it: Folder(tree, it, "", set()), [key])
+        (self.top,) = tree.each(lambda it: ModelFolder(tree, it, "", set()), [key])
         self.folders = sorted(self._walk(), key=lambda it: it.path)
         # What a load of the top folder takes.
         self.choice = self.top.choice(variant, stem)
         self.has_manifest = not _MANIFESTS.isdisjoint(self.top.files)
 
-    def members(self, folder: Folder) -> list[Member]:
+    def members(self, folder: ModelFolder) -> list[Member]:
         """The default comes first. A variant or a stem leaves only the checkpoints that have it.
 
         As in diffusers, a component without the variant counts with its plain weights.
@@ -165,7 +165,7 @@ class Repository:
     def all_members(self) -> list[Member]:
         return [member for folder in self.folders for member in self.members(folder)]
 
-    def is_component(self, folder: Folder) -> bool:
+    def is_component(self, folder: ModelFolder) -> bool:
         """Whether a subfolder is a part of the model, and no backup or step of its training."""
         first = folder.path.partition("/")[0]
         if self.has_manifest:
@@ -174,7 +174,7 @@ class Repository:
             return _NUMBERED_MODULE.match(first) is not None
         return bool(first)
 
-    def is_training_step(self, folder: Folder) -> bool:
+    def is_training_step(self, folder: ModelFolder) -> bool:
         first = folder.path.partition("/")[0]
         return TRAINING_STEP.fullmatch(first) is not None and not self.is_component(folder)
 
@@ -223,15 +223,15 @@ class Repository:
         parts = [self.top, *filter(self.is_component, self.folders)]
         return any(it.choice(self.variant, self.stem) for it in parts)
 
-    def _walk(self) -> Iterator[Folder]:
+    def _walk(self) -> Iterator[ModelFolder]:
         tree, level, count = self.top.tree, [self.top], 1
         taken: set[str] = set()
 
-        def enter(place: tuple[Folder, str]) -> Folder | None:
+        def enter(place: tuple[ModelFolder, str]) -> ModelFolder | None:
             above, name = place
             key = tree.inside(above.key, name)
             try:
-                return Folder(tree, key, posixpath.join(above.path, name), taken)
+                return ModelFolder(tree, key, posixpath.join(above.path, name), taken)
             except (PermissionError, FileNotFoundError) as error:
                 self.notes.append(f"{printable(tree.name(key))}: skipped: {error.strerror}.")
                 return None

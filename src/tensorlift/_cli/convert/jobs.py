@@ -19,7 +19,7 @@ from tensorlift._cli.convert.edits import code_of
 from tensorlift._cli.convert.find_pickles import TreeKey
 from tensorlift._cli.convert.rewrite import Conversion, InputRef
 from tensorlift._format.choice import Candidate
-from tensorlift._storage.repository import Folder, Member, Repository
+from tensorlift._storage.repository import Member, ModelFolder, Repository
 from tensorlift._text import printable
 from tensorlift.errors import FormatError
 
@@ -29,7 +29,7 @@ ADAPTER = "adapter_model"
 class ConvertJob(NamedTuple):
     source: InputRef
     how: Conversion
-    folder: Folder | None = None  # None where SRC is no folder that can be listed.
+    folder: ModelFolder | None = None  # None where SRC is no folder that can be listed.
     is_default: bool = False  # Whether it is what a load of its folder takes.
     is_needed: bool = True
 
@@ -57,7 +57,7 @@ class JobFinder:
         components = filter(repository.is_component, repository.folders)
         self._has_components = any(map(_has_weights, components))
 
-    def folders(self) -> list[Folder]:
+    def folders(self) -> list[ModelFolder]:
         """The folders of SRC, each once and without any that is a part of DST."""
         real = {it: posixpath.join(real_folder(it.name), "") for it in self._repository.folders}
         if self.in_place:  # A link may give a folder a second name.
@@ -93,14 +93,14 @@ class JobFinder:
                 "the steps of a training run. To replace one in place, pass that folder."
             )
 
-    def _is_covered(self, folder: Folder) -> bool:
+    def _is_covered(self, folder: ModelFolder) -> bool:
         if not folder.path:
             return True
         if self.in_place:
             return self._repository.is_component(folder)
         return not self._one_file and not self._repository.is_training_step(folder)
 
-    def _jobs_of(self, folder: Folder) -> Iterator[ConvertJob]:
+    def _jobs_of(self, folder: ModelFolder) -> Iterator[ConvertJob]:
         how, is_component = self._how, self._repository.is_component(folder)
         is_needed = is_component or not folder.path
         if folder.path:
@@ -125,7 +125,7 @@ class JobFinder:
                 own = _under_its_own_name(member.candidate, how)
             yield ConvertJob(member, own, folder, member.is_default, is_needed)
 
-    def _members_of(self, folder: Folder) -> list[Member]:
+    def _members_of(self, folder: ModelFolder) -> list[Member]:
         is_component = self._repository.is_component(folder)
         if is_component and (cause := folder.unfinished()):
             raise FormatError(cause)
@@ -148,7 +148,7 @@ class JobFinder:
         )
         return self._takes_all_of(member.folder) and name_stays_true
 
-    def _takes_all_of(self, folder: Folder) -> bool:
+    def _takes_all_of(self, folder: ModelFolder) -> bool:
         """Whether all of the folder's checkpoints are converted, or only its default."""
         return bool(folder.path) or (self._has_components and not self._one_file)
 
@@ -160,11 +160,11 @@ def _under_its_own_name(candidate: Candidate, how: Conversion) -> Conversion:
     return replace(how, stem=stem, new_variant=variant, sharded=how.sharded and stem != ADAPTER)
 
 
-def _has_weights(folder: Folder) -> bool:
+def _has_weights(folder: ModelFolder) -> bool:
     return bool(folder.listing.candidates or folder.pickle() or folder.unfinished())
 
 
-def _reads_no_shards(folder: Folder) -> bool:
+def _reads_no_shards(folder: ModelFolder) -> bool:
     """Whether its library reads only one file, as peft and sentence-transformers' modules do."""
     if "adapter_config.json" in folder.files:
         return {it.stem for it in folder.listing.candidates} <= {ADAPTER}

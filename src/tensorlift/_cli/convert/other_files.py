@@ -15,7 +15,7 @@ from tensorlift._cli.convert.jobs import ConvertJob
 from tensorlift._format.choice import CONFIG, Candidate, as_candidate
 from tensorlift._format.names import USUAL_STEMS
 from tensorlift._storage.local.source import LocalTree
-from tensorlift._storage.repository import Folder, Repository
+from tensorlift._storage.repository import ModelFolder, Repository
 from tensorlift._text import printable, quoted
 from tensorlift.errors import FormatError
 
@@ -40,7 +40,7 @@ class OtherFiles:
         self._left: dict[str, dict[str, None]] = {}  # The paths, for each reason.
         self.copies: dict[str, TreeKey] = {}  # By their paths within DST.
 
-    def copy_none(self, folders: Iterable[Folder], one_file: bool) -> None:
+    def copy_none(self, folders: Iterable[ModelFolder], one_file: bool) -> None:
         """Only notes what is left out, for a conversion in place or into one file."""
         for folder in folders:
             for candidate in self._not_converted(folder):
@@ -49,7 +49,7 @@ class OtherFiles:
                 if not as_candidate(name):
                     self._leave(_ONE_FILE, folder, name)
 
-    def copy_into(self, folders: Iterable[Folder], dst: TreeKey) -> None:
+    def copy_into(self, folders: Iterable[ModelFolder], dst: TreeKey) -> None:
         for folder in folders:
             if self._repository.is_training_step(folder):
                 self._leave_folder(_STEP, folder.path.partition("/")[0])
@@ -63,7 +63,7 @@ class OtherFiles:
             text = reason.format(", ".join(map(quoted, paths)))
             yield f"{printable(self._repository.top.name)}: {text}"
 
-    def _sort_files(self, folder: Folder, dst: TreeKey) -> None:
+    def _sort_files(self, folder: ModelFolder, dst: TreeKey) -> None:
         stems = {_stem_of(job) for job in self._jobs if job.folder is folder}
         along: set[str] = set()  # The files of checkpoints that are copied as they are.
         named: set[str] = set()  # And of those that are named as not converted.
@@ -85,7 +85,7 @@ class OtherFiles:
         for name in (it for it in folder.subfolders if _is_hidden_by_someone(it)):
             self._leave(_HIDDEN, folder, f"{name}/")
 
-    def _copy(self, folder: Folder, name: str, to: TreeKey) -> None:
+    def _copy(self, folder: ModelFolder, name: str, to: TreeKey) -> None:
         origin = TreeKey(folder.tree, folder.tree.inside(folder.key, name))
         if not _is_readable(origin):
             self._leave(_UNREADABLE, folder, name)
@@ -94,26 +94,26 @@ class OtherFiles:
         elif name != CONFIG and not _same_content(origin, to):  # A config is compared by its keys.
             self._leave(_THERE, folder, name)
 
-    def _stands_apart(self, folder: Folder, candidate: Candidate) -> bool:
+    def _stands_apart(self, folder: ModelFolder, candidate: Candidate) -> bool:
         """Whether it is other tensors than the model's, which no load of DST would take for it."""
         main = next((it for it in self._jobs if it.folder is folder and it.is_default), None)
         if not main or _stem_of(main) not in USUAL_STEMS or is_model_stem(candidate.stem):
             return False
         return not (main.how.stem or main.how.from_stem or main.how.new_variant)
 
-    def _not_converted(self, folder: Folder) -> list[Candidate]:
+    def _not_converted(self, folder: ModelFolder) -> list[Candidate]:
         taken = {
             job.candidate.entry for job in self._jobs if job.candidate and job.folder is folder
         }
         return [it for it in folder.listing.candidates if it.entry not in taken]
 
-    def _unread(self, folder: Folder) -> Iterator[str]:
+    def _unread(self, folder: ModelFolder) -> Iterator[str]:
         for name in folder.files:
             location = folder.tree.name(folder.tree.inside(folder.key, name))
             if posixpath.normpath(location) not in self._read and not name.startswith(_OURS):
                 yield name
 
-    def _leave(self, reason: str, folder: Folder, name: str) -> None:
+    def _leave(self, reason: str, folder: ModelFolder, name: str) -> None:
         self._left.setdefault(reason, {})[posixpath.join(folder.path, name)] = None
 
     def _leave_folder(self, reason: str, path: str) -> None:
@@ -125,12 +125,12 @@ def _stem_of(job: ConvertJob) -> str:
     return job.candidate.stem if job.candidate else USUAL_STEMS[0]
 
 
-def _shards_of(folder: Folder, candidate: Candidate) -> Iterable[str]:
+def _shards_of(folder: ModelFolder, candidate: Candidate) -> Iterable[str]:
     files = folder.tree.shards_in(folder.key, candidate.entry) if candidate.is_index else ()
     return map(posixpath.normpath, files)
 
 
-def _paths_to(folder: Folder) -> list[str]:
+def _paths_to(folder: ModelFolder) -> list[str]:
     parts = folder.path.split("/")
     return ["/".join(parts[: end + 1]) for end in range(len(parts))]
 
