@@ -28,7 +28,7 @@ _REQUEST_BYTES = 8 << 20
 _LEAST_THREADS, _MOST_THREADS = 8, 32  # Of one wave.
 
 
-class _Wave:
+class _FetchedWave:
     """One load into host memory, which runs until its first tensor is needed."""
 
     def __init__(self, requests: Sequence[StoredPart], io: IO) -> None:
@@ -58,7 +58,7 @@ class Fetcher:
         self._asked: set[StoredPart] = (
             set()
         )  # Of the network, by anyone. None is fetched ahead twice.
-        self._held: dict[StoredPart, _Wave] = {}
+        self._held: dict[StoredPart, _FetchedWave] = {}
         self._held_bytes = 0
         self._taken: dict[StoredPart, int] = {}  # The bytes that were copied out of a held tensor.
         self._place = self._looked_from = self._bytes_since_look = 0
@@ -157,7 +157,7 @@ class Fetcher:
         return coming
 
     def _start(self, requests: Sequence[StoredPart]) -> None:
-        self._held |= dict.fromkeys(requests, _Wave(requests, self._io))
+        self._held |= dict.fromkeys(requests, _FetchedWave(requests, self._io))
         self._held_bytes += sum(map(_size, requests))
         self._asked.update(requests)
 
