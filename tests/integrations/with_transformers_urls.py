@@ -334,7 +334,7 @@ def quantised_while_loading(folder):
         with (
             tensorlift.enable(),
             mock.patch.object(fetcher, "_WAVE_BYTES", 64 << 10),
-            mock.patch.object(fetcher, "_Wave", wraps=fetcher._FetchedWave) as fetched_ahead,
+            mock.patch.object(fetcher, "_FetchedWave", wraps=fetcher._FetchedWave) as fetched_ahead,
         ):
             assert_same(load(f"{s3.url}/model", **options).state_dict(), expected)
         assert fetched_ahead.called
