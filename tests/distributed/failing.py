@@ -36,7 +36,7 @@ from tensorlift._distributed.group import Ranks
 from tensorlift._distributed.heartbeat import Heartbeat
 from tensorlift._save.outcome import wait_for_saves
 from tensorlift._storage.local import sink as local_sink
-from tensorlift._storage.local.folder import Folder
+from tensorlift._storage.local.folder import LocalFolder
 from tensorlift._storage.local.sink import LocalDestination, LocalSink
 
 
@@ -209,7 +209,7 @@ def failure_in_the_background_reaches_every_future():
     folder, options = FOLDER / "failing-later", {"max_shard_bytes": 1 << 20, "wait": False}
     distributed.save(TENSORS, folder, **options).result()
     before, new = sorted(os.listdir(folder)), {name: torch.ones(1 << 18) for name in "abcd"}
-    full = mock.patch.object(Folder, "settle", side_effect=OSError(28, "No space"))
+    full = mock.patch.object(LocalFolder, "settle", side_effect=OSError(28, "No space"))
     with full if RANK == 1 else contextlib.nullcontext():
         future = distributed.save(new, folder, **options)
         with pytest.raises(tensorlift.TransferError, match=r"rank 1 failed: .*No space"):
@@ -252,7 +252,7 @@ def interrupt_while_the_disk_is_slow_commits_nothing():
             signal.raise_signal(signal.SIGINT)
             sent.touch()
 
-    slow_disk = mock.patch.object(Folder, "settle", sync_late)
+    slow_disk = mock.patch.object(LocalFolder, "settle", sync_late)
     with (
         mock.patch.object(Ranks, "_raise_if_lost", interrupt_once) if RANK else slow_disk,
         pytest.raises(KeyboardInterrupt if RANK else tensorlift.TransferError),

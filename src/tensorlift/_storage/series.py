@@ -20,7 +20,7 @@ from tensorlift._format.names import HIDDEN_PREFIX
 from tensorlift._os.paths import absolute
 from tensorlift._pump import IO
 from tensorlift._storage.destination import find_destination
-from tensorlift._storage.local.folder import Folder
+from tensorlift._storage.local.folder import LocalFolder
 from tensorlift._storage.remote.client import attempt, obstore
 from tensorlift._storage.remote.trees import StoreTree
 from tensorlift._storage.resolve import Path, Shards, resolve_entry
@@ -161,7 +161,7 @@ class Series:
         for key in keys:
             # From the top, so that a file in use keeps no step's folder from going.
             with contextlib.suppress(FileNotFoundError):
-                Folder(self._key, durable=False).remove(key)
+                LocalFolder(self._key, durable=False).remove(key)
 
 
 def _numbers(names: Collection[str]) -> list[int]:

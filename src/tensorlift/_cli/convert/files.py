@@ -7,7 +7,7 @@ from pathlib import PurePath
 from tensorlift._format.names import HIDDEN_PREFIX
 from tensorlift._os.files import create_file, replace, sync_file, sync_folder
 from tensorlift._os.paths import real_path
-from tensorlift._storage.local.folder import Folder
+from tensorlift._storage.local.folder import LocalFolder
 from tensorlift._storage.local.sink import saving
 from tensorlift._storage.remote.client import attempt, obstore
 from tensorlift._storage.remote.trees import StoreTree
@@ -50,7 +50,7 @@ def create(tree: Tree, key: str, content: Iterable[bytes]) -> None:
 
 
 def _write(path: str, content: Iterable[bytes], mode: int | None) -> None:
-    folder = Folder(os.path.dirname(path), durable=True)
+    folder = LocalFolder(os.path.dirname(path), durable=True)
     folder.make()
     descriptor = create_file(path, mode)
     try:
@@ -68,7 +68,7 @@ def remove_file(tree: Tree, key: str) -> None:
         tree.delete([key])
     else:
         folder, name = os.path.split(key)
-        Folder(folder, durable=False).remove(name)
+        LocalFolder(folder, durable=False).remove(name)
 
 
 def remove_unpublished(tree: Tree, folder: str) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tensorlift._os.files import rename
-from tensorlift._storage.local.folder import Folder
+from tensorlift._storage.local.folder import LocalFolder
 from tensorlift._storage.local.lock import SaveLock
 from tensorlift._storage.local.mount import Mount, probe_mount
 from tensorlift._storage.local.sink import saving
@@ -22,7 +22,7 @@ from tensorlift._storage.local.sweep import LOCK_SUFFIX, hidden_prefix, sweep, s
 def swept_mount_of(path: str) -> Mount:
     """What the filesystem allows. Also removes what killed saves and conversions left there."""
     with saving(path):
-        existing = Folder(path, durable=False).nearest_existing()
+        existing = LocalFolder(path, durable=False).nearest_existing()
         mount = probe_mount(existing, f"{hidden_prefix(path)}-{os.urandom(4).hex()}")
         sweep_abandoned(existing, "", mount)
         return mount
@@ -31,11 +31,11 @@ def swept_mount_of(path: str) -> Mount:
 @contextmanager
 def building(path: str, mount: Mount) -> Iterator[str | None]:
     """Gives the folder to write to. None where `path` exists, or folders cannot be renamed."""
-    missing = Folder(path, durable=False).missing()
+    missing = LocalFolder(path, durable=False).missing()
     if not missing or not mount.renames or os.pardir in map(os.path.basename, missing):
         yield None
         return
-    above = Folder(os.path.dirname(missing[-1]), durable=True)
+    above = LocalFolder(os.path.dirname(missing[-1]), durable=True)
     prefix = hidden_prefix(os.path.basename(missing[-1]))
     hidden = above.path(f"{prefix}-{os.urandom(4).hex()}")
     lock = SaveLock(above.path(prefix + LOCK_SUFFIX), mount.sequential)
@@ -66,12 +66,12 @@ def _make_movable(hidden: str) -> bool:
     return os.path.isdir(hidden)
 
 
-def _commit(hidden: str, missing: list[str], above: Folder) -> None:
+def _commit(hidden: str, missing: list[str], above: LocalFolder) -> None:
     """Renames the topmost folder that is still missing. Others may have been made meanwhile."""
     for path in reversed(missing):
         if not os.path.lexists(path):
             rename(os.path.normpath(os.path.join(hidden, os.path.relpath(path, missing[-1]))), path)
-            return Folder(os.path.dirname(path), above.durable).sync()
+            return LocalFolder(os.path.dirname(path), above.durable).sync()
     raise FileExistsError(errno.EEXIST, "Another program has made this folder")
 
 

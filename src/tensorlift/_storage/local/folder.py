@@ -19,7 +19,7 @@ REMOVED_SUFFIX = ".removed"
 _NO_HARD_LINKS = (errno.EPERM, errno.EACCES, errno.EMLINK, errno.EXDEV, *files.NOT_SUPPORTED)
 
 
-class Folder:
+class LocalFolder:
     def __init__(self, path: str, durable: bool) -> None:
         # Absolute, since a background save outlasts a change of the working folder.
         self._path = paths.absolute(path)
@@ -53,9 +53,9 @@ class Folder:
             raise NotADirectoryError(errno.ENOTDIR, cause)
         return missing
 
-    def nearest_existing(self) -> "Folder":
+    def nearest_existing(self) -> "LocalFolder":
         missing = self.missing()
-        return Folder(os.path.dirname(missing[-1]), self.durable) if missing else self
+        return LocalFolder(os.path.dirname(missing[-1]), self.durable) if missing else self
 
     def make(self) -> None:
         self._made = self.missing()

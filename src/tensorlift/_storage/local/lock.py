@@ -13,7 +13,7 @@ import weakref
 from tensorlift._os import files
 from tensorlift._os.machine import kernel_id
 from tensorlift._os.process import after_fork
-from tensorlift._storage.local.folder import Folder
+from tensorlift._storage.local.folder import LocalFolder
 from tensorlift._text import printable
 from tensorlift.errors import SafetensorError
 
@@ -104,7 +104,7 @@ class SaveLock:
             if self.held and not keep_note:
                 folder, name = os.path.split(self._path)
                 with contextlib.suppress(OSError):
-                    Folder(folder, durable=False).remove(name)
+                    LocalFolder(folder, durable=False).remove(name)
         finally:
             self.forget()
 

@@ -6,7 +6,7 @@ import os
 from typing import NamedTuple
 
 from tensorlift._os.files import NOT_SUPPORTED, rename, write_at
-from tensorlift._storage.local.folder import Folder
+from tensorlift._storage.local.folder import LocalFolder
 
 PROBE_SUFFIX = ".probe"
 
@@ -18,7 +18,7 @@ class Mount(NamedTuple):
     renames: bool
 
 
-def probe_mount(folder: Folder, start: str) -> Mount:
+def probe_mount(folder: LocalFolder, start: str) -> Mount:
     """Tries it on a file of its own, since a refused write can spoil the whole file."""
     written, empty, renamed = (f"{start}-{number}{PROBE_SUFFIX}" for number in range(3))
     try:
@@ -34,7 +34,7 @@ def probe_mount(folder: Folder, start: str) -> Mount:
     return mount
 
 
-def _writes_anywhere(folder: Folder, name: str) -> bool:
+def _writes_anywhere(folder: LocalFolder, name: str) -> bool:
     descriptor = folder.create(name, None)
     try:
         try:
@@ -50,7 +50,7 @@ def _writes_anywhere(folder: Folder, name: str) -> bool:
     return True
 
 
-def _renames(folder: Folder, name: str, to: str) -> bool:
+def _renames(folder: LocalFolder, name: str, to: str) -> bool:
     try:
         with contextlib.suppress(FileNotFoundError):  # Another save has swept it.
             rename(folder.path(name), folder.path(to))

@@ -16,14 +16,14 @@ import shutil
 from pathlib import Path
 
 from tensorlift._os.files import replace
-from tensorlift._storage.local.folder import Folder
+from tensorlift._storage.local.folder import LocalFolder
 from tensorlift._storage.local.replacement import Replacement
 from tensorlift._storage.local.staging import LocalSave, Staging
 from tensorlift._storage.local.sweep import LOCK_SUFFIX, hidden_prefix
 
 
 class NewFolder(Staging):
-    def __init__(self, save: LocalSave, above: Folder) -> None:
+    def __init__(self, save: LocalSave, above: LocalFolder) -> None:
         inside = os.path.relpath(save.folder.real_path(), above.real_path())
         super().__init__(save, above, os.path.join(inside, save.single))
         self._paths = [above.path(name) for name in self.names]  # Where each file is now.
@@ -36,7 +36,7 @@ class NewFolder(Staging):
     def _rename_folder(self, topmost: str) -> bool:
         hidden, durable = self.folder.path(self.token), self.folder.durable
         inside = os.path.relpath(self.save.folder.path(""), topmost)
-        built = Folder(hidden if inside == "." else os.path.join(hidden, inside), durable)
+        built = LocalFolder(hidden if inside == "." else os.path.join(hidden, inside), durable)
         built.make()
         for number, name in enumerate(self.save.final_names):
             replace(self._paths[number], built.path(name))
@@ -48,7 +48,7 @@ class NewFolder(Staging):
             replace(hidden, topmost)
         except OSError:
             return False
-        Folder(os.path.dirname(topmost), durable).sync()
+        LocalFolder(os.path.dirname(topmost), durable).sync()
         return True
 
     def _move_files(self) -> None:
@@ -73,7 +73,7 @@ def wait_for_first_saves(save: LocalSave) -> None:
     target = Path(save.folder.real_path(), save.single)
     for above in target.parents[1:]:
         if os.path.lexists(above / (hidden_prefix(str(target.relative_to(above))) + LOCK_SUFFIX)):
-            earlier = NewFolder(save, Folder(str(above), save.folder.durable))
+            earlier = NewFolder(save, LocalFolder(str(above), save.folder.durable))
             # It may be another user's, in a folder that is not ours to change.
             with contextlib.suppress(PermissionError), contextlib.closing(earlier):
                 earlier.begin()

@@ -17,7 +17,7 @@ from tensorlift._format.names import Naming
 from tensorlift._os.files import sync_file, write_all
 from tensorlift._os.signals import deferring_signals
 from tensorlift._pump import File
-from tensorlift._storage.local.folder import Folder
+from tensorlift._storage.local.folder import LocalFolder
 from tensorlift._storage.local.in_place import InPlace
 from tensorlift._storage.local.mount import probe_mount
 from tensorlift._storage.local.new_folder import NewFolder, wait_for_first_saves
@@ -48,11 +48,11 @@ class LocalDestination(Destination):
 
     def _describe(self, files: int, durable: bool) -> LocalSave:
         if self.naming:
-            folder, single = Folder(self.name, durable), self.naming.single
+            folder, single = LocalFolder(self.name, durable), self.naming.single
             names, existing = self.naming.shards(files), folder.nearest_existing()
         else:
             path, single = os.path.split(self.name)
-            names, folder = [single], Folder(path, durable)
+            names, folder = [single], LocalFolder(path, durable)
             existing = folder
         mount = probe_mount(existing, f"{hidden_prefix(single)}-{os.urandom(4).hex()}")
         return LocalSave(self.name, folder, self.naming, single, names, mount)
@@ -68,7 +68,7 @@ def _choose_staging(save: LocalSave) -> Staging:
     if any(os.path.basename(path) == os.pardir for path in missing):
         save.folder.make()  # Such a path leads nowhere until its folders exist.
     elif missing:
-        return NewFolder(save, Folder(os.path.dirname(missing[-1]), save.folder.durable))
+        return NewFolder(save, LocalFolder(os.path.dirname(missing[-1]), save.folder.durable))
     return Replacement(save)
 
 
@@ -86,7 +86,7 @@ class _FolderSink(Sink):
 
     def __init__(self, location: str, ticket: _Ticket, durable: bool) -> None:
         self._location, self._ticket = location, ticket
-        self._folder, self.seekable = Folder(ticket.folder, durable), not ticket.sequential
+        self._folder, self.seekable = LocalFolder(ticket.folder, durable), not ticket.sequential
         self._files: list[File] = []
         self._to_remove: list[str] = []
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tensorlift._format.index import encode_index
 from tensorlift._format.layout import Layout
 from tensorlift._format.names import SUFFIX, Naming
-from tensorlift._storage.local.folder import Folder
+from tensorlift._storage.local.folder import LocalFolder
 from tensorlift._storage.local.lock import SaveLock
 from tensorlift._storage.local.mount import Mount
 from tensorlift._storage.local.sweep import LOCK_SUFFIX, hidden_prefix, sweep, sweep_abandoned
@@ -19,7 +19,7 @@ from tensorlift._storage.local.sweep import LOCK_SUFFIX, hidden_prefix, sweep, s
 @dataclass
 class LocalSave:
     location: str  # For messages.
-    folder: Folder
+    folder: LocalFolder
     naming: Naming | None  # None where the save is one file.
     single: str  # What the checkpoint is called as one file.
     final_names: Sequence[str]
@@ -39,7 +39,7 @@ class LocalSave:
 class Staging(ABC):
     """Hidden names in `folder`. Saves with the same `key` take turns. A subclass commits them."""
 
-    def __init__(self, save: LocalSave, folder: Folder, key: str) -> None:
+    def __init__(self, save: LocalSave, folder: LocalFolder, key: str) -> None:
         self.save, self.folder = save, folder
         self.prefix = hidden_prefix(key)
         self.token = f"{self.prefix}-{os.urandom(4).hex()}"

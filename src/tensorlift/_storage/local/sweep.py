@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 
 from tensorlift._format.names import HIDDEN_PREFIX, SUFFIX, single_of_index
 from tensorlift._os.paths import folded
-from tensorlift._storage.local.folder import REMOVED_SUFFIX, Folder
+from tensorlift._storage.local.folder import REMOVED_SUFFIX, LocalFolder
 from tensorlift._storage.local.lock import SaveLock
 from tensorlift._storage.local.mount import PROBE_SUFFIX, Mount
 
@@ -31,13 +31,13 @@ def hidden_prefix(single: str) -> str:
     return f"{HIDDEN_PREFIX}{hashlib.sha256(os.fsencode(folded(single))).hexdigest()[:16]}"
 
 
-def note_files(folder: Folder, lock: SaveLock, files: Iterable[tuple[str, str]]) -> None:
+def note_files(folder: LocalFolder, lock: SaveLock, files: Iterable[tuple[str, str]]) -> None:
     """`files` pairs each name that may become obsolete with the name that its file has now."""
     noted = [(name, _identity(folder, now)) for name, now in files]
     lock.add_note(json.dumps(noted).encode(), folder.durable)
 
 
-def sweep(folder: Folder, prefix: str, lock: SaveLock) -> None:
+def sweep(folder: LocalFolder, prefix: str, lock: SaveLock) -> None:
     present = set(folder.names())
     unwanted = {name for name in present if name.startswith(f"{prefix}-")}
     noted = {
@@ -63,7 +63,7 @@ def sweep(folder: Folder, prefix: str, lock: SaveLock) -> None:
             shutil.rmtree(folder.path(name))
 
 
-def sweep_abandoned(folder: Folder, own_prefix: str, mount: Mount) -> None:
+def sweep_abandoned(folder: LocalFolder, own_prefix: str, mount: Mount) -> None:
     """Follows killed saves to other names in the folder, such as an earlier step's."""
     with contextlib.suppress(OSError):
         for name in folder.names(_MOST_NAMES_SEARCHED):
@@ -79,7 +79,7 @@ def sweep_abandoned(folder: Folder, own_prefix: str, mount: Mount) -> None:
                     lock.forget()
 
 
-def _identity(folder: Folder, name: str) -> list[int] | None:
+def _identity(folder: LocalFolder, name: str) -> list[int] | None:
     """Tells a file from one that someone else has since put under its name."""
     status = folder.status(name)
     return None if status is None else [status.st_ino, status.st_size, status.st_mtime_ns]
