@@ -513,6 +513,20 @@ def one_rank_dies():
     os._exit(0)
 
 
+def one_rank_dies_in_a_background_save():
+    returned = FOLDER / "returned"
+    if RANK == 1:
+        LocalFolder.settle = lambda *_: (wait_for(returned), os._exit(0))
+    new = {name: torch.ones(100) for name in "ab"}
+    future = distributed.save(new, LOCATION, max_shard_bytes=400, wait=False)
+    if RANK == 0:
+        returned.touch()
+    with pytest.raises(tensorlift.TransferError, match="lost contact with rank 1:"):
+        future.result()
+    print("done", flush=True)
+    os._exit(0)
+
+
 def host_of_the_store_dies():
     """Rank 1 stalls in a read, where only the store can tell it. Rank 2 is through and waits."""
     # torchrun's own store outlives the ranks. This one is rank 0's, as with a tcp:// address.

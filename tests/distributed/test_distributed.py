@@ -116,13 +116,21 @@ def test_local_files(launch, tmp_path):
     assert launch(2, tmp_path / "local", *scenarios, backend=backend, torchrun=True) == 2
 
 
-def test_packed_cast_and_background_saves(launch, s3):
-    scenarios = ["packed_cast_and_background_saves", "background_save_outlives_its_group"]
+def test_packed_cast_and_background_saves(launch, s3, tmp_path):
+    scenarios = ["packed_cast_and_background_saves"]
     scenarios += ["background_save_leaves_the_group_to_the_training"]
     scenarios += ["interrupted_background_saves_run_on_all_ranks_or_none"]
     scenarios += ["failure_in_the_background_reaches_every_future"]
     scenarios += ["rank_that_sees_another_folder_commits_nothing"]
-    assert launch(3, s3.url, *scenarios) == 3
+    assert launch(3, s3.url, *scenarios, "background_save_outlives_the_program") == 3
+    stages = {f"stage.{rank}": TENSORS["head"] for rank in range(3)}
+    assert_same(tensorlift.load(tmp_path / "outliving"), stages)
+
+
+def test_rank_that_dies_in_a_background_save_is_named(launch, tmp_path):
+    assert launch(2, tmp_path / "local", "one_rank_dies_in_a_background_save") == 1
+    assert_same(tensorlift.load(tmp_path / "local"), TENSORS)
+    assert not list(tmp_path.rglob(".tensorlift-*"))
 
 
 def test_mounts_that_take_only_sequential_writes(launch, tmp_path):

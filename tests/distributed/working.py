@@ -177,15 +177,17 @@ def background_save_leaves_the_group_to_the_training():
     assert found["scale"] == state["scale"]
 
 
-def background_save_outlives_its_group():
-    group, allowed, swap = dist.new_group(), threading.Event(), Ranks.swap
-    own = {f"stage.{RANK}": TENSORS["head"]}
-    with mock.patch.object(Ranks, "swap", lambda *it: allowed.wait() and swap(*it)):
-        future = distributed.save(own, FOLDER / "outliving", group=group, wait=False)
-        dist.destroy_process_group(group)
-        allowed.set()
-        future.result()
-    assert len(tensorlift.load(FOLDER / "outliving")) == WORLD
+def background_save_outlives_the_program():
+    """The last scenario: its bytes travel only once the groups are destroyed and Python exits."""
+    swap = Ranks.swap
+
+    def swap_at_exit(*arguments):
+        threading.main_thread().join()
+        assert not dist.is_initialized()
+        return swap(*arguments)
+
+    Ranks.swap = swap_at_exit
+    distributed.save({f"stage.{RANK}": TENSORS["head"]}, FOLDER / "outliving", wait=False)
 
 
 def dtensors_on_the_meta_device():
