@@ -20,6 +20,7 @@ nav:
   - Reference:
       - api.md
       - cli.md
+      - delta-format.md
       - performance.md
       - guarantees.md
       - SECURITY.md

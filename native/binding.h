@@ -27,6 +27,7 @@ void without_gil(Action action) {
     if (thrown) std::rethrow_exception(thrown);
 }
 
+void bind_delta(nanobind::module_& module);
 void bind_packing(nanobind::module_& module);
 
 }  // namespace tensorlift

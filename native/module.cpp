@@ -247,6 +247,7 @@ NB_MODULE(_native, module) {
     bind_direct_route(module);
     bind_job(module);
     bind_packing(module);
+    bind_delta(module);
     module.def("address_of", [](nb::handle memory) {
         return reinterpret_cast<std::uintptr_t>(Borrowed(memory, PyBUF_SIMPLE).data());
     });

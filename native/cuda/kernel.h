@@ -44,6 +44,7 @@ public:
     MappedWords(const MappedWords&) = delete;
 
     std::uint32_t operator[](std::size_t index) const { return place_.on_host[index]; }
+    std::uint32_t* on_host() const { return place_.on_host; }
     std::uint32_t* on_gpu() const { return place_.on_gpu; }
 
 private:

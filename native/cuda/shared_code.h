@@ -4,10 +4,12 @@
 #ifdef __CUDACC__
 #define TENSORLIFT_SHARED __device__ __forceinline__
 #define TENSORLIFT_UNROLL _Pragma("unroll")
+#define TENSORLIFT_ROLLED _Pragma("unroll 1")  // Less code, which the driver compiles sooner.
 #else
 #include <cstring>
 #define TENSORLIFT_SHARED inline
 #define TENSORLIFT_UNROLL _Pragma("GCC unroll 32")
+#define TENSORLIFT_ROLLED
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 #endif
 

@@ -8,6 +8,7 @@
 
 #include "checksum/kernel.h"
 #include "cuda/kernel.h"
+#include "delta/kernel.h"
 #include "packing/kernel.h"
 
 namespace fake {
@@ -66,10 +67,62 @@ inline Run sum(Grid grid, const void* argument) {
     return run;
 }
 
+// The lowest and the highest word. A view may have gaps, but lies in one allocation.
+inline Touched memory_of(const delta::View& view) {
+    Touched touched{view.address, view.width};
+    for (u32 i = 0; i < view.rank; ++i) {
+        long long reach = view.dimensions[i].stride * (long long)(view.dimensions[i].count - 1);
+        if (reach < 0) touched.address = static_cast<const u8*>(touched.address) + reach;
+        touched.bytes += reach < 0 ? -reach : reach;
+    }
+    return touched;
+}
+
+inline std::vector<Touched> memory_of(delta::Kind kind, const delta::AnyTask& task) {
+    using delta::Kind;
+    if (kind == Kind::hash) return {memory_of(task.hash.view)};
+    if (kind == Kind::check) return {{task.check.block.source, task.check.block.bytes}};
+    if (kind == Kind::copy) return {{task.copy.source, task.copy.vectors * sizeof(Words)}};
+    if (kind == Kind::apply) {
+        const delta::Block& block = task.apply.part.block;
+        return {{block.source, block.bytes}, memory_of(task.apply.view)};
+    }
+    if (kind == Kind::plan || kind == Kind::write) {
+        return {{task.code.changes, task.code.count * sizeof(delta::Change)}};
+    }
+    return {
+        memory_of(task.compare.before), memory_of(task.compare.after), {task.compare.counts, 2}};
+}
+
+inline Run run_delta(Grid grid, const void* argument) {
+    auto launch = *static_cast<const delta::Launch*>(argument);
+    auto task_of = [=](u32 number) {
+        delta::AnyTask task{};
+        std::memcpy(&task, launch.tasks + u64(number) * launch.task_bytes, launch.task_bytes);
+        return task;
+    };
+    Run run;
+    for (u32 number = 0; number < grid.columns; ++number) {
+        for (Touched it : memory_of(launch.kind, task_of(number))) run.memory.push_back(it);
+    }
+    run.work = [=] {
+        for (u32 number = grid.columns; number--;) {
+            delta::AnyTask task = task_of(number);
+            delta::Sums sums{};
+            for (u32 thread = grid.threads; thread--;) {
+                sums.add(delta::run_thread<delta::task_threads>(launch.kind, &task, thread));
+            }
+            launch.sums[number] = sums;
+        }
+    };
+    return run;
+}
+
 using Twin = Run (*)(Grid grid, const void* argument);
 
 inline const std::map<std::string, Twin> kernels = {
     {"tensorlift_checksum", sum},
+    {"tensorlift_delta", run_delta},
     {"tensorlift_unpack", unpack},
 };
 

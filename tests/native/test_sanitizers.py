@@ -29,6 +29,16 @@ def test_damaged_frames_keep_every_decoder_in_bounds(tmp_path):
 
 
 @pytest.mark.slow
+def test_damaged_changes_stay_in_bounds(tmp_path):
+    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
+    names = ("delta/apply", "delta/arrange", "delta/find", "delta/host_runner", "core/crc32c")
+    sources = [NATIVE / f"{it}.cpp" for it in (*names, "os/threads")]
+    compile_cpp(*flags, NATIVE_TESTS / "fuzz_delta.cpp", *sources, "-o", tmp_path / "fuzz")
+    outcomes = outcomes_of(tmp_path / "fuzz", "5000")
+    assert min(outcomes["accepted"], outcomes["refused"]) > 1000
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 def test_random_jobs_with_faults_and_cancellations(tmp_path, sanitizer):
     flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g1"]
