@@ -28,7 +28,7 @@ from tensorlift._state.format import Rank
 from tensorlift._state.restore import restore
 from tensorlift._storage.destination import find_destination
 from tensorlift._storage.remote.threads import Requests, result_of
-from tensorlift._storage.resolve import Location, resolve
+from tensorlift._storage.resolve import Location, Path, resolve
 from tensorlift._text import printable
 
 __all__ = ["load", "load_into", "load_state", "save", "save_state"]
@@ -48,6 +48,7 @@ def load(
     progress: Progress = False,
     variant: str | None = None,
     stem: str | None = None,
+    base: Path | None = None,
     store: Any = None,
     io: IO | None = None,
 ) -> dict[str, Tensor]:
@@ -66,7 +67,7 @@ def load(
             progress=progress,
         )
 
-    return _read_together(read, group, location, variant, stem, store, io)
+    return _read_together(read, group, location, variant, stem, base, store, io)
 
 
 def load_into(
@@ -82,6 +83,7 @@ def load_into(
     progress: Progress = False,
     variant: str | None = None,
     stem: str | None = None,
+    base: Path | None = None,
     store: Any = None,
     io: IO | None = None,
 ) -> IncompatibleKeys:
@@ -98,7 +100,7 @@ def load_into(
             progress=progress,
         )
 
-    return _read_together(read, group, location, variant, stem, store, io)
+    return _read_together(read, group, location, variant, stem, base, store, io)
 
 
 def save(
@@ -191,6 +193,7 @@ def load_state(
     progress: Progress = False,
     variant: str | None = None,
     stem: str | None = None,
+    base: Path | None = None,
     store: Any = None,
     io: IO | None = None,
 ) -> Any:
@@ -209,7 +212,7 @@ def load_state(
             rank=rank,
         )
 
-    return _read_together(read, group, location, variant, stem, store, io)
+    return _read_together(read, group, location, variant, stem, base, store, io)
 
 
 def _read_together(
@@ -218,6 +221,7 @@ def _read_together(
     location: Location,
     variant: str | None,
     stem: str | None,
+    base: Path | None,
     store: Any,
     io: IO | None,
 ) -> _Result:
@@ -229,7 +233,9 @@ def _read_together(
         own = [location, _at_its_commit(location)] if on_the_hub and ranks.rank == 0 else None
         if (first := ranks.gather(own)[0]) and first[0] == location:
             location = first[1]
-        opening = Requests(1).submit(lambda: resolve(location, variant, store, stem=stem, io=io))
+        opening = Requests(1).submit(
+            lambda: resolve(location, variant, store, stem=stem, io=io, base=base)
+        )
         with SharedCheckpoint(result_of(opening, ranks.look_around), io, ranks) as checkpoint:
             return read(checkpoint)
 

@@ -39,7 +39,7 @@ from tensorlift._plan.sharing import SharedPiece, SharedTensor, Sharing
 from tensorlift._progress import Reporter
 from tensorlift._pump import IO, prefer_huge_pages
 from tensorlift._storage.local.source import LocalSource
-from tensorlift._storage.resolve import Shards
+from tensorlift._storage.shards import Shards
 from tensorlift._storage.tree import Shard
 from tensorlift._text import printable
 from tensorlift.errors import MismatchError
@@ -88,7 +88,8 @@ class SharedCheckpoint(Checkpoint):
         files = self._shards.files
         # With verify=True, a part's whole tensor is read, and an exchange reads only the part.
         can_share = all(read.whole for read in plan.checksums) and all(
-            isinstance(read.device, adapter.TorchDevice) and not read.wave for read in plan.reads
+            isinstance(read.device, adapter.TorchDevice) and not (read.wave or read.derived)
+            for read in plan.reads
         )
         own = _Situation(
             fingerprint=_fingerprint(files),

@@ -15,8 +15,9 @@ from tensorlift._pump import Copy
 def unchecked_parts(plan: LoadPlan) -> dict[Read, int]:
     """The reads that a rank cannot check by itself, each with its tensor's checksum."""
     found = {}
-    for read in plan.reads if plan.verifies else ():
-        stored = read.shard.header.checksums if read.nbytes and read not in plan.checksums else None
+    for read in plan.reads if plan.verify is not False else ():
+        is_part = read.nbytes and not read.derived and read not in plan.checksums
+        stored = read.shard.header.checksums if is_part else None
         if stored and (checksum := stored.of(read.name)) is not None:
             found[read] = checksum
     return found

@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 import msgspec
 
 from tensorlift._encodings.supply import Supply
-from tensorlift._format.dtypes import item_bytes
+from tensorlift._format.dtypes import DTYPES, item_bytes
 from tensorlift._format.entries import Entry, Metadata
 from tensorlift._pump import IO, DriverStream
 
@@ -96,13 +96,27 @@ class EncodedEntry(Entry, frozen=True, gc=False):
         raise NotImplementedError
 
 
+class DerivedEntry(Entry, frozen=True, gc=False):
+    """A tensor whose values are made from its stored bytes together with another checkpoint's."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].bits // 8
+
+    @staticmethod
+    def runs_on(gpu: int) -> bool:
+        """Whether the values can be made on this GPU, whose driver we call."""
+        raise NotImplementedError
+
+
 class Encoding(ABC):
     key: str  # Of its record in a file's metadata.
-    codec: type[Codec]
+    codec: type[Codec]  # Where its entries are `EncodedEntry`.
 
+    @staticmethod
     @abstractmethod
     def read_record(
-        self, metadata: Metadata, entries: Mapping[str, Entry]
+        metadata: Metadata, entries: Mapping[str, Entry]
     ) -> tuple[Metadata | None, dict[str, Entry]]:
         """The metadata and the entries of the real tensors, from those that the file stores.
 

@@ -41,7 +41,7 @@ def buffered_spans(entry: EncodedEntry, region: Region | None) -> list[Span]:
     """For values that are decoded into a buffer, from which the framework takes its part."""
     width = item_bytes(entry.dtype)
     region = region or region_of(entry.shape, width, ...)
-    strides = _strides_of(region, width)
+    strides = strides_of(region, width)
     spans = []
     for window, shape, start in _windows(region.shape, strides, width):
         first = (region.start + start) // width
@@ -50,7 +50,7 @@ def buffered_spans(entry: EncodedEntry, region: Region | None) -> list[Span]:
     return spans
 
 
-def _strides_of(region: Region, width: int) -> tuple[int, ...]:
+def strides_of(region: Region, width: int) -> tuple[int, ...]:
     """Of its dimensions, in bytes. Its run and each of its levels are made of whole ones."""
     counts, pitches = [*region.levels[::2], region.run // width], [*region.levels[1::2], width]
     strides, inside = [], 1

@@ -10,7 +10,7 @@ from tensorlift._load.request import Select
 from tensorlift._progress import Progress
 from tensorlift._pump import IO
 from tensorlift._pump.settings import checked_io
-from tensorlift._storage.resolve import Location, resolve
+from tensorlift._storage.resolve import Location, Path, resolve
 
 
 def open(
@@ -18,6 +18,7 @@ def open(
     *,
     variant: str | None = None,
     stem: str | None = None,
+    base: Path | None = None,
     store: Any = None,
     io: IO | None = None,
 ) -> Checkpoint:
@@ -30,11 +31,12 @@ def open(
         variant: Picks one of a folder's checkpoints: "fp16" means `model.fp16.safetensors` or its
             index.
         stem: Picks one by what its file names start with, such as "consolidated".
+        base: For a delta whose base is no longer beside it, where that is.
         store: An obstore store, in which the location is then a key.
         io: A download folder, and tuning. The defaults are the fast settings.
     """
     io = checked_io(io)
-    return Checkpoint(resolve(location, variant, store, stem=stem, io=io), io)
+    return Checkpoint(resolve(location, variant, store, stem=stem, io=io, base=base), io)
 
 
 def load(
@@ -48,6 +50,7 @@ def load(
     progress: Progress = False,
     variant: str | None = None,
     stem: str | None = None,
+    base: Path | None = None,
     store: Any = None,
     io: IO | None = None,
 ) -> dict[str, Tensor]:
@@ -56,7 +59,7 @@ def load(
     Each tensor is complete, owns its memory and is ready for use on any CUDA stream.
 
     Args:
-        location: As for `open`, and so are `variant`, `stem`, `store` and `io`.
+        location: As for `open`, and so are `variant`, `stem`, `base`, `store` and `io`.
         device: Whatever `torch.device` takes, or for JAX a `jax.Device` or a name. The default is
             the CPU. A map such as `{"": "cuda:0", "lm_head": "cpu"}` places each tensor by the
             longest key that is its name or a dotted prefix of it, and `""` matches the rest. Every
@@ -73,7 +76,7 @@ def load(
             `progress(done, total)`, in bytes and on the calling thread: first with 0, and then
             whenever `done` has grown. If it raises, the call stops.
     """
-    with open(location, variant=variant, stem=stem, store=store, io=io) as checkpoint:
+    with open(location, variant=variant, stem=stem, base=base, store=store, io=io) as checkpoint:
         return checkpoint.load(
             device=device,
             dtype=dtype,
@@ -96,6 +99,7 @@ def stream(
     progress: Progress = False,
     variant: str | None = None,
     stem: str | None = None,
+    base: Path | None = None,
     store: Any = None,
     io: IO | None = None,
 ) -> Generator[tuple[str, Tensor], None, None]:
@@ -107,7 +111,7 @@ def stream(
         read_ahead_bytes: The most memory for tensors that have not been yielded yet. A larger
             tensor is loaded when it is asked for, and none is read ahead beside it.
     """
-    with open(location, variant=variant, stem=stem, store=store, io=io) as checkpoint:
+    with open(location, variant=variant, stem=stem, base=base, store=store, io=io) as checkpoint:
         return checkpoint.stream(
             read_ahead_bytes=read_ahead_bytes,
             device=device,
@@ -131,6 +135,7 @@ def load_into(
     progress: Progress = False,
     variant: str | None = None,
     stem: str | None = None,
+    base: Path | None = None,
     store: Any = None,
     io: IO | None = None,
 ) -> IncompatibleKeys:
@@ -146,7 +151,7 @@ def load_into(
             for a tensor to leave out. `select` uses the file's names.
         device: Where to create tensors that are on the meta device. A map uses the target's names.
     """
-    with open(location, variant=variant, stem=stem, store=store, io=io) as checkpoint:
+    with open(location, variant=variant, stem=stem, base=base, store=store, io=io) as checkpoint:
         return checkpoint.load_into(
             target,
             select=select,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self, cast
 
 from tensorlift._frameworks import Device, Tensor
+from tensorlift._load.deltas.versions import remember_parts
 from tensorlift._load.direct import going_direct
 from tensorlift._load.into.fill import Filling
 from tensorlift._load.into.match import IncompatibleKeys, Matching, Rename
@@ -23,7 +24,7 @@ from tensorlift._progress import Progress, Reporter, progress_bar
 from tensorlift._pump import IO
 from tensorlift._pump.native import pinning_ring
 from tensorlift._pump.settings import choose_settings
-from tensorlift._storage.resolve import Shards
+from tensorlift._storage.shards import Shards
 from tensorlift._text import printable
 from tensorlift.errors import SafetensorError
 
@@ -66,6 +67,8 @@ class Report:
         cache: "filled" or "bypassed" where a file came from disk into or past the page cache,
             and "read" where plain reads served.
         direct_bytes: How many of `bytes_read` the GPU copied straight from the page cache.
+        unchanged_bytes: Of a delta, the tensors that the target held already, in this version or
+            an earlier one. Only their changes were read.
     """
 
     route: RouteName
@@ -73,6 +76,7 @@ class Report:
     seconds: float
     cache: CacheUse
     direct_bytes: int = 0
+    unchanged_bytes: int = 0
 
 
 class Checkpoint(Mapping[str, TensorInfo]):
@@ -220,7 +224,8 @@ class Checkpoint(Mapping[str, TensorInfo]):
                 with _showing(progress, plan) as reporter, going_direct(plan) as plan:
                     filling.finish(self._run(planner, plan, reporter))
         keys = matching.finish()
-        plan = plan._replace(nbytes=plan.nbytes + stored.bytes_read)
+        remember_parts(plan)
+        plan.tally.bytes_read += stored.bytes_read
         self._report = _report_of(planner, request, plan, started)
         return keys
 
@@ -274,5 +279,8 @@ def _showing(progress: Progress, plan: LoadPlan) -> AbstractContextManager[Repor
 
 def _report_of(planner: Planner, request: Request, plan: LoadPlan, started: float) -> Report:
     route = reported_route({it: planner.route(it) for it in plan.devices or request.devices.used})
-    seconds = time.perf_counter() - started
-    return Report(route, plan.nbytes, seconds, plan.settings.cache, plan.settings.direct_bytes)
+    seconds, tally = time.perf_counter() - started, plan.tally
+    direct_bytes = plan.settings.direct_bytes + tally.direct_bytes
+    return Report(
+        route, tally.bytes_read, seconds, plan.settings.cache, direct_bytes, tally.unchanged_bytes
+    )

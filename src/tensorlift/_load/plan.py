@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from tensorlift._encodings import Codec, EncodedEntry
+from tensorlift._encodings import Codec, DerivedEntry, EncodedEntry
 from tensorlift._encodings.spans import SLAB_BYTES, Span, buffered_spans, straight_spans
 from tensorlift._format.dtypes import header_shape, item_bytes, item_shape
 from tensorlift._format.entries import Entry
@@ -59,9 +59,15 @@ class Read(msgspec.Struct, eq=False, gc=False, kw_only=True):
         return self.entry.codec if self.spans and isinstance(self.entry, EncodedEntry) else None
 
     @property
+    def derived(self) -> bool:
+        """Whether its values are made from other reads, which its landing works out."""
+        return isinstance(self.entry, DerivedEntry)
+
+    @property
     def as_stored(self) -> bool:
         """Whether the tensor is complete as soon as the bytes have landed."""
-        return self.straight and self.result.dtype == self.entry.dtype and not self.spans
+        plain = not (self.spans or self.derived)
+        return plain and self.straight and self.result.dtype == self.entry.dtype
 
     @property
     def whole(self) -> bool:
@@ -87,7 +93,10 @@ class Read(msgspec.Struct, eq=False, gc=False, kw_only=True):
 
 
 class Step(NamedTuple):
-    """Reads from one shard to one device, which will make one table of copies."""
+    """Reads from one shard to one device, which will make one table of copies.
+
+    Derived reads make no rows, and so may be of any shards and devices.
+    """
 
     reads: Sequence[Read]
     access: Access
@@ -99,11 +108,21 @@ class Step(NamedTuple):
     @property
     def reads_by_row(self) -> Sequence[Read]:
         """The read that each row of its table serves. A span has two rows."""
-        return [read for read in self.reads for _ in range(2)] if self.spans else self.reads
+        if self.spans:
+            return [read for read in self.reads for _ in range(2)]
+        return () if self.reads[0].derived else self.reads
 
     def new_table(self) -> CopyTable:
         gpu = self.reads[0].device.gpu_stream() if self.on_gpu else None
         return CopyTable("load", self.reads[0].shard.source.file, self.access, gpu)
+
+
+class Tally(msgspec.Struct):
+    """The figures of a report. For derived reads, only the run can tell them."""
+
+    bytes_read: int
+    unchanged_bytes: int = 0
+    direct_bytes: int = 0
 
 
 class LoadPlan(NamedTuple):
@@ -115,7 +134,8 @@ class LoadPlan(NamedTuple):
     checksums: Mapping[Read, int]  # The stored one of each read that will be checked.
     read_ahead: float  # The most bytes of tensors that are allocated and not yet handed out.
     slab_bytes: int  # Of one scratch buffer. 0 where no read needs one.
-    verifies: bool = False  # Whether the caller wants checksums checked, where there are any.
+    tally: Tally
+    verify: bool | None  # As the caller gave it.
 
 
 class Planner:
@@ -154,7 +174,7 @@ class Planner:
             region = None
         nbytes = 0 if device.kind == "meta" else (region or entry).nbytes
         encoded = entry if nbytes and isinstance(entry, EncodedEntry) else None
-        fits = self._fits_tensor(device, entry.dtype, cast, into, region, encoded)
+        fits = self._fits_tensor(device, entry.dtype, cast, into, region, entry if nbytes else None)
         device = device.serving(result, fits and self.route(device).on_gpu)
         straight = fits and self.route(device).lands
         spans = (straight_spans if straight else buffered_spans)(encoded, region) if encoded else ()
@@ -186,12 +206,16 @@ class Planner:
         """A caller who makes many small plans passes `settings`, which cost system calls."""
         groups = [list(group) for _, group in itertools.groupby(reads, _kind)]
         devices = {group[0].device for group in groups}
-        sizes = _bytes_by_shard(groups)
+        stored = [group for group in groups if not group[0].derived]
+        sizes = {group[0].shard: 0 for group in groups} | _bytes_by_shard(stored)
+        nbytes = sum(sizes.values()) + sum(
+            it.nbytes for group in groups if group[0].derived for it in group
+        )
         settings = settings or self.settings(sizes, devices)
         if any(device.copies for device in devices):
             read_ahead = min(read_ahead, _UNCOPIED_BYTES)
         slab_bytes = self._slab_bytes(
-            [it for it in groups if it[0].spans or not it[0].straight], devices
+            [it for it in stored if it[0].spans or not it[0].straight], devices
         )
         step_bytes = read_ahead / _STEPS_AHEAD
         batcher = Batcher(step_bytes)
@@ -199,7 +223,9 @@ class Planner:
         for group in groups:
             access = settings.access[group[0].shard.header]
             on_gpu = self._lands_on_gpu(group[0].device, group[0].codec)
-            if group[0].spans:
+            if group[0].derived:
+                _add_derived(steps, group, access, read_ahead / 2)
+            elif group[0].spans:
                 steps += _encoded_steps(group, access, on_gpu, step_bytes, slab_bytes)
             elif group[0].straight:
                 steps += _straight_steps(group, access, on_gpu, batcher)
@@ -209,12 +235,13 @@ class Planner:
             reads=reads,
             steps=steps,
             devices=devices,
-            nbytes=sum(sizes.values()),
+            nbytes=nbytes,
             settings=settings,
             checksums=_checksums_for(groups, verify),
             read_ahead=read_ahead,
             slab_bytes=slab_bytes,
-            verifies=verify is None or bool(verify),
+            tally=Tally(nbytes),
+            verify=verify if verify is None else bool(verify),
         )
 
     def _fits_tensor(
@@ -224,19 +251,22 @@ class Planner:
         cast: str | None,
         into: Into | None,
         region: Region | None,
-        encoded: EncodedEntry | None,
+        entry: Entry | None,
     ) -> bool:
         """Whether the values can be put end to end into the tensor, with no scratch between."""
         if into and into.address is None:
             return False
         if cast and not self.casts_in_place(device, stored, cast):
             return False
-        if not encoded:
+        route = self.route(device)
+        if isinstance(entry, DerivedEntry):
+            return not route.on_gpu or (route.name == "gpu" and entry.runs_on(device.ordinal))
+        if not isinstance(entry, EncodedEntry):
             return True
         # A codec writes one run of values, on the device where it works.
         if region and region.levels:
             return False
-        return self._lands_on_gpu(device, encoded.codec) == self.route(device).on_gpu
+        return self._lands_on_gpu(device, entry.codec) == route.on_gpu
 
     def _lands_on_gpu(self, device: Device, codec: type[Codec] | None) -> bool:
         """Where the stored bytes go. Frames go to the host unless their codec runs on the GPU."""
@@ -279,6 +309,8 @@ def _checksums_for(groups: Iterable[Sequence[Read]], verify: bool | None) -> dic
     for group in groups if verify is None or verify else ():
         if stored := group[0].shard.header.checksums:
             stored.check_header()
+            if group[0].derived:
+                continue  # Their landing checks them.
             for read in group:
                 if (verify or read.whole) and (checksum := stored.of(read.name)) is not None:
                     found[read] = checksum
@@ -334,6 +366,24 @@ def _encoded_steps(
             spans.append(span)
             used, allocated = used + span.frames.nbytes, allocated + new
     yield Step(taken, access, on_gpu, allocated, spans=spans)
+
+
+def _add_derived(
+    steps: list[Step], reads: Sequence[Read], access: Access, most_bytes: float
+) -> None:
+    """Their steps are as long as may be, so that all is checked before the first is written."""
+    taken: list[Read] = []
+    allocated = 0
+    if steps and steps[-1].reads[0].derived and steps[-1].reads[0].wave == reads[0].wave:
+        last = steps.pop()
+        taken, allocated = list(last.reads), last.new_bytes
+    for read in reads:
+        if taken and allocated + read.new_bytes > most_bytes:
+            steps.append(Step(taken, access, False, allocated))
+            taken, allocated = [], 0
+        taken.append(read)
+        allocated += read.new_bytes
+    steps.append(Step(taken, access, False, allocated))
 
 
 def _sizes_of(read: Read) -> Sizes:

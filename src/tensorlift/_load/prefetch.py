@@ -133,7 +133,7 @@ class Prefetcher:
         most_bytes, reads = _LARGE_BYTES if self._has_room(last.device) else _SMALL_BYTES, []
         for name, region in self._order.predict() if last.nbytes <= most_bytes else ():
             read = self._planner.read(self._shard, name, last.device, region)
-            if read.nbytes > most_bytes or read.spans or read.device is not last.device:
+            if read.nbytes > most_bytes or not read.as_stored or read.device is not last.device:
                 break
             reads.append(read)
         if len(reads) >= _LEAST_TENSORS:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorlift._encodings import EncodedEntry
+from tensorlift._encodings import DerivedEntry, EncodedEntry
 from tensorlift._format.dtypes import item_bytes
 from tensorlift._frameworks import PLACING_ERRORS, Device, Tensor, cannot_place
 from tensorlift._load.direct import going_direct
@@ -45,7 +45,7 @@ class TensorReader:
         return region_of(self.shape_of(name, device), size, index)
 
     def is_encoded(self, name: str) -> bool:
-        return isinstance(self.header.entries[name], EncodedEntry)
+        return isinstance(self.header.entries[name], EncodedEntry | DerivedEntry)
 
     def checksum_of(self, name: str) -> int | None:
         """Raises where the header is damaged."""

@@ -18,7 +18,7 @@ from tensorlift._frameworks import (
 )
 from tensorlift._load.plan import Planner, Read
 from tensorlift._plan.regions import Part, Region, index_of_part, region_of
-from tensorlift._storage.resolve import Shards
+from tensorlift._storage.shards import Shards
 from tensorlift._storage.tree import Shard
 from tensorlift._text import listed, printable, quoted
 from tensorlift.errors import MismatchError, _both

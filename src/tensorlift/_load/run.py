@@ -7,6 +7,7 @@ from typing import Protocol, TypeAlias
 
 from tensorlift._frameworks import Tensor
 from tensorlift._load.decode import DecodedCopies
+from tensorlift._load.deltas.landing import DerivedCopies
 from tensorlift._load.finish import Outputs, allocate
 from tensorlift._load.plan import LoadPlan, Read, Step
 from tensorlift._load.scratch import ScratchCopies, Slabs
@@ -99,6 +100,9 @@ class LoadRun:
             self._landings[ScratchCopies] = ScratchCopies(self._outputs, slabs)
             self._landings[DecodedCopies] = DecodedCopies(plan, self._outputs, slabs)
 
+        if any(step.reads[0].derived for step in plan.steps):
+            self._landings[DerivedCopies] = DerivedCopies(plan, self._outputs, report, _run_whole)
+
         self._waiting = deque(plan.steps)
         self._running: deque[tuple[Step, CopyTable]] = deque()
         self._ready: deque[tuple[Read, Tensor]] = deque()
@@ -173,6 +177,8 @@ class LoadRun:
             self._job.submit(table)
 
     def _landing_of(self, step: Step) -> Landing:
+        if step.reads[0].derived:
+            return self._landings[DerivedCopies]
         return self._landings[
             DecodedCopies if step.spans else ScratchCopies if step.pieces else StraightCopies
         ]
@@ -203,3 +209,7 @@ class LoadRun:
         self._outputs.synchronize()
         if self._verifier:
             self._verifier.raise_if_damaged()
+
+
+def _run_whole(plan: LoadPlan, report: Reporter) -> None:
+    LoadRun(plan, report).take_all()

@@ -14,7 +14,8 @@ from tensorlift._storage.remote.client import obstore
 from tensorlift._storage.remote.source import RemoteSource
 from tensorlift._storage.remote.threads import side_by_side
 from tensorlift._storage.repository import Repository
-from tensorlift._storage.resolve import Location, Shards, is_url, locate, resolve
+from tensorlift._storage.resolve import Location, is_url, locate, resolve
+from tensorlift._storage.shards import Shards
 
 # Of one call to the system. A thread needs Python between two, and may wait 5 ms for it.
 _RANGE_BYTES = 64 << 20

@@ -3,7 +3,8 @@
 Allocating one batch then overlaps with copying the one before.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol, TypeVar
 
 import msgspec
 
@@ -15,6 +16,14 @@ _MOST_BYTES = 1 << 30
 _MOST_TENSORS = 128
 _SLAB_ALIGNMENT = 16
 _GPU_ALIGNMENT = 512
+
+
+class _HasBytes(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+_Item = TypeVar("_Item", bound=_HasBytes)
 
 
 class Batcher:
@@ -38,6 +47,20 @@ class Batcher:
                 yield slice(start, stop)
                 self._target_bytes = max(self._target_bytes, 2 * filled)
                 start, filled = stop, 0
+
+
+def in_batches(items: Iterable[_Item], most_bytes: int) -> Iterator[list[_Item]]:
+    """Only a batch of one item exceeds `most_bytes`."""
+    batch: list[_Item] = []
+    nbytes = 0
+    for item in items:
+        if batch and nbytes + item.nbytes > most_bytes:
+            yield batch
+            batch, nbytes = [], 0
+        batch.append(item)
+        nbytes += item.nbytes
+    if batch:
+        yield batch
 
 
 class Sizes(msgspec.Struct, gc=False):

@@ -180,6 +180,8 @@ class ReadAhead:
             encoded = isinstance(stored.shard.header.entries[stored.name], EncodedEntry)
             into = _PLAIN_TARGET if encoded and self._forecast.plain_targets else _ANY_TARGET
             read = plan_read(stored.shard, stored.name, self._gpu, region, into=into)
+            if read.derived:
+                continue
             requests[read] = request
             nbytes += read.nbytes
             if nbytes >= _WAVE_BYTES or len(requests) == _WAVE_READS:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from tensorlift._encodings import DerivedEntry
 from tensorlift._format.dtypes import CODES
 from tensorlift._frameworks import Device, name_of_dtype
 from tensorlift._frameworks import torch as adapter
@@ -153,6 +154,8 @@ class Copier:
         if reads := [self.planner.read(it.shard, it.name, host) for it in summed]:
             plan = self.planner.plan(reads)
             Verifier(plan).check(plan.checksums)
+            for read in (it for it in reads if it.derived):  # Only their values can be checked.
+                LoadRun(self.planner.plan([read])).take_all()
 
     def release(self) -> None:
         """Gives back all memory and pinned pages. A later copy takes them anew."""
@@ -185,7 +188,11 @@ class Copier:
 
     def _copy_to_gpu(self, request: StoredPart, target: torch.Tensor, gpu: Device) -> None:
         try:
-            if not (self._served(request, target, gpu) or self._served_anew(request, target, gpu)):
+            stored = request[0]
+            # What is made from other files has no bytes of its own to read ahead.
+            if isinstance(stored.shard.header.entries[stored.name], DerivedEntry) or not (
+                self._served(request, target, gpu) or self._served_anew(request, target, gpu)
+            ):
                 settings = self.prepare(gpu)
                 self._make_room([read := self.read(*request, target, gpu)])
                 self.readers[read.shard].run(read, settings)

@@ -12,7 +12,7 @@ from tensorlift._save.api import save
 from tensorlift._state.flatten import Flattened, cast_of, metadata_with
 from tensorlift._state.restore import restore
 from tensorlift._storage.destination import SaveLocation
-from tensorlift._storage.resolve import Location
+from tensorlift._storage.resolve import Location, Path
 from tensorlift._text import without_secrets
 
 
@@ -62,6 +62,7 @@ def load_state(
     progress: Progress = False,
     variant: str | None = None,
     stem: str | None = None,
+    base: Path | None = None,
     store: Any = None,
     io: IO | None = None,
 ) -> Any:
@@ -77,7 +78,9 @@ def load_state(
         strict: With False, a module of `into` may have names that the checkpoint lacks, and lack
             some that it has.
     """
-    with loading.open(location, variant=variant, stem=stem, store=store, io=io) as checkpoint:
+    with loading.open(
+        location, variant=variant, stem=stem, base=base, store=store, io=io
+    ) as checkpoint:
         return restore(
             checkpoint,
             select=select,

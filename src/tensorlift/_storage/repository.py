@@ -20,7 +20,8 @@ from tensorlift._format.header import Header
 from tensorlift._format.index import MAX_INDEX_BYTES
 from tensorlift._format.names import HIDDEN_PREFIX, Naming, usual_pickle
 from tensorlift._pump import IO
-from tensorlift._storage.resolve import Shards, locate, resolve_entry
+from tensorlift._storage.resolve import locate, resolve_entry
+from tensorlift._storage.shards import Shards
 from tensorlift._storage.tree import Tree
 from tensorlift._text import listed, printable, quoted
 from tensorlift.errors import FormatError

@@ -7,24 +7,27 @@ import errno
 import os
 import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, TypeAlias, cast
 
 from tensorlift._encodings import read_header
+from tensorlift._encodings.delta.record import SIDE_ENDING, SIDE_KEY, Base
 from tensorlift._format.header import Header
 from tensorlift._format.index import MISSING_SHARD
 from tensorlift._format.names import SUFFIX, USUAL_STEMS, Naming
-from tensorlift._format.one_save import check_indexed, check_listed
 from tensorlift._os.files import open_files_limit
 from tensorlift._pump import IO
+from tensorlift._storage.chain import Above, Link, Opener, base_named_by, link_of, linked, seal_of
 from tensorlift._storage.downloads import keeping
 from tensorlift._storage.local.source import LocalSource, LocalTree
+from tensorlift._storage.place import Place
 from tensorlift._storage.placeholders import opener_of
 from tensorlift._storage.remote.threads import side_by_side
+from tensorlift._storage.shards import Shards
 from tensorlift._storage.tree import Shard, Source, Tree, read_index
-from tensorlift._text import URL_START, listed, printable, quoted, without_secrets
-from tensorlift.errors import FormatError, TransferError, _os_error
+from tensorlift._text import URL_START, printable, quoted, without_secrets
+from tensorlift.errors import FormatError, SafetensorError, TransferError, _os_error
 
 Path: TypeAlias = str | os.PathLike[str]
 Buffer: TypeAlias = bytes | bytearray | memoryview
@@ -33,57 +36,6 @@ Location: TypeAlias = Path | Buffer | Sequence[Path | Buffer]
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _COMPARED_BYTES = 16 << 20
-
-
-class Shards:
-    """The open files of one checkpoint."""
-
-    def __init__(
-        self, name: str, files: Sequence[Shard], repeated: Mapping[str, Shard] | None = None
-    ) -> None:
-        """`repeated` gives the copy that counts, for each name that several files may hold."""
-        self.name = name  # For messages.
-        self.files = files
-        self.index: str | None = None  # The name of its index, if it was opened through one.
-        self.warnings: list[str] = []
-        self.holding: dict[str, Shard] = {}  # By the name of a tensor, in the order of the data.
-        self._records_are_sound = False
-        self._numbers = {shard.header: number for number, shard in enumerate(files)}
-        for shard in files:
-            names: Collection[str] = shard.header.entries
-            if repeated:
-                names = [name for name in names if repeated.get(name, shard) is shard]
-            if not self.holding.keys().isdisjoint(names):
-                raise self._repeated_names(shard)
-            self.holding.update(dict.fromkeys(names, shard))
-
-    def position(self, name: str) -> tuple[int, tuple[int, int]]:
-        """Sorts the names of tensors into the order of the data."""
-        header = self.holding[name].header
-        return self._numbers[header], header.entries[name].data_offsets
-
-    def check_records(self) -> None:
-        """Raises where checksums show a damaged header, or shards of different saves."""
-        if self._records_are_sound:
-            return
-        headers = {source.name: header for source, header in self.files}
-        if summed := [header.checksums for _, header in self.files if header.checksums]:
-            for checksums in summed:
-                checksums.check_header()
-            check_indexed(self.index, headers) if self.index else check_listed(headers)
-        self._records_are_sound = True
-
-    def close(self) -> None:
-        for shard in self.files:
-            shard.source.close()
-
-    def _repeated_names(self, shard: Shard) -> FormatError:
-        repeated = [name for name in shard.header.entries if name in self.holding]
-        return FormatError(
-            f"{printable(shard.source.name)}: it repeats {listed(repeated)}, already seen in "
-            f"{printable(self.holding[repeated[0]].source.name)}. Files of one checkpoint hold "
-            "different tensors. Pass the index that chooses between them, or load each alone."
-        )
 
 
 def resolve(
@@ -95,6 +47,7 @@ def resolve(
     stem: str | None = None,
     warn: bool = True,
     io: IO | None = None,
+    base: Path | None = None,
 ) -> Shards:
     """Reads headers and indexes, and no tensor that is stored once. If it raises, nothing is open.
 
@@ -103,7 +56,7 @@ def resolve(
     if stem is not None:
         Naming.checked(stem, None)
     with ExitStack() as opened:
-        resolver = _Resolver(variant, stem, store, parse, opened, io)
+        resolver = _Resolver(variant, stem, store, parse, opened, io, base)
         if not isinstance(location, str | os.PathLike):
             shards = resolver.open_list(location)
         elif is_url(location) or store is not None:
@@ -128,16 +81,32 @@ def resolve_entry(
     return shards
 
 
+def open_side_delta(
+    full: Shards, tree: Tree, folder: str, naming: Naming, io: IO, above: Above = ()
+) -> Shards | None:
+    """The delta that a full step keeps in its folder, if it has one from the same save."""
+    if not (mark := (full.files[0].header.metadata or {}).get(SIDE_KEY)):
+        return None
+    with ExitStack() as opened, suppress(OSError, SafetensorError):
+        resolver = _Resolver(None, None, None, Header, opened, io, above=above)
+        key = tree.inside(folder, naming.single + SIDE_ENDING)
+        (side,) = tree.each(lambda it: resolver.open_entry(tree, it, it), [key])
+        side.check_records()
+        if (link := link_of(side)) and (side.files[0].header.metadata or {}).get(SIDE_KEY) == mark:
+            link.full = full
+            opened.pop_all()
+            return side
+    return None
+
+
 def open_shard(file: Path | Buffer) -> Shard:
     """Exactly one local safetensors file, whatever its name, or the one that it stands for."""
     if opener := opener_of(file):
         return opener()
-    source = _open_locally(file)
-    try:
-        return Shard(source, read_header(source.name, source.size, source.read))
-    except BaseException:
-        source.close()
-        raise
+    with ExitStack() as opened:
+        shard = _Resolver(None, None, None, Header, opened, None).open_local(file)
+        opened.pop_all()
+    return shard
 
 
 def locate(location: Path, store: Any = None) -> tuple[Tree, str]:
@@ -179,12 +148,6 @@ def _check_no_hub_name(location: Path) -> None:
         raise FileNotFoundError(errno.ENOENT, cause, location)
 
 
-def _open_locally(file: Path | Buffer) -> Source:
-    if isinstance(file, bytes | bytearray | memoryview):
-        return LocalSource.from_bytes(file)
-    return LocalSource.from_path(local_path(file))
-
-
 class _Resolver:
     """One call of `resolve`. Each file that it opens goes onto `opened`."""
 
@@ -196,7 +159,11 @@ class _Resolver:
         parse: type[Header],
         opened: ExitStack,
         io: IO | None,
+        base: Path | None = None,
+        above: Above = (),
     ) -> None:
+        self._base, self._above = base, above
+        self._links: dict[object, Link] = {}
         self._variant, self._stem, self._io = variant, stem, io or IO()
         self._store, self._parse, self._opened = store, parse, opened
 
@@ -204,6 +171,9 @@ class _Resolver:
         tree, key = locate(location, self._store)
         if isinstance(tree, LocalTree):
             _check_no_hub_name(location)
+        return self.open_at(tree, key)
+
+    def open_at(self, tree: Tree, key: str) -> Shards:
         if tree.is_file(key):
             self._check_no_choice(tree.name(key))
             return self.open_entry(tree, key, key)
@@ -226,7 +196,7 @@ class _Resolver:
     def open_entry(self, tree: Tree, key: str, known_as: str) -> Shards:
         if key.lower().endswith(".json"):
             return self._open_index(tree, key, known_as)
-        return _named(tree, known_as, [self._shard(tree.open(key))])
+        return _named(tree, known_as, [self._shard(tree, key)])
 
     def open_list(self, location: Buffer | Sequence[Path | Buffer]) -> Shards:
         if isinstance(location, bytes | bytearray | memoryview):
@@ -249,11 +219,11 @@ class _Resolver:
 
     def _open_listed(self, file: Path | Buffer) -> Shard:
         if self._store is None and not is_url(file):
-            return self._shard(_open_locally(file))
+            return self.open_local(file)
         if not isinstance(file, str | os.PathLike):
             raise TypeError("with store=, a location is a key or a list of keys")
         tree, key = locate(file, self._store)
-        return self._shard(tree.open(key))
+        return self._shard(tree, key)
 
     def _check_no_choice(self, name: str) -> None:
         for keyword, value in (("variant", self._variant), ("stem", self._stem)):
@@ -287,7 +257,7 @@ class _Resolver:
     def _open_index(self, tree: Tree, key: str, known_as: str) -> Shards:
         def open_beside(file: str) -> Shard:
             try:
-                return self._shard(tree.open(tree.beside(key, file)))
+                return self._shard(tree, tree.beside(key, file))
             except FileNotFoundError as error:
                 cause = f"The index {quoted(source.name)} {MISSING_SHARD}"
                 if error.strerror != os.strerror(errno.ENOENT):
@@ -312,15 +282,58 @@ class _Resolver:
         shards.index, shards.warnings = tree.name(key), [warning] if warning else []
         return shards
 
-    def _shard(self, source: Source) -> Shard:
-        source = keeping(source, self._io)
+    def open_local(self, file: Path | Buffer) -> Shard:
+        if isinstance(file, bytes | bytearray | memoryview):
+            return self._with_header(LocalSource.from_bytes(file), None)
+        path = local_path(file)
+        return self._with_header(LocalSource.from_path(path), Place(LocalTree(), path))
+
+    def _shard(self, tree: Tree, key: str) -> Shard:
+        return self._with_header(keeping(tree.open(key), self._io), Place(tree, key))
+
+    def _with_header(self, source: Source, place: Place | None) -> Shard:
         self._opened.callback(source.close)
-        try:
-            return Shard(source, read_header(source.name, source.size, source.read, self._parse))
-        except FormatError:
-            if not (origin := source.other_copy()):
-                raise
-        return self._shard(origin)
+        header = read_header(source.name, source.size, source.read, self._parse)
+        if not (record := base_named_by(header)):
+            return Shard(source, header)
+        assert header.checksums
+        link = Link(
+            source.name,
+            record,
+            (*self._above, header.checksums.digest),
+            self._opener(record, place),
+        )
+        # The shards of one delta share their base.
+        return linked(source, header, self._links.setdefault((record, seal_of(header)), link))
+
+    def _opener(self, record: Base, place: Place | None) -> Opener:
+        place, given, store, io = place and place.fixed(), self._base, self._store, self._io
+
+        def find() -> Place:
+            if given is not None:
+                return Place(*locate(given, None if is_url(given) else store))
+            if not place:
+                raise FileNotFoundError(
+                    errno.ENOENT, "A file's content is in no folder", record.name
+                )
+            return place.of_base(record)
+
+        def open_base(above: Above) -> Shards:
+            tree, key = find()
+            in_folder = record.stem is not None and not tree.is_file(key)
+            naming = (record.variant, record.stem) if in_folder else (None, None)
+            with ExitStack() as opened:
+                resolver = _Resolver(*naming, None, Header, opened, io, above=above)
+                (base,) = tree.each(lambda it: resolver.open_at(tree, it), [key])
+                opened.pop_all()
+            return base
+
+        def open_side(base: Shards, above: Above) -> Shards | None:
+            if record.stem is None:
+                return None
+            return open_side_delta(base, *find(), Naming(record.stem, record.variant), io, above)
+
+        return Opener(open_base, open_side)
 
 
 def _named(

@@ -23,7 +23,8 @@ from tensorlift._storage.destination import find_destination
 from tensorlift._storage.local.folder import LocalFolder
 from tensorlift._storage.remote.client import attempt, obstore
 from tensorlift._storage.remote.trees import StoreTree
-from tensorlift._storage.resolve import Path, Shards, resolve_entry
+from tensorlift._storage.resolve import Path, resolve_entry
+from tensorlift._storage.shards import Shards
 from tensorlift._text import quoted
 
 # The names in a subfolder, each with a value that changes when the file does.

@@ -54,6 +54,10 @@ class Shard(NamedTuple):
     source: Source
     header: Header
 
+    def beneath(self) -> list["Shard"]:
+        """Hands over the other files that were opened for its sake, so that they can be closed."""
+        return []
+
 
 class Tree(ABC):
     """A place that holds files under keys with slashes: a filesystem, a bucket or a server."""

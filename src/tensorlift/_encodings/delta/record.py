@@ -20,6 +20,9 @@ from tensorlift._text import printable, quoted
 
 DELTA_KEY = "tensorlift.delta"
 VERSION = 1
+# A full step of a history may keep a side delta, in a file with this ending after that of its one
+# file. Both then hold the same random text under this key.
+SIDE_KEY, SIDE_ENDING = "tensorlift.side", ".delta"
 MAX_CHAIN = 256  # Deltas on top of a checkpoint that is none. A reader keeps their files open.
 
 # Under `PACKING_KEY`. Releases from before deltas ignore `DELTA_KEY`, but refuse a newer packing.

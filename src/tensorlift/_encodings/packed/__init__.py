@@ -37,8 +37,9 @@ class Packing(Encoding):
     key = PACKING_KEY
     codec = PackingCodec
 
+    @staticmethod
     def read_record(
-        self, metadata: Metadata, entries: Mapping[str, Entry]
+        metadata: Metadata, entries: Mapping[str, Entry]
     ) -> tuple[Metadata | None, dict[str, Entry]]:
         rest, tensors = read_record(metadata, entries)
         real = dict(entries)

@@ -18,7 +18,7 @@ from tensorlift._load.request import Request, selected_region
 from tensorlift._load.run import Run
 from tensorlift._plan.boxes import index_of
 from tensorlift._plan.tiles import narrowed
-from tensorlift._storage.resolve import Shards
+from tensorlift._storage.shards import Shards
 
 
 class Filling:

@@ -1,0 +1,146 @@
+"""Fetching blocks of changes to the device of their tensors, checking them, and applying them."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from tensorlift._encodings.delta.codec import Changes, add_hashes
+from tensorlift._encodings.delta.record import ChangeBlock
+from tensorlift._frameworks import Device
+from tensorlift._load.deltas.pieces import Piece, codec_on
+from tensorlift._load.plan import Planner
+from tensorlift._load.scratch import new_slab
+from tensorlift._plan.batches import in_batches
+from tensorlift._pump import CopyTable
+from tensorlift._storage.chain import DeltaShard
+from tensorlift.errors import ChecksumError
+
+_BATCH_BYTES = 64 << 20  # One is fetched while another is applied.
+_LEAST_SLAB_BYTES = 1 << 16
+
+
+class Patch(msgspec.Struct, eq=False, gc=False):
+    """Neighbouring blocks of one delta, which may change one piece."""
+
+    piece: Piece
+    shard: DeltaShard
+    offset: int  # In the file.
+    nbytes: int
+    blocks: Sequence[ChangeBlock]
+    fetched: Changes | None = None
+
+
+def patches_for(piece: Piece, shard: DeltaShard) -> list[Patch]:
+    entry = shard.delta_entry(piece.read.name)
+    start, nbytes = shard.header.data_start + entry.data_offsets[0], entry.stored_nbytes
+    if piece.region is None and nbytes <= _BATCH_BYTES:
+        return [Patch(piece, shard, start, nbytes, entry.delta.blocks)]
+    patches: list[Patch] = []
+    for offset, block in entry.delta.blocks_between(piece.words.first, piece.words.end):
+        last = patches[-1] if patches else None
+        if last and last.offset + last.nbytes == start + offset and last.nbytes < _BATCH_BYTES // 2:
+            last.blocks, last.nbytes = [*last.blocks, block], last.nbytes + block.nbytes
+        else:
+            patches.append(Patch(piece, shard, start + offset, block.nbytes, [block]))
+    return patches
+
+
+class Fetch:
+    """Brings patches into one slab of their device, where they stay until it is closed."""
+
+    def __init__(self, patches: Sequence[Patch], device: Device, planner: Planner) -> None:
+        self.patches, self._device, self._io = patches, device, planner.io
+        sizes: dict[DeltaShard, int] = {}
+        for patch in patches:
+            sizes[patch.shard] = sizes.get(patch.shard, 0) + patch.nbytes
+        self._sizes = sizes
+        self._settings = planner.settings(dict(sizes.items()), [device])
+        # In few sizes, which the framework's allocator can use again.
+        nbytes = -(-sum(sizes.values()) // _LEAST_SLAB_BYTES) * _LEAST_SLAB_BYTES
+        self._slab = new_slab(device, nbytes, patches[0].piece.read)
+        self._job = self._settings.open_job()
+
+    def start(self) -> None:
+        slab, gpu, used = self._slab, self._device.gpu_stream(), 0
+        access = self._settings.access
+        tables = {
+            it: CopyTable("load", it.source.file, access[it.header], gpu) for it in self._sizes
+        }
+        for patch in sorted(self.patches, key=lambda it: (id(it.shard), it.offset)):
+            name, rows = patch.piece.read.name, tables[patch.shard].rows
+            if rows and rows[-1].offset + rows[-1].nbytes == patch.offset:
+                rows[-1].nbytes += patch.nbytes
+            else:
+                tables[patch.shard].add(
+                    patch.offset,
+                    patch.nbytes,
+                    slab.address,
+                    slab.nbytes,
+                    owner=slab.content,
+                    start=used,
+                    tensor_name=name,
+                )
+            patch.fetched = Changes(
+                patch.shard.source.name, name, slab.address + used, patch.blocks
+            )
+            used += patch.nbytes
+        for table in tables.values():
+            self._job.submit(table)
+        self._job.start()
+
+    def check(self) -> None:
+        """Waits for the bytes, and raises unless each block is sound."""
+        self._job.wait()
+        for shard in self._sizes:
+            shard.source.check_unchanged()
+        try:
+            codec_on(self._device, self._io).check(
+                [it.fetched for it in self.patches if it.fetched]
+            )
+        except ChecksumError:
+            for shard in self._sizes:
+                shard.source.suspect_damage()
+            raise
+
+    def close(self) -> None:
+        self._job.close()
+        del self._slab
+        for patch in self.patches:
+            patch.fetched = None
+
+
+def apply(patches: Iterable[Patch], device: Device, planner: Planner) -> None:
+    """From the oldest delta on, fetching those that are not there yet. It keeps the hashes true."""
+    in_order = sorted(patches, key=lambda it: -it.shard.link.depth)
+    there = [it for it in in_order if it.fetched]  # Only ever those of the newest delta.
+    fetches: deque[Fetch] = deque()
+
+    def apply_oldest() -> None:
+        fetches[0].check()
+        _apply_fetched(fetches[0].patches, device, planner)
+        fetches.popleft().close()
+
+    try:
+        for batch in in_batches([it for it in in_order if not it.fetched], _BATCH_BYTES):
+            fetches.append(Fetch(batch, device, planner))
+            fetches[-1].start()
+            if len(fetches) > 1:
+                apply_oldest()
+        if fetches:
+            apply_oldest()
+    finally:
+        for fetch in fetches:
+            fetch.close()
+    _apply_fetched(there, device, planner)
+
+
+def _apply_fetched(patches: Sequence[Patch], device: Device, planner: Planner) -> None:
+    if not patches:
+        return
+    by_delta = itertools.groupby(patches, lambda it: it.shard.link.depth)
+    steps = [[(it.fetched, it.piece.words) for it in own if it.fetched] for _, own in by_delta]
+    added = codec_on(device, planner.io).apply(steps)
+    for patch, change in zip(patches, itertools.chain(*added), strict=True):
+        patch.piece.hash = add_hashes((patch.piece.hash, change))
