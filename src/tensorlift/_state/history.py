@@ -16,6 +16,7 @@ from tensorlift._save.api import save
 from tensorlift._save.outcome import Outcome, wait_for_saves
 from tensorlift._save.plan import copy_metadata
 from tensorlift._state.api import save_state
+from tensorlift._state.following import Follower
 from tensorlift._state.format import ORDER_KEY, STEP_KEY
 from tensorlift._state.restore import restore
 from tensorlift._state.timeline import Timeline
@@ -43,6 +44,7 @@ class History:
         self._keep = None if keep is None else _whole_number("keep", keep, least=1)
         self._io = checked_io(save_options.get("io"))
         self._timeline = Timeline(self._series, self._io)
+        self._follower = Follower(self._series, self._timeline, self._io)
         self._metadata = copy_metadata(save_options.pop("metadata", None), self._series.name) or {}
         self._options = save_options | ({"durable": True} if self._keep else {})
         self._saves = 0
@@ -74,6 +76,7 @@ class History:
         step = _whole_number("step", step, least=0)
         wait_for_saves(self._series.prefix if wait else "")
         self._raise_earlier_failure()
+        self._follower.forget()
         if wait:
             self._save_now(state, step)
             return None
@@ -94,12 +97,12 @@ class History:
         """`load_state` of a step, by default the latest. It first waits for a background save."""
         wait_for_saves(self._series.prefix)
         found = self.latest if step is None else _whole_number("step", step, least=0)
-        if found is None or not (shards := self._series.open(found, self._io)):
+        if found is None or not (shards := self._follower.open(found, into is not None)):
             which = "" if step is None else f" of step {found}"
             raise _os_error(errno.ENOENT, f"It holds no checkpoint{which}", self._series.name)
         with Checkpoint(shards, self._io) as checkpoint:
             try:
-                return restore(
+                state = restore(
                     checkpoint,
                     select=select,
                     into=into,
@@ -117,6 +120,19 @@ class History:
                         f"{self._series.name_of(found)!r}, or pass that step to load."
                     )
                 raise
+        self._follower.note_loaded(found, shards)
+        return state
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """Waits for a step that was saved after the one last loaded, and returns the latest.
+
+        It fetches that step's changes into host memory, so `load(step, into=...)` then takes only
+        as long as the update itself. Before any load, the latest step counts as new.
+
+        Args:
+            timeout: The seconds after which to return None. By default it waits for ever.
+        """
+        return self._follower.wait(timeout)
 
     def _raise_earlier_failure(self) -> None:
         if background := self._background:

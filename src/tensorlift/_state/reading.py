@@ -10,6 +10,7 @@ from itertools import pairwise
 
 from tensorlift._frameworks import Device, Tensor, is_instance
 from tensorlift._load.checkpoint import Checkpoint
+from tensorlift._load.deltas.versions import remember_parts
 from tensorlift._load.direct import going_direct
 from tensorlift._load.plan import Into, Planner
 from tensorlift._progress import Progress, Reporter, progress_bar
@@ -71,6 +72,7 @@ class Reading:
                     error.unreliable = sorted(it.name for it in run.unreliable)  # type: ignore[attr-defined]
                     error.add_note("into= is partly loaded. Load another checkpoint into it.")
                 raise
+        remember_parts(plan)
 
     def _match_and_read(self, places: Sequence[tuple[StoredDense, Tensor]]) -> None:
         # For each tensor in the files, one of its places. `load_into` finds the others as ties.

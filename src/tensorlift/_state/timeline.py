@@ -63,6 +63,10 @@ class Timeline:
             self._check_nothing_is_lost(steps)
         return [step.number for step in _sound(steps)]
 
+    def sound(self) -> list[SavedStep]:
+        """The undamaged steps, from the one saved last, reading only headers that have changed."""
+        return _sound(self._look(recheck=0))
+
     def next_order(self) -> int:
         try:
             steps = self._look(recheck=0)
@@ -143,7 +147,7 @@ class Timeline:
                 with Checkpoint(shards, self._io) as checkpoint, deferring_signals():
                     shards.check_records()
                     if STATE_KEY in (metadata := checkpoint.metadata or {}):
-                        return SavedStep(number, files, Condition.SOUND, _order_in(metadata))
+                        return SavedStep(number, files, Condition.SOUND, order_in(metadata))
                 cause = "its files do not hold one training state"
             else:
                 cause = f"it lacks {series.naming.index}"
@@ -156,7 +160,7 @@ class Timeline:
             return SavedStep(number, files, Condition.NO_STATE)
         condition = Condition.UNFINISHED if series.may_be_unfinished(files) else Condition.DAMAGED
         return SavedStep(
-            number, files, condition, None if marks is None else _order_in(marks), problem
+            number, files, condition, None if marks is None else order_in(marks), problem
         )
 
     def _is_remnant(self, step: SavedStep, steps: list[SavedStep]) -> bool:
@@ -193,7 +197,7 @@ def _fails_a_checksum(steps: list[SavedStep]) -> bool:
     return any(isinstance(step.problem, ChecksumError) for step in steps)
 
 
-def _order_in(metadata: Mapping[str, Any]) -> int:
+def order_in(metadata: Mapping[str, Any]) -> int:
     text = str(metadata.get(ORDER_KEY))
     return int(text) if text.isdecimal() and len(text) <= _MOST_DIGITS else 0
 

@@ -101,9 +101,18 @@ class Link:
 
 class DeltaShard(Shard):
     link: Link
+    # A copy in memory of some tensors' stored bytes, with the data offsets of each in that.
+    ahead: tuple[Shard, dict[str, tuple[int, int]]] | None = None
 
     def beneath(self) -> list[Shard]:
-        return [shard for opened in self.link.release() for shard in opened.files]
+        ahead, self.ahead = [self.ahead[0]] if self.ahead else [], None
+        return ahead + [shard for opened in self.link.release() for shard in opened.files]
+
+    def stored_at(self, name: str) -> tuple[Shard, tuple[int, int]]:
+        """The file to read a tensor's stored bytes from, and their data offsets."""
+        if self.ahead and name in self.ahead[1]:
+            return self.ahead[0], self.ahead[1][name]
+        return self, self.header.entries[name].data_offsets
 
     def delta_entry(self, name: str) -> DeltaEntry:
         entry = self.header.entries[name]

@@ -23,7 +23,7 @@ from tensorlift._storage.destination import find_destination
 from tensorlift._storage.local.folder import LocalFolder
 from tensorlift._storage.remote.client import attempt, obstore
 from tensorlift._storage.remote.trees import StoreTree
-from tensorlift._storage.resolve import Path, resolve_entry
+from tensorlift._storage.resolve import Path, open_side_delta, resolve_entry
 from tensorlift._storage.shards import Shards
 from tensorlift._text import quoted
 
@@ -46,6 +46,7 @@ class Series:
             raise ValueError(f"a history is a folder, and {quoted(found.name)} names one file")
         self.name, self.tree, self.naming = found.name, found.tree, found.naming
         self._bucket = found.tree if isinstance(found.tree, StoreTree) else None
+        self.is_remote = self._bucket is not None
         # Absolute, since a run outlasts a change of the working folder.
         self._key = found.key if self._bucket else absolute(found.key)
         self._location = os.fsdecode(location) if self._bucket else self._key
@@ -80,16 +81,20 @@ class Series:
             return self.entry(files) is None
         return any(name.startswith(HIDDEN_PREFIX) for name in files)
 
-    def open(self, number: int, io: IO | None = None) -> Shards | None:
+    def open(self, number: int, io: IO, with_side: bool = False) -> Shards | None:
         """None where no checkpoint is there. Raises for one that is damaged, or lacks a shard."""
         folder = self._folder(number)
         for name in (self.naming.single, self.naming.index):
             key = self.tree.inside(folder, name)
             try:
-                return resolve_entry(self.tree, key, folder, io=io)
+                shards = resolve_entry(self.tree, key, folder, io=io)
             except (FileNotFoundError, NotADirectoryError):
                 if name == self.naming.index and self.tree.exists(key):
                     raise
+                continue
+            if with_side and (side := open_side_delta(shards, self.tree, folder, self.naming, io)):
+                shards.prefer(side)
+            return shards
         return None
 
     def indexed(self, number: int, files: Files) -> list[str]:

@@ -15,6 +15,7 @@ from tensorlift._load.scratch import new_slab
 from tensorlift._plan.batches import in_batches
 from tensorlift._pump import CopyTable
 from tensorlift._storage.chain import DeltaShard
+from tensorlift._storage.tree import Shard
 from tensorlift.errors import ChecksumError
 
 _BATCH_BYTES = 64 << 20  # One is fetched while another is applied.
@@ -26,7 +27,8 @@ class Patch(msgspec.Struct, eq=False, gc=False):
 
     piece: Piece
     shard: DeltaShard
-    offset: int  # In the file.
+    file: Shard  # What holds its bytes: the shard, or what was fetched ahead of it.
+    offset: int
     nbytes: int
     blocks: Sequence[ChangeBlock]
     fetched: Changes | None = None
@@ -34,16 +36,17 @@ class Patch(msgspec.Struct, eq=False, gc=False):
 
 def patches_for(piece: Piece, shard: DeltaShard) -> list[Patch]:
     entry = shard.delta_entry(piece.read.name)
-    start, nbytes = shard.header.data_start + entry.data_offsets[0], entry.stored_nbytes
+    file, offsets = shard.stored_at(piece.read.name)
+    start, nbytes = shard.header.data_start + offsets[0], entry.stored_nbytes
     if piece.region is None and nbytes <= _BATCH_BYTES:
-        return [Patch(piece, shard, start, nbytes, entry.delta.blocks)]
+        return [Patch(piece, shard, file, start, nbytes, entry.delta.blocks)]
     patches: list[Patch] = []
     for offset, block in entry.delta.blocks_between(piece.words.first, piece.words.end):
         last = patches[-1] if patches else None
         if last and last.offset + last.nbytes == start + offset and last.nbytes < _BATCH_BYTES // 2:
             last.blocks, last.nbytes = [*last.blocks, block], last.nbytes + block.nbytes
         else:
-            patches.append(Patch(piece, shard, start + offset, block.nbytes, [block]))
+            patches.append(Patch(piece, shard, file, start + offset, block.nbytes, [block]))
     return patches
 
 
@@ -52,11 +55,11 @@ class Fetch:
 
     def __init__(self, patches: Sequence[Patch], device: Device, planner: Planner) -> None:
         self.patches, self._device, self._io = patches, device, planner.io
-        sizes: dict[DeltaShard, int] = {}
+        sizes: dict[Shard, int] = {}
         for patch in patches:
-            sizes[patch.shard] = sizes.get(patch.shard, 0) + patch.nbytes
+            sizes[patch.file] = sizes.get(patch.file, 0) + patch.nbytes
         self._sizes = sizes
-        self._settings = planner.settings(dict(sizes.items()), [device])
+        self._settings = planner.settings(sizes, [device])
         # In few sizes, which the framework's allocator can use again.
         nbytes = -(-sum(sizes.values()) // _LEAST_SLAB_BYTES) * _LEAST_SLAB_BYTES
         self._slab = new_slab(device, nbytes, patches[0].piece.read)
@@ -68,12 +71,12 @@ class Fetch:
         tables = {
             it: CopyTable("load", it.source.file, access[it.header], gpu) for it in self._sizes
         }
-        for patch in sorted(self.patches, key=lambda it: (id(it.shard), it.offset)):
-            name, rows = patch.piece.read.name, tables[patch.shard].rows
+        for patch in sorted(self.patches, key=lambda it: (id(it.file), it.offset)):
+            name, rows = patch.piece.read.name, tables[patch.file].rows
             if rows and rows[-1].offset + rows[-1].nbytes == patch.offset:
                 rows[-1].nbytes += patch.nbytes
             else:
-                tables[patch.shard].add(
+                tables[patch.file].add(
                     patch.offset,
                     patch.nbytes,
                     slab.address,
@@ -82,9 +85,7 @@ class Fetch:
                     start=used,
                     tensor_name=name,
                 )
-            patch.fetched = Changes(
-                patch.shard.source.name, name, slab.address + used, patch.blocks
-            )
+            patch.fetched = Changes(patch.file.source.name, name, slab.address + used, patch.blocks)
             used += patch.nbytes
         for table in tables.values():
             self._job.submit(table)
@@ -100,8 +101,8 @@ class Fetch:
                 [it.fetched for it in self.patches if it.fetched]
             )
         except ChecksumError:
-            for shard in self._sizes:
-                shard.source.suspect_damage()
+            for patch in self.patches:
+                patch.shard.source.suspect_damage()
             raise
 
     def close(self) -> None:

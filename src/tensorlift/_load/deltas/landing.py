@@ -185,10 +185,9 @@ class DerivedCopies:
 
     def _origin_read(self, piece: Piece, origin: Origin) -> Read:
         read, into = piece.read, Into(piece.tensor, piece.words.address)
-        offsets = origin.shard.header.entries[read.name].data_offsets
-        entry = origin.encoded or Entry(read.entry.dtype, read.entry.shape, offsets)
+        entry = origin.encoded or Entry(read.entry.dtype, read.entry.shape, origin.offsets)
         if not read.straight and DTYPES[entry.dtype].bits < 8:
-            entry = Entry("U8", (entry.nbytes,), offsets)
+            entry = Entry("U8", (entry.nbytes,), origin.offsets)
         return self._planner.read(
             origin.shard, read.name, piece.device, piece.region, into=into, entry=entry
         )

@@ -24,6 +24,7 @@ class Origin(NamedTuple):
     """Where a tensor is stored whole."""
 
     shard: Shard
+    offsets: tuple[int, int]
     encoded: EncodedEntry | None
     hash: int
     link: Link | None  # That leads to it. None where it is stored in the delta itself.
@@ -108,4 +109,9 @@ def _are_alike(entry: Entry, delta: TensorDelta) -> bool:
 
 def _origin(shard: Shard, name: str, expected: int, link: Link | None) -> Origin:
     entry = shard.header.entries[name]
-    return Origin(shard, entry if isinstance(entry, EncodedEntry) else None, expected, link)
+    offsets = entry.data_offsets
+    if isinstance(shard, DeltaShard):
+        shard, offsets = shard.stored_at(name)
+    return Origin(
+        shard, offsets, entry if isinstance(entry, EncodedEntry) else None, expected, link
+    )

@@ -12,6 +12,7 @@ from collections.abc import Hashable
 from tensorlift._encodings.delta import DeltaEntry
 from tensorlift._encodings.delta.record import SIDE_KEY
 from tensorlift._format.state import STATE_KEY
+from tensorlift._frameworks import Device
 from tensorlift._load.deltas.lineage import Version
 from tensorlift._load.deltas.pieces import Piece, piece_in, take_hashes
 from tensorlift._load.plan import LoadPlan, Read
@@ -51,6 +52,10 @@ def remember_parts(plan: LoadPlan) -> None:
     # Where tensors share memory, a later wave has overwritten some of an earlier one.
     reads = plan.reads if any(seals.values()) and not plan.reads[-1].wave else ()
     io = plan.settings.io
+    for device in (
+        plan.devices if any(SIDE_KEY in (it.header.metadata or {}) for it in seals) else ()
+    ):
+        _can_hash_on(device, io)  # Deltas will follow. The driver compiles their kernel now.
     pieces = [
         piece_in(read, read.into.tensor, read.into.address)
         for read in reads
@@ -71,8 +76,12 @@ def _seal_of_base(shard: Shard) -> tuple[str, ...] | None:
 def _is_plain_part(read: Read, io: IO) -> bool:
     if not read.nbytes or read.whole or read.derived or read.result.dtype != read.entry.dtype:
         return False
-    on_gpu = route_to(read.device, io).name == "gpu"
-    return read.device.kind == "host" or (on_gpu and DeltaEntry.runs_on(read.device.ordinal))
+    return _can_hash_on(read.device, io)
+
+
+def _can_hash_on(device: Device, io: IO) -> bool:
+    on_gpu = route_to(device, io).name == "gpu"
+    return device.kind == "host" or (on_gpu and DeltaEntry.runs_on(device.ordinal))
 
 
 def _key(piece: Piece) -> Hashable:
