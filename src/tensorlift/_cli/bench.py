@@ -1,6 +1,7 @@
 """`tensorlift bench`: its options and its output. The work is in `tensorlift._bench`."""
 
 import importlib.util
+import os
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -156,6 +157,7 @@ def _download(locations: list[str], variant: str | None, folder: str) -> None:
     from tensorlift._cli.convert.rewrite import Conversion, convert
     from tensorlift._cli.raw_checkpoint import RawCheckpoint
 
+    os.environ["TENSORLIFT_DOWNLOAD_DIR"] = "0"  # Or the timed loads would find the files cached.
     with RawCheckpoint(locations, variant) as stored:
         keys = {key for metadata in stored.checkpoint.files.values() for key in metadata or ()}
     convert(locations, folder, Conversion(variant=variant, metadata=dict.fromkeys(keys)))
