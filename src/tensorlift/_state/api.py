@@ -38,7 +38,9 @@ def save_state(
     Args:
         state: A tree of dicts, lists and tuples. Its leaves are tensors, NumPy arrays and scalars,
             None, bool, int, float, str, bytes, range, Path, and torch's dtype, device, Size and
-            Generator. An object with a `state_dict()` stands for its result.
+            Generator. An object with a `state_dict()` stands for its result. A dict may be an
+            OrderedDict, a Counter, or a defaultdict of a built-in type. A tensor may be sparse, or
+            of a subclass that has `__tensor_flatten__`.
         dtype: Casts the weights, as `save` does. Those are parameters, and the tensors of modules
             and of their `state_dict()`. All else, such as an optimizer's state, keeps its bits.
         wait: With False, copies the tensors to host memory and returns a future. That memory stays
