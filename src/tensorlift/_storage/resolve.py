@@ -293,7 +293,12 @@ class _Resolver:
 
     def _with_header(self, source: Source, place: Place | None) -> Shard:
         self._opened.callback(source.close)
-        header = read_header(source.name, source.size, source.read, self._parse)
+        try:
+            header = read_header(source.name, source.size, source.read, self._parse)
+        except FormatError:
+            if not (origin := source.other_copy()):
+                raise
+            return self._with_header(keeping(origin, self._io), place)
         if not (record := base_named_by(header)):
             return Shard(source, header)
         assert header.checksums
