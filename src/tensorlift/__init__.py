@@ -23,6 +23,7 @@ from tensorlift._save.background import release_snapshot as _release_snapshot
 from tensorlift._save.writer import Writer
 from tensorlift._state.api import load_state, save_state
 from tensorlift._state.history import History
+from tensorlift._state.random_state import RandomState
 from tensorlift.errors import (
     ChecksumError,
     FormatError,
@@ -47,6 +48,7 @@ __all__ = [
     "Part",
     "PrefetchLoader",
     "PySafeSlice",
+    "RandomState",
     "Report",
     "SafetensorError",
     "TensorInfo",

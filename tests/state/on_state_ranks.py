@@ -5,6 +5,7 @@ The ranks are forks of this process. With a GPU there is one rank each time.
 
 import copy
 import os
+import random
 import sys
 import traceback
 from pathlib import Path
@@ -68,7 +69,28 @@ def whole(run):
     return full(DTensor, lambda it: it.full_tensor(), trees)
 
 
+def draws():
+    return [random.random(), np.random.rand(), torch.rand(1, device=DEVICE).item()]
+
+
+def seed(own, shared):
+    random.seed(own), np.random.seed(shared), torch.manual_seed(own)
+
+
+def each_rank_keeps_its_random_state(rank, world):
+    state = {"random": tensorlift.RandomState()}
+    if not (FOLDER / "random").exists():
+        seed(rank, 77)
+        distributed.save_state(state, FOLDER / "random")
+    seed(rank if rank < WORLDS[0] else 100, 77)
+    expected = draws()
+    seed(100, 100)
+    distributed.load_state(FOLDER / "random", into=state)
+    assert draws() == expected
+
+
 def first(rank, world):
+    each_rank_keeps_its_random_state(rank, world)
     train(run := new_run(0))
     own = {"seed": rank, "noise": torch.full((3,), rank), "array": np.arange(rank, dtype="u4")}
     shared = {"step": 1, "best": float("nan"), "same": np.ones(2), "ranks": {rank: own}}
@@ -206,6 +228,7 @@ def subclasses(rank):
 
 
 def resumed(rank, world):
+    each_rank_keeps_its_random_state(rank, world)
     if world != WORLDS[0]:
         with pytest.raises((MismatchError, TransferError), match="same number of ranks"):
             distributed.load_state(FOLDER / "subclass", into={"w": in_parts(9)})

@@ -29,6 +29,7 @@ from tensorlift._state.format import (
     dotted,
     spelled,
 )
+from tensorlift._state.random_state import RandomState
 from tensorlift._text import printable
 
 _TAGS = {kind: tag for tag, kind in DICTS.items()}
@@ -113,6 +114,9 @@ class Flattened:
                 return leaf
         except UnsupportedError as error:
             raise self._refusal(path, str(error)) from None
+        if self._rank and isinstance(value, RandomState):
+            own = self._object(value, (*path, f"rank{self._rank.number}"), depth + 2)
+            return {"ranks": [[self._rank.number, own]], "world": self._rank.world}
         if callable(getattr(value, "state_dict", None)) and not isinstance(value, type):
             return self._object(value, path, depth + 1)
         plain = next((it.__name__ for it in _PLAIN if isinstance(value, it)), None)

@@ -75,7 +75,7 @@ class Saved:
     def __init__(
         self, tree: Node, checkpoint: Checkpoint, metadata: dict[str, str], rank: Rank | None
     ) -> None:
-        self._holding, self._ties, self._rank = checkpoint._shards.holding, metadata, rank
+        self._holding, self._ties, self.rank = checkpoint._shards.holding, metadata, rank
         self._seen: set[str] = set()
         self._noted: list[Any] = []  # Keeps those dicts alive, so that no id is reused.
         # For each parameter of an optimizer: its dtype, and then its places in the tree.
@@ -153,9 +153,9 @@ class Saved:
         """What stands beside the ranks' own values is the first rank's, and serves the others."""
         values = self._dict("dict", {"dict": node.pop("ranks")}, depth + 1)
         first = self._tensor(node, depth) if "tensor" in node else OfOtherRanks(values)
-        if not self._rank or self._rank.world != node.get("world"):
+        if not self.rank or self.rank.world != node.get("world"):
             return first
-        if isinstance(own := values.get(self._rank.number, first), StoredSubclass):
+        if isinstance(own := values.get(self.rank.number, first), StoredSubclass):
             own.of_a_shard = True
         return own
 

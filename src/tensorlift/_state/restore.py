@@ -20,8 +20,9 @@ from tensorlift._load.checkpoint import Checkpoint
 from tensorlift._progress import Progress
 from tensorlift._state.format import KeyPath, Rank, spelled
 from tensorlift._state.parse import Saved, parse_tree
+from tensorlift._state.random_state import RandomState, state_for_rank
 from tensorlift._state.reading import Reading
-from tensorlift._state.stored import StoredDense
+from tensorlift._state.stored import OfOtherRanks, StoredDense
 from tensorlift._state.values import TreeValues, items_of, mapped
 from tensorlift._text import listed, printable
 from tensorlift.errors import MismatchError
@@ -106,6 +107,8 @@ class _Pairing:
                     "the ranks saved different dicts here, and these were merged. Save each "
                     "rank's own under a key that holds the rank",
                 )
+            elif isinstance(target, RandomState):
+                self._random_state(saved, target, path)
             elif not self._optimizer(saved, target, path):
                 self._object(saved, target, path)
         return state
@@ -153,6 +156,18 @@ class _Pairing:
         else:
             return False
         return True
+
+    def _random_state(self, saved: Any, target: RandomState, path: KeyPath) -> None:
+        if not isinstance(saved, dict | OfOtherRanks):
+            return self._values.differs(saved, target, path)
+        state, rank = self._values.new(saved, path), self._saved.rank
+
+        def hand_over() -> None:
+            if isinstance(saved, OfOtherRanks):
+                return target.load_state_dict(state_for_rank(state, rank.number if rank else 0))
+            target.load_state_dict(state)
+
+        self._values.handovers.append((path, hand_over))
 
     def _object(self, saved: Any, target: Any, path: KeyPath) -> None:
         try:
