@@ -31,11 +31,17 @@ def run(
             metavar="LOCATION", help="Read or download a checkpoint meanwhile; repeatable."
         ),
     ] = None,
+    checkpoints: Annotated[
+        bool,
+        typer.Option("--checkpoints", help="Give trainers atomic checkpoints, in the background."),
+    ] = False,
 ) -> None:
     """Run a program and its Python workers with tensorlift.enable()."""
     start = ["-m", program] if module else [] if program in _PYTHONS else ["--", _script(program)]
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    if checkpoints:
+        environment["TENSORLIFT_CHECKPOINTS"] = "1"
     if local := [it for it in warm or () if not is_url(it)]:
         for path in local:
             os.stat(os.path.expanduser(path))  # A mistyped path shows now.

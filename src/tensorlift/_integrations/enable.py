@@ -8,6 +8,7 @@ import warnings
 from types import ModuleType
 from typing import Self
 
+from tensorlift._integrations.checkpoints.switch import TRAINERS, CheckpointPatches
 from tensorlift._integrations.import_hook import ImportWatcher
 from tensorlift._integrations.patches import Patches, UnrecognisedError
 
@@ -29,7 +30,7 @@ _warned: set[str] = set()
 
 
 def _is_watched(name: str) -> bool:
-    return name in _SEAMS or name.startswith(_WITH_URLS)
+    return name in _SEAMS or name in TRAINERS or name.startswith(_WITH_URLS)
 
 
 class _Session:
@@ -38,6 +39,7 @@ class _Session:
         self.watcher = ImportWatcher(_is_watched, self.imported)
         self.attached: set[str] = set()
         self.refused: dict[str, str] = {}
+        self.checkpoints: CheckpointPatches | None = None
         self._taking_urls: set[str] = set()
 
     def catch_up(self) -> None:
@@ -56,12 +58,22 @@ class _Session:
         for name in [it for it in list(sys.modules) if it.startswith(_WITH_URLS)]:
             if name not in self._taking_urls:
                 self._attach_urls(name)
+        if checkpoints := self.checkpoints:
+            checkpoints.catch_up()
 
     def imported(self, name: str) -> None:
         if name in _SEAMS:
             self.attach(name)
         if name.startswith(_WITH_URLS):
             self._attach_urls(name)
+        if name in TRAINERS and (checkpoints := self.checkpoints):
+            checkpoints.attach(name)
+
+    def end_checkpoints(self) -> None:
+        with _lock:
+            checkpoints, self.checkpoints = self.checkpoints, None
+            if checkpoints:
+                checkpoints.patches.undo()
 
     def attach(self, name: str) -> None:
         library = name.partition(".")[0]
@@ -104,8 +116,8 @@ _session: _Session | None = None
 class Enabled:
     """What `enable` did. Leaving it as a context manager undoes that."""
 
-    def __init__(self, session: _Session, began: bool) -> None:
-        self._session, self._began = session, began
+    def __init__(self, session: _Session, began: bool, began_checkpoints: bool) -> None:
+        self._session, self._began, self._began_checkpoints = session, began, began_checkpoints
 
     def __enter__(self) -> Self:
         return self
@@ -113,6 +125,8 @@ class Enabled:
     def __exit__(self, *exception: object) -> None:
         if self._began and _session is self._session:
             disable()
+        elif self._began_checkpoints:
+            self._session.end_checkpoints()
 
     @property
     def hosts(self) -> tuple[str, ...]:
@@ -133,11 +147,16 @@ class Enabled:
         return f"tensorlift is attached to {attached}{''.join(refused)}"
 
 
-def enable() -> Enabled:
+def enable(*, checkpoints: bool = False) -> Enabled:
     """Speeds up safetensors, transformers, diffusers, accelerate and peft, until `disable`.
 
     Each is attached now if it has been imported, and otherwise when it is. `from_pretrained` then
     also takes a URL, and `save_pretrained` that of a bucket.
+
+    Args:
+        checkpoints: Also takes over the checkpoints of transformers' Trainer, accelerate and
+            Lightning. They are then atomic and hold no pickle, and trainers write them in the
+            background. Resuming from one needs tensorlift. A later plain `enable()` leaves this on.
     """
     global _session
     with _lock:
@@ -145,13 +164,15 @@ def enable() -> Enabled:
         session = _session = _session or _Session()
         if began:
             sys.meta_path.insert(0, session.watcher)
+        if began_checkpoints := checkpoints and not session.checkpoints:
+            session.checkpoints = CheckpointPatches()
+    enabled = Enabled(session, began, began_checkpoints)
     try:
         session.catch_up()
     except BaseException:
-        if began:
-            disable()
+        enabled.__exit__()
         raise
-    return Enabled(session, began)
+    return enabled
 
 
 def disable() -> None:
@@ -162,4 +183,5 @@ def disable() -> None:
         if session:
             with contextlib.suppress(ValueError):
                 sys.meta_path.remove(session.watcher)
+            session.end_checkpoints()
             session.patches.undo()

@@ -36,7 +36,7 @@ def _start_tensorlift() -> None:
     # This one stays, so that the loads of every worker join the downloads.
     for url in json.loads(os.environ.get("TENSORLIFT_WARMED", "[]")):
         warmed.note_warming(url, tensorlift.IO())
-    tensorlift.enable()
+    tensorlift.enable(checkpoints=os.environ.get("TENSORLIFT_CHECKPOINTS") == "1")
 
 
 def _start_downloader(urls: str) -> None:

@@ -1,0 +1,1 @@
+"""`enable(checkpoints=True)`: safe, fast checkpoints for other libraries' trainers."""
