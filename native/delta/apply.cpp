@@ -1,4 +1,4 @@
-// Hashing views, and checking and applying blocks.
+// Hashing views, and applying blocks.
 #include <algorithm>
 
 #include "delta/arrange.h"
@@ -41,26 +41,6 @@ std::vector<u64> hash_views(Runner& runner, const std::vector<Described>& views)
     std::vector<u64> hashes;
     for (const Sums& sums : results.by_owner(views.size())) hashes.push_back(sums.after);
     return hashes;
-}
-
-std::optional<std::size_t> check_blocks(Runner& runner, const std::vector<Block>& blocks) {
-    if (blocks.empty()) return std::nullopt;
-    std::vector<CheckTask> tasks;
-    Results results;
-    for (std::size_t number = 0; number < blocks.size(); ++number) {
-        for (u32 share = 0, shares = shares_of(blocks[number]); share < shares; ++share) {
-            tasks.push_back({blocks[number], share, shares});
-            results.owners.push_back(number);
-        }
-    }
-    runner.queue(Kind::check, tasks, results.sums);
-    runner.wait();
-    std::vector<Sums> damage = results.by_owner(blocks.size());
-    std::vector<u32> checksums = runner.checksums(blocks);
-    for (std::size_t number = 0; number < blocks.size(); ++number) {
-        if (damage[number].count || checksums[number] != blocks[number].checksum) return number;
-    }
-    return std::nullopt;
 }
 
 std::vector<std::vector<Applied>> apply_steps(Runner& runner,

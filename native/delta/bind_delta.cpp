@@ -46,7 +46,7 @@ Described view_of(const ViewRow& row) {
 std::vector<Block> blocks_of(u64 source, const BlockRows& rows) {
     std::vector<Block> blocks;
     for (auto [first, words, bytes, checksum] : rows) {
-        blocks.push_back({at(source), first, words, bytes, checksum});
+        blocks.push_back({at(source), first, words, bytes});
         source += bytes;
     }
     return blocks;
@@ -56,18 +56,6 @@ std::vector<u64> hash_rows(const Where& where, const std::vector<ViewRow>& rows)
     std::vector<Described> views;
     for (const ViewRow& row : rows) views.push_back(view_of(row));
     return run_on(where, [&](Runner& runner) { return hash_views(runner, views); });
-}
-
-// Returns the number of a damaged row.
-std::optional<std::size_t> check_rows(const Where& where, const Rows<u64, BlockRows>& rows) {
-    std::vector<Block> blocks;
-    std::vector<std::size_t> owners;
-    for (std::size_t number = 0; number < rows.size(); ++number) {
-        for (const Block& block : std::apply(blocks_of, rows[number])) blocks.push_back(block);
-        owners.resize(blocks.size(), number);
-    }
-    auto damaged = run_on(where, [&](Runner& runner) { return check_blocks(runner, blocks); });
-    return damaged ? owners[*damaged] : damaged;
 }
 
 auto apply_rows(const Where& where, const std::vector<Rows<u64, BlockRows, ViewRow>>& rows) {
@@ -106,7 +94,6 @@ nb::list find_rows(const Where& where, const Rows<ViewRow, ViewRow, u64>& rows, 
 
 void bind_delta(nb::module_& module) {
     module.def("hash_views", hash_rows);
-    module.def("check_blocks", check_rows);
     module.def("apply_steps", apply_rows);
     module.def("find_changes", find_rows);
     module.def("load_delta_kernel", [](int gpu) { without_gil([&] { delta::load_kernel(gpu); }); });

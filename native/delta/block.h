@@ -18,7 +18,6 @@ struct Block {
     u64 first;  // The index in the tensor of the word at position 0.
     u32 words;
     u32 bytes;
-    u32 checksum;
 };
 
 struct alignas(8) Change {

@@ -1,4 +1,4 @@
-// Hashing views, and finding, checking and applying changes. Addresses are the caller's promise.
+// Hashing views, and finding and applying changes. Addresses are the caller's promise.
 // Every call has ended on its device when it returns.
 #pragma once
 
@@ -18,9 +18,6 @@ struct Described {
 };
 
 std::vector<u64> hash_views(Runner& runner, const std::vector<Described>& views);
-
-// The number of the first block with a wrong structure or checksum.
-std::optional<std::size_t> check_blocks(Runner& runner, const std::vector<Block>& blocks);
 
 struct Patch {
     std::vector<Block> blocks;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <deque>
 #include <optional>
-#include <thread>
 
 #include "checksum/gpu_sums.h"
 #include "cuda/kernel.h"
@@ -86,15 +85,6 @@ public:
         return fetched_.data();
     }
 
-    std::vector<u32> checksums(const std::vector<Block>& blocks) override {
-        std::vector<GpuSums::Range> ranges;
-        for (const Block& it : blocks)
-            ranges.push_back({reinterpret_cast<u64>(it.source), it.bytes});
-        GpuSums sums(gpu_, std::move(ranges));
-        while (!sums.ended()) std::this_thread::yield();
-        return sums.checksums();
-    }
-
     bool needs_alignment() const override { return true; }
 
 private:
@@ -133,7 +123,7 @@ void load_kernel(int ordinal) {
     Gpu& gpu = Gpu::get(ordinal);
     Gpu::Scope scope(gpu);
     kernel.load(gpu);
-    GpuSums::work_on(gpu);  // So that the first check does not wait for the compiler.
+    GpuSums::work_on(gpu);  // So that the first fetch of blocks does not wait for the compiler.
 }
 
 }  // namespace tensorlift::delta

@@ -1,5 +1,4 @@
 // Running tasks on the calling thread and a few that last for one launch.
-#include "core/crc32c.h"
 #include "delta/runner.h"
 #include "os/parallel.h"
 
@@ -41,14 +40,6 @@ public:
     void wait() override {}
     const u8* fetch(const u8* source, u64) override { return source; }
     bool needs_alignment() const override { return false; }
-
-    std::vector<u32> checksums(const std::vector<Block>& blocks) override {
-        std::vector<u32> sums(blocks.size());
-        side_by_side(blocks.size(), std::min(threads_, blocks.size() / 16), cpus_, [&](auto i) {
-            sums[i] = crc32c(reinterpret_cast<const std::byte*>(blocks[i].source), blocks[i].bytes);
-        });
-        return sums;
-    }
 
 private:
     void launch(const Launch& launch, std::size_t tasks) override {

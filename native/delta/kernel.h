@@ -11,7 +11,7 @@ namespace tensorlift::delta {
 constexpr u32 task_threads = 256;
 constexpr u32 lane_words = 256;  // What one thread compares.
 
-enum class Kind : u32 { hash, check, apply, count, gather, plan, write, copy };
+enum class Kind : u32 { hash, apply, count, gather, plan, write, copy };
 
 // The result of a thread, or of a task.
 struct Sums {
@@ -89,23 +89,23 @@ TENSORLIFT_SHARED Sums hash(const HashTask& task, u32 thread) {
     return {0, sum, 0};
 }
 
-// Checking and applying.
+// Applying.
 
 // The host does not know a block's groups, so it deals them out by shares.
-struct CheckTask {
+struct BlockShare {
     Block block;
     u32 share, shares;
 };
 
 struct ApplyTask {
-    CheckTask part;
+    BlockShare part;
     View view;
     u64 last;  // The index of the view's last word.
 };
 
 // Returns how many were damaged.
 template <u32 threads, class Read>
-TENSORLIFT_SHARED u64 each_group(const CheckTask& task, u32 thread, Read read) {
+TENSORLIFT_SHARED u64 each_group(const BlockShare& task, u32 thread, Read read) {
     u32 changes = open_block(task.block);
     u64 groups = groups_of(changes), damaged = changes == 0;
     u32 end = groups * (task.share + 1) / task.shares;
@@ -115,12 +115,6 @@ TENSORLIFT_SHARED u64 each_group(const CheckTask& task, u32 thread, Read read) {
         damaged += !(open_group(task.block, changes, number, group) && read(group));
     }
     return damaged;
-}
-
-template <u32 threads>
-TENSORLIFT_SHARED Sums check(const CheckTask& task, u32 thread) {
-    auto read = [&](const Group& group) { return read_group(task.block, group, [](Change) {}); };
-    return {0, 0, each_group<threads>(task, thread, read)};
 }
 
 template <u32 threads>
@@ -334,7 +328,6 @@ TENSORLIFT_SHARED Sums copy(const CopyTask& task, u32 thread) {
 
 union AnyTask {
     HashTask hash;
-    CheckTask check;
     ApplyTask apply;
     CompareTask compare;
     CodeTask code;
@@ -357,7 +350,6 @@ TENSORLIFT_SHARED Sums run_thread(Kind kind, const void* any, u32 thread) {
             if (task.before.width == 2) return count<threads, 2>(task, thread);
             return count<threads, 4>(task, thread);
         }
-        case Kind::check: return check<threads>(*static_cast<const CheckTask*>(any), thread);
         case Kind::apply: return apply<threads>(*static_cast<const ApplyTask*>(any), thread);
         case Kind::gather: return gather<threads>(*static_cast<const CompareTask*>(any), thread);
         case Kind::plan: return plan<threads>(*static_cast<const CodeTask*>(any), thread);

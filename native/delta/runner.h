@@ -30,9 +30,6 @@ public:
     // a multiple of 16, and it may read on to the next.
     virtual const u8* fetch(const u8* source, u64 bytes) = 0;
 
-    // The CRC32C of each. No work that writes their bytes may still be queued.
-    virtual std::vector<u32> checksums(const std::vector<Block>& blocks) = 0;
-
     virtual bool needs_alignment() const = 0;
 
 private:

@@ -23,7 +23,7 @@ from support.deltas import (
 from tensorlift._encodings.delta.codec import DeltaCodec, ViewPair, WordView, add_hashes
 from tensorlift._encodings.delta.record import ChangeBlock
 from tensorlift._pump import IO, DriverStream
-from tensorlift.errors import ChecksumError, FormatError, TransferError
+from tensorlift.errors import FormatError, TransferError
 
 DTYPES = [torch.uint8, torch.int16, torch.int32, torch.int64]  # They copy every bit pattern.
 BLOCK = 1 << 22
@@ -95,7 +95,6 @@ def test_changes_found_in_any_part_apply_to_any_other(bench, portable, case):
         assert add_hashes([whole[0], found.after, -found.before]) == whole[1]
 
         changes, view = it.changes(found.blocks, found.content), view_of(target, old.shape, read)
-        it.codec.check([changes])
         [held] = it.hash(view)
         [[added]] = it.codec.apply([[(changes, view)]])
         assert bytes_of(memory) == bytes_of(laid_out(it, expected[cut(read)], *layouts[2])[1])
@@ -131,7 +130,6 @@ def test_large_tensor_has_a_block_for_each_run_with_changes(bench, portable):
     assert [found] == portable.find((view_of(old), view_of(new)))
     assert 8 * len(found.content) < 11.5 * found.changes
     changes = bench.changes(found.blocks, found.content)
-    bench.codec.check([changes])
     bench.codec.apply([[(changes, view_of(held))]])
     assert torch.equal(held, wanted)
     assert bench.hash(view_of(held)) == [hash_by_the_page(words_of(new))]
@@ -248,31 +246,13 @@ def test_damaged_blocks_are_refused_as_the_page_says_and_stay_in_bounds(bench, p
             target = it.put(old)
             changes = it.changes([ChangeBlock(0, words, len(content), iscsi(content))], content)
             if expected is None:
-                with pytest.raises(ChecksumError, match="file: the changes to 'w' are damaged"):
-                    it.codec.check([changes])
-                with pytest.raises(FormatError, match="'w'"):
+                with pytest.raises(FormatError, match="file: the changes to 'w' are damaged"):
                     it.codec.apply([[(changes, view_of(target))]])
                 assert torch.equal(target[words:].cpu(), old[words:])
             else:
-                it.codec.check([changes])
                 it.codec.apply([[(changes, view_of(target))]])
                 assert bytes_of(target) == expected.tobytes()
     assert 15 < sum(outcomes) < 85
-
-
-def test_wrong_checksum_names_its_tensor(bench, portable):
-    old = noise([500])
-    new = stepped(old, 0.1)
-    [(*_, [block], content)] = portable.find((view_of(old), view_of(new)))
-    for it in (bench, portable):
-        wrong = [block, block._replace(checksum=block.checksum ^ 1)]
-        work = [
-            it.changes([], b""),
-            it.changes([block], content),
-            it.changes(wrong, content * 2, "b"),
-        ]
-        with pytest.raises(ChecksumError, match="'b'"):
-            it.codec.check(work)
 
 
 def test_views_that_make_no_sense_are_refused(bench, portable):

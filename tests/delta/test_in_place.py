@@ -4,8 +4,9 @@ import os
 
 import pytest
 import torch
-from support.chains import Chain, weights
-from support.files import assert_same, raw
+from support.chains import Chain, save_delta, weights
+from support.deltas import stepped
+from support.files import assert_same, random_tensor, raw
 
 import tensorlift
 from tensorlift import ChecksumError, Part
@@ -132,3 +133,16 @@ def test_an_interrupted_update_is_mended_by_the_next_call(chain, place, monkeypa
     assert "frozen" not in raised.value.unreliable
     update(target, chain.last)
     assert_same(target, chain.values)
+
+
+def test_a_part_checks_the_blocks_that_it_reads(tmp_path):
+    old = {"w": random_tensor((2, 1 << 22), torch.uint8)}
+    new = {"w": stepped(old["w"], 0.001)}
+    tensorlift.save(old, base := tmp_path / "a.safetensors", checksums=True, durable=False)
+    save_delta(new, delta := tmp_path / "b.safetensors", base)
+    content = bytearray(delta.read_bytes())
+    content[-3] ^= 1
+    delta.write_bytes(content)
+    assert_same(tensorlift.load(delta, select={"w": 0}), {"w": new["w"][0]})
+    with pytest.raises(ChecksumError, match="changes to 'w' are damaged"):
+        tensorlift.load(delta, select={"w": 1})

@@ -81,7 +81,6 @@ inline Touched memory_of(const delta::View& view) {
 inline std::vector<Touched> memory_of(delta::Kind kind, const delta::AnyTask& task) {
     using delta::Kind;
     if (kind == Kind::hash) return {memory_of(task.hash.view)};
-    if (kind == Kind::check) return {{task.check.block.source, task.check.block.bytes}};
     if (kind == Kind::copy) return {{task.copy.source, task.copy.vectors * sizeof(Words)}};
     if (kind == Kind::apply) {
         const delta::Block& block = task.apply.part.block;

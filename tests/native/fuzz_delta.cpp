@@ -24,9 +24,6 @@ class Twin final : public Runner {
     }
     void wait() override {}
     const u8* fetch(const u8* source, u64) override { return source; }
-    std::vector<u32> checksums(const std::vector<Block>& blocks) override {
-        return {blocks[0].checksum};
-    }
     bool needs_alignment() const override { return true; }
 };
 
@@ -72,8 +69,7 @@ int main(int, char** arguments) {
                 bytes = Bytes(bytes.begin(), bytes.begin() + 1 + below(bytes.size()));
             if (below(4) == 0) words = below(2) ? 0xFFFFFFFF : 1 + below(words);
         }
-        Block block{bytes.data(), first, u32(words), u32(bytes.size()), 0};
-        bool sound = !check_blocks(*runners[1], {block});
+        Block block{bytes.data(), first, u32(words), u32(bytes.size())};
 
         u64 held = faults ? 1 + below(rows) : rows;
         Bytes results[2];
@@ -82,7 +78,8 @@ int main(int, char** arguments) {
             results[i] = Bytes(before.begin(), before.begin() + held * columns * width);
             applied[i] = apply_steps(*runners[i], {{{{block}, view(results[i], held)}}})[0][0];
         }
-        REQUIRE(applied[0] == applied[1] && (applied[0] || !sound));
+        bool sound = applied[0].has_value();
+        REQUIRE(applied[0] == applied[1]);
         REQUIRE(!sound || results[0] == results[1]);
         REQUIRE(faults ||
                 (sound && results[0] == after && found[0].before + *applied[0] == found[0].after));

@@ -19,7 +19,7 @@ from tensorlift._pump.failures import public_error
 from tensorlift._pump.settings import pump_enabled
 from tensorlift._pump.table import Verb
 from tensorlift._text import printable, quoted
-from tensorlift.errors import ChecksumError, FormatError, TransferError
+from tensorlift.errors import FormatError, TransferError
 
 _BLOCK_WORDS = 1 << 22
 _MOST_THREADS = 16
@@ -139,27 +139,19 @@ class DeltaCodec:
         with _explaining(verb, file):
             return self._calls.hash_views(self._where, views)
 
-    def check(self, work: Sequence[Changes]) -> None:
-        """Raises unless every block has its checksum and a sound structure."""
-        if not work:
-            return
-        with _explaining("load", work[0].file):
-            damaged = self._calls.check_blocks(self._where, [(it.source, it.blocks) for it in work])
-        if damaged is not None:
-            raise ChecksumError(_damaged(work[damaged]))
-
     def apply(self, steps: Sequence[Sequence[tuple[Changes, WordView]]]) -> list[list[int]]:
         """Applies those changes that fall in their views. Returns what each adds to its hash.
 
         The steps run in order, and the work of one step side by side, so it must change no word
-        twice. Blocks that were not checked stay in bounds, but may leave wrong values.
+        twice. A damaged block stays in bounds, but may leave wrong values, and may not be noticed.
         """
         rows = [[(it.source, it.blocks, view) for it, view in step] for step in steps]
         with _explaining("load", next((step[0][0].file for step in steps if step), "")):
             added = self._calls.apply_steps(self._where, rows)
         for step, results in zip(steps, added, strict=True):
             if None in results:
-                raise FormatError(_damaged(step[results.index(None)][0]))
+                changes, _ = step[results.index(None)]
+                raise FormatError(damaged_changes(changes.file, changes.tensor_name))
         return cast(list[list[int]], added)
 
     @staticmethod
@@ -188,10 +180,10 @@ class DeltaCodec:
         return found
 
 
-def _damaged(changes: Changes) -> str:
+def damaged_changes(file: str, tensor_name: str) -> str:
     return (
-        f"{printable(changes.file)}: the changes to {quoted(changes.tensor_name)} are damaged. "
-        "Download or copy the file again."
+        f"{printable(file)}: the changes to {quoted(tensor_name)} are damaged. Download or copy "
+        "the file again."
     )
 
 

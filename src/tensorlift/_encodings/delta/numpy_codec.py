@@ -32,13 +32,6 @@ def hash_views(where: object, views: Sequence[_View]) -> list[int]:
     ]
 
 
-def check_blocks(where: object, work: Sequence[tuple[int, Sequence[_Block]]]) -> int | None:
-    for it, changes in _decoded(_located(work)):
-        if changes is None or crc32c(it.content) != it.checksum:
-            return it.owner
-    return None
-
-
 def apply_steps(
     where: object, steps: Sequence[Sequence[tuple[int, Sequence[_Block], _View]]]
 ) -> list[list[int | None]]:
@@ -129,14 +122,13 @@ class _Located(NamedTuple):
     owner: int
     first: int
     words: int
-    checksum: int
     content: memoryview
 
 
 def _located(work: Sequence[tuple[int, Sequence[_Block]]]) -> Iterator[_Located]:
     for owner, (source, blocks) in enumerate(work):
-        for first, words, nbytes, checksum in blocks:
-            yield _Located(owner, first, words, checksum, view_at(source, nbytes))
+        for first, words, nbytes, _ in blocks:
+            yield _Located(owner, first, words, view_at(source, nbytes))
             source += nbytes
 
 

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from tensorlift._encodings.delta.codec import Changes, add_hashes
+from tensorlift._encodings.delta.codec import Changes, add_hashes, damaged_changes
 from tensorlift._encodings.delta.record import ChangeBlock
 from tensorlift._frameworks import Device
 from tensorlift._load.deltas.pieces import Piece, codec_on
 from tensorlift._load.plan import Planner
 from tensorlift._load.scratch import new_slab
 from tensorlift._plan.batches import in_batches
-from tensorlift._pump import CopyTable
+from tensorlift._pump import CopyTable, extend_checksum
 from tensorlift._storage.chain import DeltaShard
 from tensorlift._storage.tree import Shard
 from tensorlift.errors import ChecksumError
@@ -54,56 +54,49 @@ class Fetch:
     """Brings patches into one slab of their device, where they stay until it is closed."""
 
     def __init__(self, patches: Sequence[Patch], device: Device, planner: Planner) -> None:
-        self.patches, self._device, self._io = patches, device, planner.io
-        sizes: dict[Shard, int] = {}
+        self.patches = patches
+        self._by_file: dict[Shard, list[Patch]] = {}
         for patch in patches:
-            sizes[patch.file] = sizes.get(patch.file, 0) + patch.nbytes
-        self._sizes = sizes
+            self._by_file.setdefault(patch.file, []).append(patch)
+        sizes = {file: sum([it.nbytes for it in own]) for file, own in self._by_file.items()}
         self._settings = planner.settings(sizes, [device])
         # In few sizes, which the framework's allocator can use again.
         nbytes = -(-sum(sizes.values()) // _LEAST_SLAB_BYTES) * _LEAST_SLAB_BYTES
         self._slab = new_slab(device, nbytes, patches[0].piece.read)
-        self._job = self._settings.open_job()
+        self._job = self._settings.open_job(checksums=True)
 
     def start(self) -> None:
-        slab, gpu, used = self._slab, self._device.gpu_stream(), 0
-        access = self._settings.access
-        tables = {
-            it: CopyTable("load", it.source.file, access[it.header], gpu) for it in self._sizes
-        }
-        for patch in sorted(self.patches, key=lambda it: (id(it.file), it.offset)):
-            name, rows = patch.piece.read.name, tables[patch.file].rows
-            if rows and rows[-1].offset + rows[-1].nbytes == patch.offset:
-                rows[-1].nbytes += patch.nbytes
-            else:
-                tables[patch.file].add(
+        (content, address, capacity, device), used = self._slab, 0
+        for (source, header), own in self._by_file.items():
+            table = CopyTable(
+                "load", source.file, self._settings.access[header], device.gpu_stream()
+            )
+            own.sort(key=lambda it: it.offset)
+            for patch in own:
+                name, nbytes = patch.piece.read.name, patch.nbytes
+                table.add(
                     patch.offset,
-                    patch.nbytes,
-                    slab.address,
-                    slab.nbytes,
-                    owner=slab.content,
+                    nbytes,
+                    address,
+                    capacity,
+                    owner=content,
                     start=used,
                     tensor_name=name,
                 )
-            patch.fetched = Changes(patch.file.source.name, name, slab.address + used, patch.blocks)
-            used += patch.nbytes
-        for table in tables.values():
+                patch.fetched = Changes(source.name, name, address + used, patch.blocks)
+                used += nbytes
             self._job.submit(table)
         self._job.start()
 
     def check(self) -> None:
-        """Waits for the bytes, and raises unless each block is sound."""
+        """Waits for the bytes, and raises unless they have their checksums."""
         self._job.wait()
-        for shard in self._sizes:
-            shard.source.check_unchanged()
-        try:
-            codec_on(self._device, self._io).check(
-                [it.fetched for it in self.patches if it.fetched]
-            )
-        except ChecksumError:
-            for patch in self.patches:
-                patch.shard.source.suspect_damage()
-            raise
+        for number, (file, own) in enumerate(self._by_file.items()):
+            file.source.check_unchanged()
+            for patch, found in zip(own, self._job.checksums(number), strict=True):
+                if found != _checksum_of(patch):
+                    patch.shard.source.suspect_damage()
+                    raise ChecksumError(damaged_changes(file.source.name, patch.piece.read.name))
 
     def close(self) -> None:
         self._job.close()
@@ -135,6 +128,16 @@ def apply(patches: Iterable[Patch], device: Device, planner: Planner) -> None:
         for fetch in fetches:
             fetch.close()
     _apply_fetched(there, device, planner)
+
+
+def _checksum_of(patch: Patch) -> int | None:
+    header, name = patch.shard.header, patch.piece.read.name
+    if header.checksums and patch.nbytes == header.entries[name].stored_nbytes:
+        return header.checksums.of(name)
+    total = 0
+    for block in patch.blocks:
+        total = extend_checksum(total, block.checksum, block.nbytes)
+    return total
 
 
 def _apply_fetched(patches: Sequence[Patch], device: Device, planner: Planner) -> None:
