@@ -15,8 +15,10 @@ if TYPE_CHECKING:
 
 _LIMITS = {"threads": (1, 256), "chunk_bytes": (64 << 10, 256 << 20)}
 
-# docs/architecture.md gives the measurements behind these.
+# Each copy has a fixed cost: where reads keep up with the link, 1 MiB is 30% slower.
 _CHUNK_BYTES = 4 << 20
+# On a quiet machine 10 fill the link, but where other tenants load the memory all of these help.
+# None is tied to one CPU, which is 10% slower.
 _MOST_THREADS = 16
 _RING_BYTES = 96 << 20
 # A slot costs about as much to pin as this many slots' worth of bytes cost to copy.
@@ -119,7 +121,8 @@ def choose_settings(
         # These threads mostly sleep, and a disk needs many requests at once.
         threads = min(_MOST_THREADS, _DISK_THREADS_PER_CPU * usable_cpus())
     elif by_framework:
-        # The thread that makes its calls sets the pace, and needs a CPU and the GIL.
+        # The thread that makes its calls sets the pace, and needs a CPU and the GIL. Each read
+        # takes the GIL from it, so reads are larger.
         threads, chunk_bytes = threads - threads // 4, 2 * _CHUNK_BYTES
     threads = io.threads or threads
     chunk_bytes = io.chunk_bytes or chunk_bytes

@@ -10,7 +10,7 @@ from tensorlift._pump.gpu import Stretch
 
 # A copy costs many calls, so a slot is large. torch rounds its size up to a power of two.
 SLOT_BYTES = 16 << 20
-SLOTS = 12
+SLOTS = 12  # With 8, the readers are idle at times.
 _USES_TO_REPAY_PINNING = 4
 
 # A small job runs on its caller, whose modes must not take these calls for the caller's own.
