@@ -72,8 +72,8 @@ class Read(msgspec.Struct, eq=False, gc=False, kw_only=True):
     @property
     def whole(self) -> bool:
         """Whether it takes every value of the stored tensor, which is what a checksum covers."""
-        stored = self.shard.header.entries[self.name]
-        return (self.region or self.entry).nbytes == stored.nbytes and self.device.kind != "meta"
+        stored, taken = self.shard.header.entries[self.name], self.region or self.entry
+        return (taken is stored or taken.nbytes == stored.nbytes) and self.device.kind != "meta"
 
     @property
     def new_bytes(self) -> int:

@@ -65,14 +65,13 @@ def from_origin(shard: DeltaShard, name: str) -> Lineage:
 def from_held(shard: DeltaShard, name: str, held: Container[Version]) -> Lineage | None:
     """None unless the chain has a held version, and the missed deltas are under its size."""
     deltas: list[DeltaShard] = []
-    entry, deepest = shard.delta_entry(name), None
-    delta, room = entry.delta, entry.nbytes + entry.stored_nbytes
+    newest = entry = shard.delta_entry(name)
+    delta, deepest, missed_bytes = entry.delta, None, 0
     while delta.after not in held:
         link = shard.link
         if link.full and deepest is None:
             deepest = link.depth + _MOST_STEPS_PAST_FULL
-        room -= entry.stored_nbytes
-        if delta.before is None or room < 0 or (deepest and link.depth > deepest):
+        if delta.before is None or (deepest and link.depth > deepest):
             return None
         if delta.blocks:
             deltas.append(shard)
@@ -84,6 +83,8 @@ def from_held(shard: DeltaShard, name: str, held: Container[Version]) -> Lineage
             return None
         shard, entry = below, below.delta_entry(name)
         if entry.delta.after != delta.before or not _are_alike(entry, delta):
+            return None
+        if (missed_bytes := missed_bytes + entry.stored_nbytes) > newest.nbytes:
             return None
         delta = entry.delta
     return Lineage(None, deltas[::-1])

@@ -28,7 +28,7 @@ class Piece(msgspec.Struct, eq=False, gc=False):
 
     @property
     def nbytes(self) -> int:
-        return self.region.nbytes if self.region else self.read.entry.nbytes
+        return self.region.nbytes if self.region else self.read.nbytes
 
 
 def piece_in(read: Read, tensor: Tensor, address: int) -> Piece:
@@ -70,7 +70,7 @@ def take_hashes(pieces: Sequence[Piece], io: IO) -> None:
 
 def _words(read: Read, region: Region | None, address: int) -> WordView:
     if not region:
-        return WordView.of_bytes(address, read.entry.dtype, read.entry.nbytes)
+        return WordView.of_bytes(address, read.entry.dtype, read.nbytes)
     width = word_bytes(read.entry.dtype)
     dimensions = [(inside := region.run // width, 1, 1)]
     for count, stride in zip(region.levels[-2::-2], region.levels[::-2], strict=True):

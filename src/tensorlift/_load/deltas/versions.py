@@ -48,7 +48,8 @@ def remember_parts(plan: LoadPlan) -> None:
     """After a load into existing tensors, for the parts that came from a possible base."""
     if NATIVE_PROBLEM:
         return  # Hashing would take longer than the load.
-    seals = {shard: _seal_of_base(shard) for shard in {step.reads[0].shard for step in plan.steps}}
+    shards = {step.reads[0].shard for step in plan.steps if not step.reads[0].derived}
+    seals = {shard: _seal_of_base(shard) for shard in shards}
     # Where tensors share memory, a later wave has overwritten some of an earlier one.
     reads = plan.reads if any(seals.values()) and not plan.reads[-1].wave else ()
     io = plan.settings.io
@@ -74,7 +75,7 @@ def _seal_of_base(shard: Shard) -> tuple[str, ...] | None:
 
 
 def _is_plain_part(read: Read, io: IO) -> bool:
-    if not read.nbytes or read.whole or read.derived or read.result.dtype != read.entry.dtype:
+    if not read.nbytes or read.whole or read.result.dtype != read.entry.dtype:
         return False
     return _can_hash_on(read.device, io)
 
