@@ -17,6 +17,7 @@ from support.files import assert_same
 
 import tensorlift
 from tensorlift import distributed
+from tensorlift._distributed import api
 from tensorlift._distributed.heartbeat import Heartbeat
 from tensorlift._os import signals
 from tensorlift._storage.remote.threads import Requests
@@ -106,7 +107,7 @@ def interrupt_on_entry_leaves_the_group_usable():
 def interrupt_while_files_open_stays_an_interrupt():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with opening_after(lambda: time.sleep(0.01)):
-        for method in (Requests.submit, distributed.result_of):
+        for method in (Requests.submit, api.result_of):
             for moment in itertools.count():
                 outcomes = [None, None]
                 dist.all_gather_object(outcomes, outcome_of_interrupting(method, moment))

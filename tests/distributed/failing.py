@@ -32,6 +32,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import tensorlift
 from tensorlift import Part, distributed
+from tensorlift._distributed import api
 from tensorlift._distributed.group import Ranks
 from tensorlift._distributed.heartbeat import Heartbeat
 from tensorlift._save.outcome import wait_for_saves
@@ -73,13 +74,13 @@ def wait_for(file):
 
 
 def opening_after(wait):
-    real = distributed.resolve
-    return mock.patch.object(distributed, "resolve", lambda *a, **k: (wait(), real(*a, **k))[1])
+    real = api.resolve
+    return mock.patch.object(api, "resolve", lambda *a, **k: (wait(), real(*a, **k))[1])
 
 
 def blind_during(wait):
     """The rank does not look around as it opens the files, like one that is stuck or writes."""
-    return mock.patch.object(distributed, "result_of", lambda it, _: (wait(), it.result())[1])
+    return mock.patch.object(api, "result_of", lambda it, _: (wait(), it.result())[1])
 
 
 class PreemptedError(RuntimeError):
@@ -488,11 +489,11 @@ def unfinished_collective_leaves_the_stream_free():
 
 def one_rank_dies():
     if RANK == 1:
-        distributed.resolve = lambda *_, **__: os._exit(0)
+        api.resolve = lambda *_, **__: os._exit(0)
     if RANK == 2:  # It must not be taken for dead.
         blind_during(lambda: wait_for(FOLDER / "raised-0")).start()
     if RANK == 3:  # It is in a long read, and loses the store during the roll call.
-        distributed.resolve = lambda *_, **__: time.sleep(100)
+        api.resolve = lambda *_, **__: time.sleep(100)
         asked = []
 
         def check(keys):

@@ -9,12 +9,12 @@ import random
 import re
 import signal
 import sys
-import threading
 import traceback
 from pathlib import Path
 
 import safetensors.torch
 import torch
+from support.kills import die, die_after, die_at_file_operation
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import tensorlift
@@ -23,25 +23,6 @@ DEVICE, KILLS = sys.argv[1], int(sys.argv[2])
 MANUAL = (Path(__file__).parents[2] / "docs/training.md").read_text()
 LOOP = re.search("```python\n(.*?)```", MANUAL, re.DOTALL)[1].replace('"cuda"', repr(DEVICE))
 STEPS = int(re.search("steps = ([0-9]+)", LOOP)[1])
-FILE_EVENTS = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir")
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def die_after(seconds):
-    threading.Timer(seconds, die).start()
-
-
-def die_at_file_operation(count):
-    left = iter(range(count))
-
-    def watch(event, arguments):
-        if event in FILE_EVENTS and "/run" in str(arguments[0]) and next(left, None) is None:
-            die()
-
-    sys.addaudithook(watch)
 
 
 def run(folder, step=None, fate=None):

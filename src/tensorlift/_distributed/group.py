@@ -26,7 +26,7 @@ from tensorlift._encodings.supply import Team
 from tensorlift._os.signals import intercepting
 from tensorlift._progress import Reporter
 from tensorlift._text import printable
-from tensorlift.errors import SafetensorError, TransferError, _both
+from tensorlift.errors import ChecksumError, SafetensorError, TransferError, _both
 
 _NCCL_NAP_SECONDS = 50e-6
 
@@ -277,7 +277,10 @@ class Ranks(Team):
         if _Status.FAILED in statuses:
             rank = statuses.index(_Status.FAILED)
             cause = printable(contents[rank].decode(errors="replace"))
-            raise RankError(f"rank {self._members[rank]} failed: {cause}")
+            # Whichever rank has read the damaged bytes, all must turn to another checkpoint.
+            is_damage = cause.startswith(f"{ChecksumError.__name__}:")
+            kind = _both(RankError, ChecksumError) if is_damage else RankError
+            raise kind(f"rank {self._members[rank]} failed: {cause}")
         if _Status.CALLED_OFF in statuses:
             raise _CalledOffError
         return contents

@@ -22,6 +22,7 @@ from tensorlift._state.restore import restore
 from tensorlift._state.timeline import Timeline
 from tensorlift._storage.resolve import Path
 from tensorlift._storage.series import Series
+from tensorlift._storage.shards import Shards
 from tensorlift.errors import ChecksumError, TransferError, _os_error
 
 
@@ -97,12 +98,12 @@ class History:
         """`load_state` of a step, by default the latest. It first waits for a background save."""
         wait_for_saves(self._series.prefix)
         found = self.latest if step is None else _whole_number("step", step, least=0)
-        if found is None or not (shards := self._follower.open(found, into is not None)):
+        if found is None or not (shards := self._open(found, into is not None)):
             which = "" if step is None else f" of step {found}"
             raise _os_error(errno.ENOENT, f"It holds no checkpoint{which}", self._series.name)
         with Checkpoint(shards, self._io) as checkpoint:
             try:
-                state = restore(
+                state = self._restore(
                     checkpoint,
                     select=select,
                     into=into,
@@ -142,7 +143,7 @@ class History:
                 raise error
 
     def _save_now(self, state: Any, step: int) -> None:
-        order, saves = self._timeline.next_order(), self._saves
+        order, saves = self._next_order(), self._saves
         try:
             self._write(state, step, order, wait=True)
         except (OSError, TransferError):
@@ -155,7 +156,7 @@ class History:
 
     def _save_in_background(self, state: Any, step: int) -> Outcome:
         wait_for_saves()  # A handler may have started one just now.
-        saving = cast(Outcome, self._write(state, step, self._timeline.next_order(), wait=False))
+        saving = cast(Outcome, self._write(state, step, self._next_order(), wait=False))
         removal_error = None
 
         def finish() -> None:
@@ -174,7 +175,7 @@ class History:
     def _write(self, state: Any, step: int, order: int, wait: bool) -> Future[None] | None:
         marks = {STEP_KEY: str(step), ORDER_KEY: str(order)}
         location, metadata = self._series.location_of(step), self._metadata | marks
-        saving = save_state(state, location, wait=wait, metadata=metadata, **self._options)
+        saving = self._save_state(state, location, wait=wait, metadata=metadata, **self._options)
         self._saves += 1
         return saving
 
@@ -192,6 +193,20 @@ class History:
             logging.getLogger("tensorlift").warning(
                 "Removing old checkpoints from %r failed: %s", self._series.name, error
             )
+
+    # `distributed.History` has its ranks do the following together.
+
+    def _next_order(self) -> int:
+        return self._timeline.next_order()
+
+    def _save_state(self, state: Any, to: str, wait: bool, **options: Any) -> Future[None] | None:
+        return save_state(state, to, wait=wait, **options)
+
+    def _open(self, step: int, in_place: bool) -> Shards | None:
+        return self._follower.open(step, in_place)
+
+    def _restore(self, checkpoint: Checkpoint, **options: Any) -> Any:
+        return restore(checkpoint, **options)
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:
