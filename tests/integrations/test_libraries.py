@@ -25,7 +25,7 @@ RUNNER = """
             scenario(folder)
 """
 EVERY_VERSION = ["sharded_experts", "disk_offload", "moving_later", "saving", "damaged_shard"]
-EVERY_VERSION += ["filling_models", "packed_weights", "flipped_bit"]
+EVERY_VERSION += ["filling_models", "packed_weights", "delta_weights", "flipped_bit"]
 
 
 def beside_ours(name):

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from support.chains import save_trained
 from support.damage import flip_bit
 from support.fake_gpu import ALIASES
 from support.files import assert_same
@@ -279,6 +280,18 @@ def filling_sharded_experts(folder):
             tensorlift.load_into(model, folder)
             expected = saved.model.layers[0].mlp.experts.gate_up_proj.chunk(2, dim)[1]
             assert torch.equal(experts.gate_up_proj.to_local(), expected)
+
+
+def delta_weights(folder):
+    old, new = folder / "old", folder / "new"
+    save_experts(old)
+    save_trained(old, new)
+    expected = load(folder / "whole")().state_dict()
+    with pytest.raises(RuntimeError, match=r"mismatch|conversion"):
+        load(new)()
+    with tensorlift.enable():
+        assert_same(load(new)().state_dict(), expected)
+        assert_same(load(new, device_map={"": GPU})().state_dict(), expected)
 
 
 def packed_weights(folder):

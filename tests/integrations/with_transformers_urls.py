@@ -13,6 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from support.chains import save_trained
 from support.damage import flip_bit
 from support.files import assert_same
 from support.libraries import Meter, gpu_for_device_maps, one_rank_of_two, weight_bytes
@@ -57,6 +58,13 @@ def assert_same_model(model, expected):
 def mirrored_files():
     folders = Path(tempfile.gettempdir()).glob("tensorlift-*")
     return [file for it in folders for file in files_in(it).values()]
+
+
+def a_delta_finds_its_base(folder):
+    old, new = save_model(folder / "old"), folder / "new"
+    save_trained(old, new)
+    with bucket(old, new) as s3, tensorlift.enable():
+        assert_same_model(load(f"{s3.url}/new"), load(folder / "whole"))
 
 
 def weights_stream_to_their_device(folder):
@@ -342,6 +350,7 @@ def quantised_while_loading(folder):
 
 
 SCENARIOS = [
+    a_delta_finds_its_base,
     weights_stream_to_their_device,
     everything_else_that_loads,
     a_download_folder_keeps_the_weights,

@@ -1,5 +1,7 @@
 """A small model, and a chain of deltas of it."""
 
+import shutil
+
 import torch
 
 import tensorlift
@@ -34,6 +36,24 @@ def save_delta(tensors, path, base):
 
     digests = seal_of(open_shard(base).header) or ()
     write_delta(path, Base("file", base.name, digests=digests), tensorlift.load(base), tensors)
+
+
+def save_trained(old, new):
+    """A model's folder after one more step: as a delta in `new`, and plain in "whole" beside it."""
+    from tensorlift._encodings.delta.record import Base
+
+    before = tensorlift.load(old)
+    after = {name: stepped(it, 0.02) for name, it in before.items()}
+    for folder in (new, new.with_name("whole")):
+        shutil.copytree(old, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    tensorlift.save(after, new.with_name("whole"))
+    write_delta(
+        new / "model.safetensors",
+        Base("folder", old.name, "model"),
+        before,
+        after,
+        {"format": "pt"},
+    )
 
 
 class Chain:

@@ -1,9 +1,11 @@
 """The command line, run in this process for speed."""
 
 import json
+import os
 import signal
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -16,7 +18,7 @@ def cli(capsys, monkeypatch):
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["tensorlift", *map(str, arguments)])
         handler = signal.getsignal(signal.SIGTERM)
-        with pytest.raises(SystemExit) as ended:
+        with pytest.raises(SystemExit) as ended, mock.patch.dict(os.environ):  # bench sets some.
             main()
         signal.signal(signal.SIGTERM, handler)
         out, err = capsys.readouterr()

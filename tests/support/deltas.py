@@ -8,7 +8,7 @@ from fastcrc.crc32 import iscsi
 
 from tensorlift._encodings.delta.codec import Changes, DeltaCodec, ViewPair, WordView
 from tensorlift._encodings.delta.record import TensorDelta, encode_record
-from tensorlift._format.dtypes import CODES
+from tensorlift._format.dtypes import CODES, header_shape
 from tensorlift._format.layout import Layout
 from tensorlift._pump import IO, DriverStream, driver_reaches
 
@@ -67,10 +67,10 @@ class Bench:
 def write_delta(path, base, old, new, metadata=None):
     bench, tensors, contents = Bench(), {}, {}
     for name, tensor in new.items():
-        kind = (code_of(tensor), tuple(tensor.shape))
+        kind = (code_of(tensor), header_shape(code_of(tensor), tuple(tensor.shape)))
         tensors[name] = TensorDelta(*kind, *bench.hash(view_of(tensor)))
         contents[name] = bytes_of(tensor)
-        if name in old and (code_of(old[name]), old[name].shape) == kind:
+        if name in old and (old[name].dtype, old[name].shape) == (tensor.dtype, tensor.shape):
             [found] = bench.find((view_of(old[name]), view_of(tensor)))
             if found.blocks is not None:
                 tensors[name] = TensorDelta(*kind, found.after, found.before, found.blocks)

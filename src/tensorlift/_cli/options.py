@@ -17,4 +17,7 @@ Variant = Annotated[
 Stem = Annotated[
     str | None, typer.Option(help="Picks one by what its file names start with, such as model.")
 ]
+MovedBase = Annotated[
+    str | None, typer.Option("--base", help="Where a delta's base is, if it has moved.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -82,13 +82,14 @@ class Flags(NamedTuple):
 
     variant: str = "--variant"
     stem: str = "--stem"
+    base: str = "--base"
 
 
 def with_flags(text: str, flags: Flags = Flags()) -> str:  # noqa: B008
     def flag(found: re.Match[str]) -> str:
         return f"{getattr(flags, found[1])}{' ' * bool(found[2])}"
 
-    return re.sub(r"""(?<![^ ])(variant|stem)=(?=[. ]|(['"]))""", flag, text)
+    return re.sub(r"""(?<![^ ])(variant|stem|base)=(?=[. ]|$|(['"]))""", flag, text)
 
 
 @contextmanager

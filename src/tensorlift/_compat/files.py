@@ -14,10 +14,11 @@ from tensorlift._encodings import RECORD_KEYS
 from tensorlift._format.header import LENGTH_BYTES, MAX_HEADER_BYTES
 from tensorlift._frameworks import Outgoing, Tensor, UnsupportedError
 from tensorlift._save.api import save_plainly
+from tensorlift._storage.chain import DeltaShard
 from tensorlift._storage.resolve import local_path, open_shard
 from tensorlift._storage.tree import Shard
 from tensorlift._text import printable, quoted, without_secrets
-from tensorlift.errors import TransferError, _both
+from tensorlift.errors import SafetensorError, TransferError, _both
 
 _RECORD_KEY = re.compile("|".join(re.escape(f'"{key}"') for key in RECORD_KEYS).encode())
 
@@ -53,7 +54,15 @@ def is_encoded_content(data: object) -> bool:
 def open_content(data: bytes) -> Shard:
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"a file's content is bytes, not {type(data).__name__}")
-    return open_shard(data)
+    shard = open_shard(data)
+    if isinstance(shard, DeltaShard):
+        shard.source.close()
+        raise SafetensorError(
+            f"These bytes are a delta, which holds only the changes to its base, "
+            f"{quoted(shard.link.record.name)}. Load the file by its path, or pass the bytes to "
+            "tensorlift.load with base=."
+        )
+    return shard
 
 
 def load_content(data: bytes, framework: str, device: object = "cpu") -> dict[str, Tensor]:

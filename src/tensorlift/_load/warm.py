@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 
 from tensorlift._pump import IO, File
 from tensorlift._pump.settings import checked_io, fits_in_cache
+from tensorlift._storage.chain import bases_of, link_of
 from tensorlift._storage.downloads.warmed import note_warming
 from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.remote.client import obstore
@@ -36,7 +37,8 @@ def warm(
     download. This imports no framework, touches no GPU, and does not delay the exit of the program.
     It reads no local files that do not fit in free memory. A URL goes to the download folder or the
     Hub's cache, and without either to ~/.cache/tensorlift. The arguments are those of `open`, and
-    its errors go to the future. The folder of a diffusers pipeline stands for all its components.
+    its errors go to the future. The folder of a diffusers pipeline stands for all its components,
+    and a delta for its whole chain.
     """
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()
@@ -46,7 +48,8 @@ def warm(
             with ExitStack() as held:
                 checkpoints = _checkpoints(location, variant, stem, io)
                 opened = (held.enter_context(closing(it)) for it in checkpoints)
-                sources = [it for shards in opened for it, _ in shards.files]
+                chains = (one for it in opened for one in _with_bases(it, io))
+                sources = [it for shards in chains for it, _ in shards.files]
                 _download([it for it in sources if isinstance(it, RemoteSource)], io)
                 _fill([it for it in sources if isinstance(it, LocalSource)])
         except Exception as error:
@@ -87,6 +90,15 @@ def _checkpoints(
             parts = (it for it in pipeline.all_members() if pipeline.is_component(it.folder))
             return (it.open(io=io) for it in parts if it.is_default)
     return iter([resolve(location, variant, stem=stem, warn=False, io=io)])
+
+
+def _with_bases(shards: Shards, io: IO) -> list[Shards]:
+    if link := link_of(shards):
+        for source in (it.source for base in bases_of(shards) for it in base.files):
+            if isinstance(source, RemoteSource):
+                note_warming(source.name, io)
+        link.close()  # A file gets its download folder as it is opened.
+    return [shards, *bases_of(shards)]
 
 
 def _download(sources: Sequence[RemoteSource], io: IO) -> None:

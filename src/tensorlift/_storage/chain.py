@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from tensorlift._encodings.delta import DeltaEntry
-from tensorlift._encodings.delta.record import MAX_CHAIN, Base
-from tensorlift._format.header import Header
+from tensorlift._encodings.delta.record import DELTA_KEY, MAX_CHAIN, Base
+from tensorlift._format.header import LENGTH_BYTES, MAX_HEADER_BYTES, Header
 from tensorlift._storage.shards import Shards
 from tensorlift._storage.tree import Shard, Source
 from tensorlift._text import printable
@@ -75,6 +75,11 @@ class Link:
             self._base, self._side_deltas = None, []
             return opened
 
+    def close(self) -> None:
+        """Closes the chain beneath the delta, which is opened again if it is needed."""
+        for opened in self.release():
+            opened.close()
+
     def _open_base(self) -> Shards:
         if self._above[-1] in self._above[:-1]:
             raise FormatError(f"{printable(self.delta)}: this delta is its own base.")
@@ -129,6 +134,13 @@ def linked(source: Source, header: Header, link: Link) -> DeltaShard:
 def base_named_by(header: Header) -> Base | None:
     first = next(iter(header.entries.values()), None)
     return first.base if isinstance(first, DeltaEntry) else None
+
+
+def looks_like_delta(source: Source) -> bool:
+    """A quick look that parses nothing."""
+    length = int.from_bytes(source.read(0, min(source.size, LENGTH_BYTES)), "little")
+    sound = 0 < length <= min(MAX_HEADER_BYTES, source.size - LENGTH_BYTES)
+    return sound and f'"{DELTA_KEY}"'.encode() in source.read(LENGTH_BYTES, length)
 
 
 def seal_of(header: Header) -> tuple[str, ...] | None:

@@ -10,22 +10,24 @@ import re
 import shutil
 import tempfile
 import weakref
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorlift._encodings import read_header
 from tensorlift._format.header import LENGTH_BYTES, MAX_HEADER_BYTES
 from tensorlift._format.lookalikes import SNIFF_BYTES
 from tensorlift._format.names import SUFFIX
 from tensorlift._os.paths import is_ordinary
 from tensorlift._pump import IO
+from tensorlift._storage.chain import DeltaShard, looks_like_delta
 from tensorlift._storage.downloads import keeping
+from tensorlift._storage.local.source import LocalSource
 from tensorlift._storage.model_files import ModelFiles, Wanted
 from tensorlift._storage.placeholders import add_placeholder, opener_of, remove_placeholder
 from tensorlift._storage.remote.source import RemoteSource
 from tensorlift._storage.remote.threads import side_by_side
-from tensorlift._storage.resolve import locate
+from tensorlift._storage.resolve import locate, shard_of
 from tensorlift._storage.tree import Shard, Source
 from tensorlift._text import without_secrets
 
@@ -52,7 +54,7 @@ def make_mirror(url: str, root: Path, wanted: Wanted) -> Mirror:
         _write_whole(files, version, label)
     for path, source in files.sources.items():
         local = version / label / path
-        if path.endswith(SUFFIX) and local.stat().st_size < source.size:
+        if path.endswith(SUFFIX) and (local.stat().st_size < source.size or _is_delta(local)):
             add_placeholder(str(local), partial(_open_remote, files, path, local))
     files.contents.clear()  # The placeholders keep `files`, and need only their own sources.
     files.sources = {path: it for path, it in files.sources.items() if path.endswith(SUFFIX)}
@@ -67,7 +69,7 @@ def local_name(url: str) -> str:
 
 def download_in_place(path: str) -> None:
     """Turns a placeholder into the file itself. Any other file stays as it is."""
-    if opener := opener_of(path):
+    if (opener := opener_of(path)) and not _is_delta(Path(path)):
         with tempfile.TemporaryDirectory(dir=os.path.dirname(path), prefix=".") as staging:
             shard = opener()
             _download(shard.source, whole := Path(staging, "file"))
@@ -118,6 +120,12 @@ def _header_of(source: Source) -> bytearray:
     return source.read(0, LENGTH_BYTES + length) if sound else start
 
 
+def _is_delta(path: Path) -> bool:
+    """A delta always stays a placeholder, since its base is beside the remote file."""
+    with closing(LocalSource.from_path(str(path))) as source:
+        return looks_like_delta(source)
+
+
 def _download(source: Source, path: Path) -> None:
     def copy_piece(offset: int) -> None:
         length = min(_PIECE_BYTES, source.size - offset)
@@ -137,8 +145,9 @@ def _open_remote(files: ModelFiles, path: str, placeholder: Path) -> Shard:
     source = files.reopen(path)
     if isinstance(source, RemoteSource):
         source.start = max(source.start, placeholder.read_bytes(), key=len)
-    source = keeping(source, IO())
-    header = read_header(source.name, source.size, source.read)
+    shard = shard_of(keeping(source, IO()), files.place_of(path))
     # As a local file closes with its last user. A download that is open cannot be removed.
-    weakref.finalize(header, source.close).atexit = False
-    return Shard(source, header)
+    weakref.finalize(shard.header, shard.source.close).atexit = False
+    if isinstance(shard, DeltaShard):
+        weakref.finalize(shard.header, shard.link.close).atexit = False
+    return shard

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from tensorlift._format.index import MAX_INDEX_BYTES, stays_inside
 from tensorlift._format.names import SUFFIX, USUAL_STEMS, Naming, usual_pickles
+from tensorlift._storage.place import Place
 from tensorlift._storage.remote.source import RemoteSource
 from tensorlift._storage.repository import TRAINING_STEP
 from tensorlift._storage.tree import Source, Tree
@@ -92,6 +93,9 @@ class ModelFiles:
         if isinstance(source, RemoteSource) and source.may_change:
             return source.reopened()
         return self._tree.open(self._key_of(path))
+
+    def place_of(self, path: str) -> Place:
+        return Place(self._tree, self._key_of(path))
 
     def _list(self, folder: str) -> tuple[list[str] | None, list[str]]:
         key = self._key_of(folder)

@@ -127,9 +127,11 @@ class Member(NamedTuple):
     def key(self) -> str:
         return self.folder.tree.inside(self.folder.key, self.candidate.entry)
 
-    def open(self, parse: type[Header] = Header, io: IO | None = None) -> Shards:
+    def open(
+        self, parse: type[Header] = Header, io: IO | None = None, base: str | None = None
+    ) -> Shards:
         known_as = self.folder.key if self.is_default else self.key
-        return resolve_entry(self.folder.tree, self.key, known_as, parse, io)
+        return resolve_entry(self.folder.tree, self.key, known_as, parse, io, base)
 
 
 class Repository:

@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, TypeAlias, cast
 
 from tensorlift._encodings import read_header
+from tensorlift._encodings.delta import DeltaEntry
 from tensorlift._encodings.delta.record import SIDE_ENDING, SIDE_KEY, Base
 from tensorlift._format.header import Header
 from tensorlift._format.index import MISSING_SHARD
@@ -71,11 +72,16 @@ def resolve(
 
 
 def resolve_entry(
-    tree: Tree, key: str, known_as: str, parse: type[Header] = Header, io: IO | None = None
+    tree: Tree,
+    key: str,
+    known_as: str,
+    parse: type[Header] = Header,
+    io: IO | None = None,
+    base: Path | None = None,
 ) -> Shards:
     """`resolve` for a file or an index that was found in a tree. Messages call it `known_as`."""
     with ExitStack() as opened:
-        resolver = _Resolver(None, None, None, parse, opened, io)
+        resolver = _Resolver(None, None, None, parse, opened, io, base)
         (shards,) = tree.each(lambda it: resolver.open_entry(tree, it, known_as), [key])
         opened.pop_all()
     return shards
@@ -105,6 +111,14 @@ def open_shard(file: Path | Buffer) -> Shard:
         return opener()
     with ExitStack() as opened:
         shard = _Resolver(None, None, None, Header, opened, None).open_local(file)
+        opened.pop_all()
+    return shard
+
+
+def shard_of(source: Source, place: Place) -> Shard:
+    """For a file that is open already. A delta's base is sought beside `place`."""
+    with ExitStack() as opened:
+        shard = _Resolver(None, None, None, Header, opened, None).with_header(source, place)
         opened.pop_all()
     return shard
 
@@ -284,21 +298,21 @@ class _Resolver:
 
     def open_local(self, file: Path | Buffer) -> Shard:
         if isinstance(file, bytes | bytearray | memoryview):
-            return self._with_header(LocalSource.from_bytes(file), None)
+            return self.with_header(LocalSource.from_bytes(file), None)
         path = local_path(file)
-        return self._with_header(LocalSource.from_path(path), Place(LocalTree(), path))
+        return self.with_header(LocalSource.from_path(path), Place(LocalTree(), path))
 
     def _shard(self, tree: Tree, key: str) -> Shard:
-        return self._with_header(keeping(tree.open(key), self._io), Place(tree, key))
+        return self.with_header(keeping(tree.open(key), self._io), Place(tree, key))
 
-    def _with_header(self, source: Source, place: Place | None) -> Shard:
+    def with_header(self, source: Source, place: Place | None) -> Shard:
         self._opened.callback(source.close)
         try:
             header = read_header(source.name, source.size, source.read, self._parse)
         except FormatError:
             if not (origin := source.other_copy()):
                 raise
-            return self._with_header(keeping(origin, self._io), place)
+            return self.with_header(keeping(origin, self._io), place)
         if not (record := base_named_by(header)):
             return Shard(source, header)
         assert header.checksums
@@ -369,6 +383,8 @@ def _equal_copies(name: str, one: Shard, other: Shard) -> bool:
         return shard.source.read(shard.header.data_start + begin + at, length)
 
     a, b = one.header.entries[name], other.header.entries[name]
+    if isinstance(a, DeltaEntry) or isinstance(b, DeltaEntry):
+        return isinstance(a, DeltaEntry) and isinstance(b, DeltaEntry) and a.delta == b.delta
     return (a.dtype, a.shape, a.stored_nbytes) == (b.dtype, b.shape, b.stored_nbytes) and all(
         piece(one, at) == piece(other, at) for at in range(0, a.stored_nbytes, _COMPARED_BYTES)
     )

@@ -118,6 +118,9 @@ def convert(
     from_stem: Annotated[
         str | None, typer.Option(help="Picks a checkpoint in SRC by stem.")
     ] = None,
+    from_base: Annotated[
+        str | None, typer.Option(help="Where the base of the delta SRC is, if it has moved.")
+    ] = None,
     to_variant: Annotated[str | None, typer.Option(help="Goes into DST's file names.")] = None,
     stem: Annotated[str | None, typer.Option(help="What DST's file names start with.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a checkpoint at DST.")] = False,
@@ -136,6 +139,7 @@ def convert(
     how = rewrite.Conversion(
         variant=variant,
         from_stem=from_stem,
+        from_base=from_base,
         renaming=Renaming(include or (), exclude or (), rename or ()),
         key=key,
         repair=repair,

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from contextlib import closing, suppress
 
 from tensorlift._cli.convert.files import leads_out, remove_file
+from tensorlift._cli.convert.find_pickles import TreeKey
 from tensorlift._cli.convert.formats import foreign_suffix
 from tensorlift._cli.convert.inputs import Input
 from tensorlift._format.choice import Candidate, as_candidate
@@ -93,6 +94,14 @@ class Output:
             return not self._read.isdisjoint(self.obsolete)
         hides = single_of_index(_split(self._source.index or "")[1]) == self.entry(files=1)
         return self.replaces_source_file() or (hides and bool(self._read))
+
+    def replaced(self) -> tuple[TreeKey, set[str]]:
+        """Its folder, and the files there that the result removes, replaces or hides."""
+        names = self.obsolete
+        if not self.destination.naming:
+            file, there = self.entry(files=1), self._tree.names(self._folder) or ()
+            names = {it for it in there if file in (it, single_of_index(it))}
+        return TreeKey(self._tree, self._folder), names
 
     def shards_read(self) -> list[str]:
         """The files that the source's index names, where they are in this folder."""

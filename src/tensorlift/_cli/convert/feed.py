@@ -18,6 +18,8 @@ from tensorlift.errors import ChecksumError
 
 def check_packed(source: Input, names: list[str], checksums: Mapping[str, int]) -> dict[str, int]:
     """A read never shows packed bytes, so they are checked first. Returns the sums left."""
+    if source.bases:
+        return {}  # A delta's tensors are checked by their hashes as they are read.
     packed = [it for it in dict.fromkeys(names) if it in source.packed and it in checksums]
     for name, found in source.sum_as_stored(packed).items():
         if found != checksums[name]:

@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
+from tensorlift._cli.convert.dependants import check_breaks_no_delta
 from tensorlift._cli.convert.destination import as_folder, destination_at
 from tensorlift._cli.convert.files import create, leads_out, parts_of, put_file
 from tensorlift._cli.convert.find_pickles import TreeKey
@@ -69,6 +70,7 @@ class _FolderConversion:
             self._plan_files(sources)
         if not self._journal.resumes:  # A resumed run was checked when it began.
             self._check_all_matched()
+        check_breaks_no_delta([rewrite for _, rewrite in self._opened])
         configs = ModelConfigs(self._dst, self._copies, how.dtype)
         for job, rewrite in self._opened:
             configs.follow(job, rewrite)
@@ -183,17 +185,21 @@ class _FolderConversion:
 
     def _check_data(self) -> None:
         """Finds damage before DST changes. The first checkpoint's own save checks that one."""
-        for _, rewrite in self._opened[1:]:
+        for _, rewrite in self._in_write_order()[1:]:
             rewrite.check_data()
+
+    def _in_write_order(self) -> list[tuple[ConvertJob, Rewrite]]:
+        """A delta comes before its base, so it is flat by the time that is replaced."""
+        return sorted(self._opened, key=lambda it: -len(it[1].source.bases))
 
     def _write_files(self, hidden: str | None = None, renames: bool = True) -> list[Converted]:
         """Writes into DST, or into the hidden folder that is to become DST."""
         tree, root = self._dst.tree, hidden or self._dst.key
         put = put_file if renames else create
-        done = []
-        for job, rewrite in self._opened:
+        done = {}
+        for job, rewrite in self._in_write_order():
             folder = tree.inside(root, job.path) if job.path else root
-            done.append(rewrite.run(hidden and folder))
+            done[rewrite] = rewrite.run(hidden and folder)
             if rewrite.index_extras and renames:
                 index = TreeKey(
                     tree, tree.inside(folder, rewrite.target.entry(len(rewrite.layouts)))
@@ -209,7 +215,7 @@ class _FolderConversion:
             origin = self._copies[path]
             with closing(origin.tree.open(origin.key)) as file:
                 put(tree, tree.inside(root, path), parts_of(file))
-        return done
+        return [done[rewrite] for _, rewrite in self._opened]
 
     def _notes_on_rivals(self) -> Iterator[str]:
         """Says so where a new stem or variant leaves DST with no default checkpoint."""

@@ -10,10 +10,10 @@ _FORMATS = "|".join(
     """safetensors sft bin pt pth ckpt distcp h5 hdf5 keras pb tflite msgpack npz onnx ort ot gguf
     ggml mlmodel mlpackage mlmodelc pdparams pdiparams engine plan nemo pte""".split()  # noqa: SIM905
 )
-# Also their indexes, and the data beside an ONNX graph or a TensorFlow index.
+# Also their indexes and side deltas, and the data beside an ONNX graph or a TensorFlow index.
 _WEIGHTS = re.compile(
     rf"(?is)(?P<stem>.*?)\.(?P<format>{_FORMATS})"
-    r"((\.\w+)?\.index(\.\w+)?\.json|[._]data(_\d+|-\d+-of-\d+)?|\.index|\.meta|\.tar)?"
+    r"((\.\w+)?\.index(\.\w+)?\.json|[._]data(_\d+|-\d+-of-\d+)?|\.index|\.meta|\.tar|\.delta)?"
 )
 # What libraries call a whole model, with any variant, precision or shard number after it.
 _MODEL_STEM = re.compile(

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 
 from tensorlift._cli.raw_checkpoint import Bytes, RawCheckpoint
+from tensorlift._encodings.delta.record import SIDE_KEY
 from tensorlift._format.checksums import CHECKSUM_KEYS, OWN_PREFIX
 from tensorlift._format.header import HeaderForRepair
 from tensorlift._format.layout import Spec, in_write_order
@@ -17,6 +18,7 @@ class Input(ABC):
     index: str | None = None  # The name of a safetensors index that led to the files.
     specs: Mapping[str, Spec]
     packed: Collection[str] = ()  # The tensors that are stored packed.
+    bases: Sequence[list[str]] = ()  # Of a delta, the files of each checkpoint of its chain.
     notes: list[str]  # What the user should know was left out.
 
     @abstractmethod
@@ -65,7 +67,10 @@ class SafetensorsInput(Input):
         shared = functools.cache(Spec)  # Models repeat a few shapes many times.
         self.specs = {name: shared(it.dtype, it.shape) for name, it in stored.checkpoint.items()}
         self.packed = set(filter(stored.is_packed, self.specs))
-        if self.packed:  # In a plain file's order, for which a hash in the metadata was made.
+        self.bases = [[it.source.name for it in base.files] for base in stored.bases()]
+        stored.close_bases()
+        if self.packed or self.bases:
+            # In a plain file's order, for which a hash in the metadata was made.
             self.specs = {name: self.specs[name] for name in in_write_order(self.specs)}
         self.notes = stored.warnings + [
             f"{printable(source.name)}: dropped {header.extra_bytes:,} bytes after its last tensor"
@@ -83,7 +88,7 @@ class SafetensorsInput(Input):
         disputed = set()
         for of_one in self.metadata_of_files():
             for key, value in of_one.items():
-                kept = key not in CHECKSUM_KEYS and key not in replaced
+                kept = key not in CHECKSUM_KEYS and key != SIDE_KEY and key not in replaced
                 if kept and merged.setdefault(key, value) != value:
                     disputed.add(key)
         if disputed:
@@ -104,7 +109,10 @@ class SafetensorsInput(Input):
         return self._stored.sum_as_stored(names)
 
     def read(self, names: Sequence[str]) -> Generator[Iterator[Bytes], None, None]:
-        return self._stored.read(names)
+        try:
+            yield from self._stored.read(names)
+        finally:
+            self._stored.close_bases()
 
     def close(self) -> None:
         self._stored.checkpoint.close()

@@ -8,6 +8,7 @@ import posixpath
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 
+from tensorlift._cli.convert.dependants import is_delta
 from tensorlift._cli.convert.files import parts_of
 from tensorlift._cli.convert.find_pickles import TreeKey
 from tensorlift._cli.convert.formats import is_another_form, is_folder_of_weights, is_model_stem
@@ -99,6 +100,8 @@ class OtherFiles:
         main = next((it for it in self._jobs if it.folder is folder and it.is_default), None)
         if not main or _stem_of(main) not in USUAL_STEMS or is_model_stem(candidate.stem):
             return False
+        if is_delta(TreeKey(folder.tree, folder.key), candidate):
+            return False  # A copy would lose its base, or find it changed.
         return not (main.how.stem or main.how.from_stem or main.how.new_variant)
 
     def _not_converted(self, folder: ModelFolder) -> list[Candidate]:

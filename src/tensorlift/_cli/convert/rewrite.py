@@ -42,13 +42,14 @@ from tensorlift._text import listed, printable
 
 InputRef: TypeAlias = CheckpointRef | TreeKey  # The second is a folder's pickle.
 
-FLAGS = Flags(stem="--from-stem")
+FLAGS = Flags(stem="--from-stem", base="--from-base")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conversion:
     variant: str | None = None
     from_stem: str | None = None
+    from_base: str | None = None
     key: str | None = None
     repair: bool = False
     renaming: Renaming = field(default_factory=Renaming)
@@ -127,7 +128,7 @@ class Rewrite:
         for name, old in self.names.origins.items():
             spec, new = self.source.specs[old], self.specs[name]
             at_risk = may_overflow(spec.dtype, new.dtype) and not self._how.allow_overflow
-            if at_risk or old in sums:
+            if at_risk or old in sums or self.source.bases:
                 specs[name] = new if at_risk else spec
         with closing(self._tensors(specs, sums)) as tensors:
             for _ in tensors.read(list(specs)):
@@ -159,6 +160,13 @@ class Rewrite:
         return Converted(
             name, files, len(self.specs), plan.nbytes, plan.checksums, self._notes, packed
         )
+
+    def keeps(self, name: str) -> bool:
+        """Whether a tensor of the checkpoint that it replaces keeps its name and its values."""
+        is_same = (
+            self.names.origins.get(name) == name and self.specs[name] == self.source.specs[name]
+        )
+        return is_same and self.target.replaces_source()
 
     def _tensors(self, specs: Mapping[str, Spec], sums: Mapping[str, int]) -> InputTensors:
         origins, location = self.names.origins, self.target.destination.name
@@ -276,7 +284,9 @@ def _open_input(source: InputRef, how: Conversion, held: ExitStack) -> Input:
     if isinstance(source, TreeKey):  # A .bin file that is none, or that is safetensors.
         source, how = [source.tree.name(source.key)], replace(how, variant=None)
     parse = HeaderForRepair if how.repair else Header
-    stored = held.enter_context(RawCheckpoint(source, how.variant, how.from_stem, parse, FLAGS))
+    stored = held.enter_context(
+        RawCheckpoint(source, how.variant, how.from_stem, parse, FLAGS, how.from_base)
+    )
     if how.key is not None:
         raise ValueError(f"{printable(stored.name)}: --key is for pickles, and this is none.")
     return SafetensorsInput(stored)

@@ -32,6 +32,8 @@ def diff(
     variant_b: Annotated[str | None, typer.Option(help="Picks a checkpoint in B.")] = None,
     stem_a: Annotated[str | None, typer.Option(help="Picks a checkpoint in A by stem.")] = None,
     stem_b: Annotated[str | None, typer.Option(help="Picks a checkpoint in B by stem.")] = None,
+    base_a: Annotated[str | None, typer.Option(help="Where A's base is, if it has moved.")] = None,
+    base_b: Annotated[str | None, typer.Option(help="Where B's base is, if it has moved.")] = None,
     tolerance: Annotated[
         float | None,
         typer.Option(min=0, help="Accept values this far apart, and in other dtypes."),
@@ -41,8 +43,8 @@ def diff(
     """Compare the tensors of two checkpoints, or of two whole repositories."""
     from tensorlift._cli.diff.pairs import Side, compare_sides
 
-    first = Side(a, variant_a, stem_a, Flags("--variant-a", "--stem-a"))
-    second = Side(b, variant_b, stem_b, Flags("--variant-b", "--stem-b"))
+    first = Side(a, variant_a, stem_a, base_a, Flags("--variant-a", "--stem-a", "--base-a"))
+    second = Side(b, variant_b, stem_b, base_b, Flags("--variant-b", "--stem-b", "--base-b"))
     found = compare_sides(first, second, progress=on_terminal())
     for note in dict.fromkeys(first.notes + second.notes):
         warn(note)

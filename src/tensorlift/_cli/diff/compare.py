@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from tensorlift._cli.raw_checkpoint import RawCheckpoint
 from tensorlift._cli.values import Difference, compare
+from tensorlift._encodings.delta.record import SIDE_KEY
 from tensorlift._format.checksums import CHECKSUM_KEYS
 from tensorlift._load.checkpoint import TensorInfo
 from tensorlift._progress import progress_bar
@@ -45,6 +46,8 @@ def compare_checkpoints(
     first: RawCheckpoint, second: RawCheckpoint, *, progress: bool
 ) -> Comparison:
     a, b = first.checkpoint, second.checkpoint
+    for side in (first, second):
+        side.bases()  # A missing one is reported here with its side's flag.
     shared = [name for name in a if name in b]
     names = [name for name in shared if a[name].shape == b[name].shape]
     found: dict[str, Difference] = {}  # Only of tensors that differ, which are usually few.
@@ -73,7 +76,7 @@ def compare_checkpoints(
         [name for name in b if name not in a],
         changes,
         len(shared) - len(changes),
-        sorted(keys - CHECKSUM_KEYS),
+        sorted(keys - CHECKSUM_KEYS - {SIDE_KEY}),
     )
 
 

@@ -12,10 +12,12 @@ from tensorlift.errors import FormatError
 
 
 class Side:
-    def __init__(self, location: str, variant: str | None, stem: str | None, flags: Flags) -> None:
+    def __init__(
+        self, location: str, variant: str | None, stem: str | None, base: str | None, flags: Flags
+    ) -> None:
         self.name, self.flags = location, flags
         self.notes: list[str] = []
-        self._variant, self._stem = variant, stem
+        self._variant, self._stem, self._base = variant, stem, base
         # By the prefix of their tensors' names, which is the same for two that belong together.
         self.sources: dict[str, CheckpointRef] = {"": [location]}
         self.required = {""}  # Those whose absence on the other side is a difference.
@@ -25,7 +27,9 @@ class Side:
                 self._take(self.repository)
 
     def open(self, prefix: str) -> RawCheckpoint:
-        stored = RawCheckpoint(self.sources[prefix], self._variant, self._stem, flags=self.flags)
+        stored = RawCheckpoint(
+            self.sources[prefix], self._variant, self._stem, flags=self.flags, base=self._base
+        )
         self.notes += stored.warnings
         if not prefix:
             self.name = stored.name

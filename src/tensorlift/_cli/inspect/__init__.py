@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import tensorlift
-from tensorlift._cli.options import AsJson, Locations, Stem, Variant
+from tensorlift._cli.options import AsJson, Locations, MovedBase, Stem, Variant
 from tensorlift._cli.output import cause_of, count, drawable, say, say_json, say_rows, warn
 from tensorlift._format.checksums import CHECKSUM_KEY, CHECKSUM_KEYS, SEAL_KEY
 from tensorlift._text import size
 from tensorlift.errors import ChecksumError, FormatError
 
 if TYPE_CHECKING:
+    from tensorlift._cli.inspect.chain import Chain
     from tensorlift._cli.raw_checkpoint import RawCheckpoint
 
 _LONGEST_VALUE = 200
@@ -23,6 +25,7 @@ def inspect(
     locations: Locations,
     variant: Variant = None,
     stem: Stem = None,
+    base: MovedBase = None,
     flat: Annotated[bool, typer.Option("--flat", help="List every tensor, unfolded.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -39,25 +42,27 @@ def inspect(
     for dispute in filter(None, (it.folder.listing.dispute(it.candidate) for it in members)):
         warn(dispute)
     if not repository or (len(members) == 1 and repository.choice):
-        with RawCheckpoint(members[0] if members else locations, variant, stem) as stored:
-            _warn_of_faults(stored)
-        say_json(_as_json(stored)) if as_json else _show(stored, flat)
+        with RawCheckpoint(
+            members[0] if members else locations, variant, stem, base=base
+        ) as stored:
+            chain = _look_over(stored)
+        say_json(_as_json(stored, chain)) if as_json else _show(stored, chain, flat)
         return
 
     shown: dict[str, dict[str, Any]] = {}
     for member in members:
         try:
-            with RawCheckpoint(member) as stored:
-                _warn_of_faults(stored)
+            with RawCheckpoint(member, base=base) as stored:
+                chain = _look_over(stored)
         except (FormatError, FileNotFoundError) as error:
             if not repository.choice or member is members[0]:
                 raise
             warn(cause_of(error))  # The folder's own checkpoint can still be shown.
             continue
-        shown[member.path] = _as_json(stored)
+        shown[member.path] = _as_json(stored, chain)
         if not as_json:
             say(f"== {member.path}")
-            _show(stored, flat)
+            _show(stored, chain, flat)
             say()
     totals = {key: sum(it[key] for it in shown.values()) for key in ("parameters", "bytes")}
     if as_json:
@@ -68,14 +73,19 @@ def inspect(
         say(f"{repository.top.name}: {count(len(shown), 'checkpoint')}, {amounts}")
 
 
-def _warn_of_faults(stored: "RawCheckpoint") -> None:
-    """Warns of the faults that show without reading the data."""
+def _look_over(stored: "RawCheckpoint") -> "Chain | None":
+    """Warns of the faults that show without reading the data, and follows a delta's chain."""
+    from tensorlift._cli.inspect.chain import chain_of
+
     for warning in stored.warnings + stored.lost_packing():
         warn(warning)
     try:
         stored.check_records()
     except ChecksumError as error:
         warn(cause_of(error))
+    if (chain := chain_of(stored)) and chain.fault:
+        warn(chain.fault)
+    return chain
 
 
 def _by_dtype(tensors: Iterable[tensorlift.TensorInfo]) -> dict[str, dict[str, int]]:
@@ -88,13 +98,15 @@ def _by_dtype(tensors: Iterable[tensorlift.TensorInfo]) -> dict[str, dict[str, i
     return dtypes
 
 
-def _as_json(stored: "RawCheckpoint") -> dict[str, Any]:
+def _as_json(stored: "RawCheckpoint", chain: "Chain | None") -> dict[str, Any]:
     checkpoint = stored.checkpoint
     dtypes = _by_dtype(checkpoint.values())
     whole: dict[str, Any] = {"location": stored.name}
     whole |= {key: sum(it[key] for it in dtypes.values()) for key in ("parameters", "bytes")}
     whole["stored_bytes"] = sum(it.stored_nbytes for it in checkpoint.values())
     whole |= {"dtypes": dtypes, "metadata": checkpoint.metadata, "files": checkpoint.files}
+    if chain:
+        whole["delta"] = asdict(chain)
     whole["tensors"] = {
         it.name: {"dtype": it.dtype, "shape": it.shape, "bytes": it.nbytes, "file": it.file}
         for it in checkpoint.values()
@@ -102,7 +114,7 @@ def _as_json(stored: "RawCheckpoint") -> dict[str, Any]:
     return whole
 
 
-def _show(stored: "RawCheckpoint", flat: bool) -> None:
+def _show(stored: "RawCheckpoint", chain: "Chain | None", flat: bool) -> None:
     from tensorlift._cli.inspect.tree import Line, tree_lines
 
     name, shards, checkpoint = stored.name, stored.shards, stored.checkpoint
@@ -128,7 +140,7 @@ def _show(stored: "RawCheckpoint", flat: bool) -> None:
         in_files = sum(it.stored_nbytes for it in tensors)
         stored_size = f"{size(in_files)} ({in_files / nbytes:.1%})"
         say(f"Packed: {count(packed, 'tensor')}, so the files hold {stored_size}")
-    for text in _metadata_lines(checkpoint):
+    for text in [*(chain.lines() if chain else ()), *_metadata_lines(checkpoint)]:
         say(text)
 
 

@@ -1,7 +1,7 @@
 """Checking a checkpoint's data. Opening it has checked its structure."""
 
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from tensorlift._cli.raw_checkpoint import RawCheckpoint
 from tensorlift._cli.values import count_non_finite, may_be_non_finite
@@ -18,24 +18,40 @@ class Findings:
     checksummed: int
     damaged: list[str] = field(default_factory=list)
     non_finite: dict[str, dict[str, int]] = field(default_factory=dict)
+    hashed: int | None = None  # Of a delta, the tensors that were rebuilt and have their hashes.
+    scanned: bool = False  # Whether all its values were searched for NaN and infinity.
+
+    def as_json(self) -> dict[str, object]:
+        return {k: v for k, v in asdict(self).items() if k != "scanned" and v is not None}
 
 
-def check(stored: RawCheckpoint, *, finite: bool, progress: bool) -> list[Findings]:
-    """Reads only the tensors that there is something to check in."""
+def check(
+    stored: RawCheckpoint, *, finite: bool, progress: bool, rebuild: bool = False
+) -> list[Findings]:
+    """Reads only the tensors that there is something to check in.
+
+    Of a delta it checks the stored bytes. With `rebuild` it checks the real tensors instead, and
+    raises for the first that is wrong.
+    """
     checkpoint, checksums = stored.checkpoint, stored.checksums()
     findings = {}
     for shard in stored.shards:
         file, own = shard.source.name, stored.names_in(shard)
         findings[file] = Findings(file, len(own), sum(name in checksums for name in own))
+        findings[file].scanned = finite and (rebuild or not stored.link)
+        findings[file].hashed = len(own) if rebuild else None
     scanned = {name for name, it in checkpoint.items() if finite and may_be_non_finite(it.dtype)}
     # Unpacking a tensor checks its frames, and so packed ones are always read.
-    packed = dict.fromkeys(filter(stored.is_packed, checkpoint))
-    for name, found in stored.sum_as_stored([it for it in packed if it in checksums]).items():
-        if found != checksums.pop(name):
+    encoded = dict.fromkeys(it for it in checkpoint if stored.is_packed(it) or stored.delta_of(it))
+    summed = {name: checksums.pop(name) for name in encoded if name in checksums}
+    for name, found in stored.sum_as_stored([] if rebuild else list(summed)).items():
+        if found != summed[name]:
             findings[checkpoint[name].file].damaged.append(name)
             scanned.discard(name)
-            del packed[name]
-    names = [name for name in checkpoint if name in checksums or name in scanned or name in packed]
+            del encoded[name]
+    if stored.link and not rebuild:
+        return list(findings.values())
+    names = [name for name in checkpoint if name in checksums or name in scanned or name in encoded]
     total, done = sum(checkpoint[name].nbytes for name in names), 0
     with progress_bar(progress, "Checking", total) as report, closing(stored.read(names)) as read:
         for name, pieces in zip(names, read, strict=True):

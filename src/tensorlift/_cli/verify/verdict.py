@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from tensorlift._cli.output import cause_of
 from tensorlift._cli.raw_checkpoint import CheckpointRef, RawCheckpoint
-from tensorlift._cli.verify.check import Findings, check
+from tensorlift._cli.verify.check import Findings
+from tensorlift._cli.verify.deltas import DeltaChecks
 from tensorlift._format.choice import NO_CHECKPOINT
 from tensorlift._format.index import MISSING_SHARD
 from tensorlift._format.names import HIDDEN_PREFIX, SHARD_NUMBERS
@@ -27,9 +28,16 @@ class Verdict:
 
 
 def judge(
-    locations: Sequence[str], variant: str | None, stem: str | None, *, finite: bool, progress: bool
+    locations: Sequence[str],
+    variant: str | None,
+    stem: str | None,
+    base: str | None = None,
+    *,
+    finite: bool,
+    progress: bool,
 ) -> Verdict:
     verdict = Verdict()
+    deltas = DeltaChecks(finite, progress)
     sources: Sequence[CheckpointRef] = [locations]
     if repository := find_repository(locations, variant, stem):
         sources = [it for member in repository.all_members() for it in _with_its_rival(member)]
@@ -45,9 +53,11 @@ def judge(
             raise repository.refusal()
     for source in sources:
         try:
-            with RawCheckpoint(source, variant, stem) as stored:
+            with RawCheckpoint(source, variant, stem, base=base) as stored:
                 _judge_structure(stored, verdict)
-                _judge_data(check(stored, finite=finite, progress=progress), verdict)
+                _judge_data(deltas.check_with_chain(stored), verdict)
+                if isinstance(source, Member):
+                    _judge_data(deltas.check_side_delta(source, stored), verdict)
                 _judge_state(stored, verdict)
         except (FormatError, ChecksumError, FileNotFoundError) as error:
             cause = cause_of(error)
@@ -55,6 +65,10 @@ def judge(
             if not repository and (absent or cause.startswith(NO_CHECKPOINT)):
                 raise
             verdict.faults.append(cause)
+    _judge_data(deltas.other_bases(), verdict)
+    # The deltas of one chain all meet the same fault.
+    verdict.faults = list(dict.fromkeys(verdict.faults + deltas.faults))
+    verdict.notes += deltas.notes
     return verdict
 
 
