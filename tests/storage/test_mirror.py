@@ -1,5 +1,6 @@
 """The local folder that a library loads in place of a remote one."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 from support.served_folders import files_in
 
 import tensorlift
+from tensorlift._integrations.uploads import FolderUpload
 from tensorlift._storage.mirror import make_mirror
 from tensorlift._storage.model_files import Wanted
 from tensorlift._storage.remote.trees import StoreTree
@@ -89,3 +91,70 @@ def test_a_save_while_it_is_made_is_an_error(s3, mirror, tmp_path):
     with pytest.raises(tensorlift.TransferError, match="a save replaced it"):
         mirror(s3.url)
     assert not (tmp_path / "root").exists()
+
+
+def test_a_folder_may_be_named_like_a_file(s3, mirror):
+    s3.store.put("bert.model/config.json", b"{}")
+    assert list(files_in(mirror(f"{s3.url}/bert.model"))) == ["config.json"]
+    with pytest.raises(FileNotFoundError, match=r"absent\.model"):
+        mirror(f"{s3.url}/absent.model")
+
+
+def saved_pipeline(folder, version):
+    """Each file says which version it is of. The one component has shards."""
+    for part, shard_bytes in (("a", 4000), ("b", 8000)):
+        weights = {name: it + version for name, it in WEIGHTS.items()}
+        metadata = {"version": str(version)}
+        tensorlift.save(
+            weights, f"{folder / part}/", max_shard_bytes=shard_bytes, metadata=metadata
+        )
+    (folder / "b/config.json").write_text(str(version))
+    (folder / "model_index.json").write_text("{}")
+    return folder
+
+
+def test_a_save_that_stops_anywhere_leaves_one_model_or_an_error(s3, mirror, tmp_path):
+    def versions():
+        config = (mirror(s3.url) / "b/config.json").read_text()
+        return {config, *(tensorlift.open(f"{s3.url}/{it}/").metadata["version"] for it in "ab")}
+
+    old, new = (saved_pipeline(tmp_path / str(it), it) for it in (1, 2))
+    (upload := FolderUpload(s3.url)).upload(old)
+    outcomes = []
+    for allowed in itertools.count():
+        puts = itertools.count()
+        s3.proxy.fault = lambda it: it.method == "PUT" and next(puts) >= allowed and 403  # noqa: B023
+        try:
+            upload.upload(new)
+            break
+        except PermissionError:
+            s3.proxy.fault = lambda it: None
+        try:
+            outcomes.append(versions())
+        except tensorlift.TransferError as error:
+            outcomes.append(None if "of two models" in str(error) else error)
+        upload.upload(old)
+        assert versions() == {"1"}
+    assert [it for it, _ in itertools.groupby(outcomes)] == [{"1"}, None, {"2"}]
+    assert versions() == {"2"}
+    assert not any(it.startswith(".") for it in s3.names())
+
+
+def test_only_replacing_the_rest_ends_the_refusal(s3, mirror, tmp_path):
+    old, new = (saved_pipeline(tmp_path / str(it), it) / "b" for it in (1, 2))
+    (tokenizer := tmp_path / "tokenizer").mkdir()
+    (tokenizer / "vocab.txt").write_text("a")
+    (upload := FolderUpload(s3.url)).upload(old)
+    upload.upload(old)  # Only its weights are replaced, which is one step.
+    assert not any(it.method == "PUT" and "/." in it.path for it in s3.proxy.requests)
+    for failing in ("config.json", "model.safetensors"):
+        s3.proxy.fault = lambda it: it.method == "PUT" and failing in it.path and 403  # noqa: B023
+        with pytest.raises(PermissionError):
+            upload.upload(new)
+        upload.upload(tokenizer)
+        with pytest.raises(tensorlift.TransferError, match="of two models"):
+            mirror(s3.url)
+    s3.proxy.fault = lambda it: it.method == "DELETE" and 403
+    upload.upload(new)
+    s3.store.put("config.json", b"3")
+    assert (mirror(s3.url) / "config.json").read_text() == "3"

@@ -3,6 +3,8 @@
 1. The weights go as any save to a bucket does, so each checkpoint there is whole, old or new.
 2. The other files follow, except those by which a library knows a folder to be a model.
 3. Those go last, from the deepest folder to the top one. A new folder that loads is thus complete.
+
+An old folder has such files already, so a `Replacement` keeps loads from a mix of the two.
 """
 
 import os
@@ -12,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from tensorlift._format.choice import Candidate
+from tensorlift._format.names import Naming
 from tensorlift._frameworks import open_device
 from tensorlift._load.reader import TensorReader
 from tensorlift._save.api import save
 from tensorlift._storage.local.source import LocalTree
-from tensorlift._storage.remote.client import attempt, obstore
 from tensorlift._storage.remote.trees import StoreTree, tree_of
+from tensorlift._storage.replacement import Replacement
 from tensorlift._storage.resolve import open_shard
 
 # In the order of their upload.
@@ -36,20 +39,29 @@ class FolderUpload:
         self._tree = tree
 
     def upload(self, top: Path) -> None:
-        others = {it for it in top.rglob("*") if it.is_file()}
-        for folder in sorted({it.parent for it in others}):
-            for candidate, files in _checkpoints_in(folder):
-                self._save(self._key_of(folder, top), candidate, files)
-                others -= {folder / candidate.entry, *files}
+        def path_of(file: Path) -> str:
+            return file.relative_to(top).as_posix()
 
         def put(file: Path) -> None:
-            key, store = self._key_of(file, top), self._tree.store
-            attempt(self._tree.name(key), "save it", lambda: obstore().put(store, key, file))
+            self._tree.put(self._key_of(file, top), file)
 
+        others = {it for it in top.rglob("*") if it.is_file()}
+        folders = sorted({it.parent for it in others})
+        checkpoints = [(folder, *it) for folder in folders for it in _checkpoints_in(folder)]
+        entries = []
+        for folder, candidate, files in checkpoints:
+            others -= {folder / candidate.entry, *files}
+            naming = Naming.checked(candidate.stem, candidate.variant)
+            entries.append([path_of(folder / it) for it in (naming.single, naming.index)])
         markers = [it for it in others if it.name in _MARKERS]
-        self._tree.each(put, others.difference(markers))
-        for marker in sorted(markers, key=lambda it: (-len(it.parts), _MARKERS.index(it.name))):
-            self._tree.each(put, [marker])
+        markers.sort(key=lambda it: (-len(it.parts), _MARKERS.index(it.name)))
+
+        with Replacement(self._tree, self._key).of(entries, {path_of(it): it for it in others}):
+            for folder, candidate, files in checkpoints:
+                self._save(self._key_of(folder, top), candidate, files)
+            self._tree.each(put, others.difference(markers))
+            for marker in markers:
+                self._tree.each(put, [marker])
 
     def _save(self, key: str, candidate: Candidate, files: list[Path]) -> None:
         """From mappings of the files, so that it takes no memory."""

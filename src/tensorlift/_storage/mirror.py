@@ -46,8 +46,13 @@ def make_mirror(url: str, root: Path, wanted: Wanted) -> Mirror:
     tree, key = locate(url)
     folder, name = tree.split(key.rstrip("/"))
     if is_file := key.endswith(_FILE_SUFFIXES) and not url.endswith("/"):
-        (files := ModelFiles(tree, folder, wanted)).add_file(name)
-    else:
+        try:
+            (files := ModelFiles(tree, folder, wanted)).add_file(name)
+        except FileNotFoundError:
+            if not tree.names(key):  # A folder may have such a name too.
+                raise
+            is_file = False
+    if not is_file:
         (files := ModelFiles(tree, key, wanted)).add_folder()
     version, label = root / _version_of(files), local_name(url)
     if not version.is_dir():

@@ -102,6 +102,9 @@ class StoreTree(RemoteTree):
         found = self._list_if_allowed(folder)
         return [posixpath.basename(it) for it in found["common_prefixes"]] if found else []
 
+    def put(self, key: str, content: bytes | Path) -> None:
+        attempt(self.name(key), "save it", lambda: obstore().put(self.store, key, content))
+
     def reserve(self, key: str) -> bool:
         """Makes an empty object to write over. False if the key is taken, or if that cannot be."""
         create = partial(obstore().put, self._hasty, key, b"", mode="create")
