@@ -353,3 +353,16 @@ def test_published_model(tmp_path, monkeypatch):
     assert next(iter(checkpoint.files)).startswith(huggingface_hub.constants.HF_HUB_CACHE)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     assert_same(tensorlift.load(f"hf://{name}"), expected)
+
+
+def test_distributed_load_is_found_offline(hub, tensors, tmp_path, monkeypatch):
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert_same(tensorlift.distributed.load("hf://org/model/sub"), tensors)
+    finally:
+        dist.destroy_process_group()
+    assert sum("/revision/main" in it for it in hub.asked) == 1
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert_same(tensorlift.load("hf://org/model/sub"), tensors)

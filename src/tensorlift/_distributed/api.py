@@ -225,9 +225,9 @@ def _read_together(
     def open_and_read(location: Location, io: IO | None) -> _Result:
         io = checked_io(io)
         on_the_hub = isinstance(location, str) and location.lower().startswith("hf://")
-        own = [location, _at_its_commit(location)] if on_the_hub and ranks.rank == 0 else None
+        own = [location, _commit_of(location)] if on_the_hub and ranks.rank == 0 else None
         if (first := ranks.gather(own)[0]) and first[0] == location:
-            location = first[1]
+            location = _at_commit(*first)
         opening = Requests(1).submit(
             lambda: resolve(location, variant, store, stem=stem, io=io, base=base)
         )
@@ -237,9 +237,16 @@ def _read_together(
     return ranks.together(lambda: open_and_read(location, io))
 
 
-def _at_its_commit(location: Any) -> str:
+def _commit_of(location: Any) -> str:
     """A branch can move between the requests of two ranks."""
     from tensorlift._storage.remote.hub import HubTree
 
-    tree = HubTree(location)
-    return tree.name(tree.key)
+    return HubTree(location).commit
+
+
+def _at_commit(location: str, commit: str) -> str:
+    from tensorlift._storage.remote.hub import AtCommit
+
+    pinned = AtCommit(location)
+    pinned.commit = commit
+    return pinned

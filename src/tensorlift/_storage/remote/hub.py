@@ -33,6 +33,12 @@ _SECTIONS = {
 }
 
 
+class AtCommit(str):
+    """A location whose revision has been resolved. The cache still learns of its branch."""
+
+    commit: str
+
+
 class HubTree(RemoteTree):
     def __init__(self, location: str) -> None:
         found = _LOCATION.fullmatch(location)
@@ -57,7 +63,8 @@ class HubTree(RemoteTree):
         self._cache = Path(self._constants.HF_HUB_CACHE, folder)
         self._files: list[str] | None = None  # None where only the cache is used.
         self._refusal: RefusedError | None = None  # Why, unless that is by choice.
-        self._revision, self.commit = revision, self._resolve(revision)
+        self._revision = revision
+        self.commit = self._resolve(location.commit if isinstance(location, AtCommit) else revision)
         self._download = partial(download, self._type, self._repository, self.commit)
         self._downloads = HubDownloads(self._constants.HF_HUB_CACHE, self._download, self._finish)
         self._indexes: list[str] = []  # That were opened.
