@@ -11,7 +11,7 @@ from support.files import assert_same, random_tensor, raw
 import tensorlift
 from tensorlift import ChecksumError, Part
 
-WHOLE = ["moment"]  # It changes too much for a delta.
+WHOLE = ["moment", "count"]  # It changes too much for a delta.
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import shutil
 import torch
 
 import tensorlift
-from support.deltas import stepped, write_delta
+from support.deltas import stepped
 from support.files import random_tensor
 
 
@@ -30,30 +30,17 @@ def trained(tensors, step):
 
 
 def save_delta(tensors, path, base):
-    from tensorlift._encodings.delta.record import Base
-    from tensorlift._storage.chain import seal_of
-    from tensorlift._storage.resolve import open_shard
-
-    digests = seal_of(open_shard(base).header) or ()
-    write_delta(path, Base("file", base.name, digests=digests), tensorlift.load(base), tensors)
+    tensorlift.save(tensors, path, base=base, durable=False)
 
 
 def save_trained(old, new):
     """A model's folder after one more step: as a delta in `new`, and plain in "whole" beside it."""
-    from tensorlift._encodings.delta.record import Base
-
     before = tensorlift.load(old)
     after = {name: stepped(it, 0.02) for name, it in before.items()}
     for folder in (new, new.with_name("whole")):
         shutil.copytree(old, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
     tensorlift.save(after, new.with_name("whole"))
-    write_delta(
-        new / "model.safetensors",
-        Base("folder", old.name, "model"),
-        before,
-        after,
-        {"format": "pt"},
-    )
+    tensorlift.save(after, new, base=old)
 
 
 class Chain:

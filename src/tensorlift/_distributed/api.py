@@ -19,7 +19,8 @@ from tensorlift._load.request import Select
 from tensorlift._progress import Progress
 from tensorlift._pump import IO
 from tensorlift._pump.settings import checked_io
-from tensorlift._save.api import run_save
+from tensorlift._save.api import base_of, run_save
+from tensorlift._save.base import BaseAt
 from tensorlift._save.plan import DEFAULT_SHARD_BYTES, SaveCast, copy_metadata, plan_save
 from tensorlift._state.format import Rank
 from tensorlift._state.restore import restore
@@ -103,6 +104,7 @@ def save(
     location: str | os.PathLike[str],
     *,
     group: Any = None,
+    base: Path | None = None,
     dtype: object = None,
     metadata: Mapping[str, str] | None = None,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
@@ -120,7 +122,7 @@ def save(
 
     The location is a bucket, or a path that every rank sees. Rank 0's metadata is saved. With
     `wait=False`, each rank copies its own parts to host memory and gets a future. The rest of the
-    save does not use the group.
+    save does not use the group. With `base=`, each rank reads and compares only its own parts.
     """
     ranks = Ranks(group, "saving")
 
@@ -130,11 +132,13 @@ def save(
         destination, cast = find_destination(location, stem, variant, store), SaveCast.of(dtype)
         name, summed = destination.name, None if checksums is None else bool(checksums)
         options = [name, stem, variant, max_shard_bytes, summed, cast.code, bool(pack), bool(wait)]
+        earlier = base_of(base, store)
+        options.append(earlier.name if isinstance(earlier, BaseAt) else earlier is not None)
         everyone = ranks.gather([copy_metadata(metadata, name), options])
         if any(theirs != options for _, theirs in everyone):
             raise ValueError(
                 f"{printable(name)}: the ranks differ in their location, stem, variant, "
-                "max_shard_bytes, checksums, dtype, pack or wait"
+                "max_shard_bytes, checksums, dtype, base, pack or wait"
             )
         first_metadata = everyone[0][0]
         shards = ShardMap(ranks, tensors, name, first_metadata or {})
@@ -148,9 +152,10 @@ def save(
             checksums=checksums,
             durable=durable,
             pack=pack,
+            delta=isinstance(earlier, BaseAt),
         )
         supply = GatheredTensors(ranks, shards, specs, checked_io(io), name)
-        return run_save(plan, supply, wait, progress)
+        return run_save(plan, supply, wait, progress, earlier)
 
     return ranks.together(write)
 

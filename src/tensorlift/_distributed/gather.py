@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from tensorlift._plan.boxes import Box
 from tensorlift._plan.sharing import ROUND_BYTES
 from tensorlift._pump import IO
 from tensorlift._pump.blocks import Block, NamedBlocks
+from tensorlift._save.supply import CopiedTensor
 
 
 class _BoxToGather(NamedTuple):
@@ -48,10 +50,46 @@ class GatheredTensors(Supply):
 
     def over(self, copies: Mapping[str, memoryview]) -> Supply:
         other = copy.copy(self)
-        other.team, other.held, other._own = self.team.for_background(), {}, {}
+        other.team = self.team.for_background()
+        other.held = {name: CopiedTensor(self.held[name].spec, it) for name, it in copies.items()}
+        other._own = {name: it for name, it in self._own.items() if name not in self.held}
         for name, content in copies.items():
             values = bytes_over(content).view(torch_dtype(self.specs[name].dtype))
             other._own[name] = values.view(self._own[name].shape)
+        return other
+
+    def without_copies(self) -> Supply:
+        other = copy.copy(self)
+        # By the name, so that the ranks share the work, and each has the same parts at every save.
+        other._holders = {
+            name: {box: [it[zlib.crc32(name.encode()) % len(it)]] for box, it in holders.items()}
+            for name, holders in self._holders.items()
+        }
+        own = [name for name in self.held if [self.team.rank] in other._holders[name].values()]
+        other.held = {name: self.held[name] for name in own}
+        other._own = {name: self._own[name] for name in own}
+        return other
+
+    def box_of(self, name: str) -> Box | None:
+        holders = self._holders[name]
+        box = next(box for box, ranks in holders.items() if self.team.rank in ranks)
+        return box if len(holders) > 1 else None
+
+    def own_bytes(self, name: str) -> int:
+        return self.held[name].spec.nbytes if name in self.held else 0
+
+    def replacing(
+        self, contents: Mapping[str, bytearray], sizes: Mapping[str, Sequence[int]]
+    ) -> Supply:
+        other = copy.copy(self)
+        other.specs = {**self.specs, **{name: Spec("U8", (sum(it),)) for name, it in sizes.items()}}
+        other.held = {name: it for name, it in self.held.items() if name not in sizes}
+        other._own = {name: self._own[name] for name in other.held}
+        other._own |= {name: bytes_over(it) for name, it in contents.items() if it}
+        other._holders = dict(self._holders)
+        for name, of_ranks in sizes.items():
+            edges = itertools.pairwise(itertools.accumulate(of_ranks, initial=0))
+            other._holders[name] = {(range(a, b),): [n] for n, (a, b) in enumerate(edges) if a < b}
         return other
 
     def _rounds(self, names: Sequence[str], most_bytes: int) -> Iterator[list[_BoxToGather]]:

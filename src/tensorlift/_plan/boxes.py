@@ -61,6 +61,25 @@ def pieces_of(box: Box, most_items: int) -> Iterator[Box]:
         yield (*(taken[cut] for taken, cut in zip(box, window, strict=False)), *box[len(window) :])
 
 
+def between(box: Box, start: int, stop: int) -> Iterator[Box]:
+    """The few boxes that make up its items from `start` up to `stop`, in row-major order."""
+    if not box:
+        yield ()
+        return
+    rows, inner = box[0], items_in(box[1:])
+    while start < stop:
+        row, inside = divmod(start, inner)
+        if inside or stop - start < inner:
+            taken = min(inner - inside, stop - start)
+            yield from (
+                (rows[row : row + 1], *it) for it in between(box[1:], inside, inside + taken)
+            )
+        else:
+            taken = (stop - start) // inner * inner
+            yield (rows[row : row + taken // inner], *box[1:])
+        start += taken
+
+
 def windows(shape: Sequence[int], most_elements: int) -> Iterator[tuple[slice, ...]]:
     """Indices that cover a tensor in row-major order, each at most so many elements."""
     return (window for window, _ in windows_with_sizes(shape, most_elements))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 
-def split_into_shards(sizes: Mapping[str, int], max_shard_bytes: int) -> list[list[str]]:
+def split_into_shards(sizes: Mapping[str, int], max_shard_bytes: float) -> list[list[str]]:
     """The names in each of one or more shards. A tensor above the limit gets its own.
 
     The order comes from the names alone, with numbers compared as numbers so that layers stay

@@ -14,6 +14,7 @@ from tensorlift._progress import Progress
 from tensorlift._pump import IO, File
 from tensorlift._pump.settings import checked_io
 from tensorlift._save.background import save_in_background
+from tensorlift._save.base import BaseAt, Publishing
 from tensorlift._save.outcome import wait_for_saves
 from tensorlift._save.plan import (
     DEFAULT_SHARD_BYTES,
@@ -30,11 +31,13 @@ from tensorlift._save.supply import OwnTensors
 from tensorlift._save.write import SeekableFiles
 from tensorlift._storage.destination import SaveLocation, find_destination
 from tensorlift._storage.local.sink import LocalDestination
+from tensorlift._storage.resolve import Path
 
 
 class _Options(TypedDict, total=False):
     """The keywords of `save`, other than `wait`."""
 
+    base: Path | None
     dtype: object
     metadata: Mapping[str, str] | None
     max_shard_bytes: int
@@ -60,6 +63,7 @@ def save(
     tensors: Any,
     location: SaveLocation,
     *,
+    base: Path | None = None,
     dtype: object = None,
     metadata: Mapping[str, str] | None = None,
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
@@ -79,6 +83,8 @@ def save(
         tensors: A mapping of name to torch tensor, NumPy array or JAX array, or a torch module.
         location: A name that ends in ".safetensors" or ".sft" is one file, and any other a folder.
             It may be the URL of a bucket. A writable file object gets one file's bytes.
+        base: An earlier checkpoint. The save is then a delta, which stores only what has changed
+            since, and needs the base beside it to load. With `store=`, a key or a URL.
         dtype: Stores floating tensors in this dtype, by the rules of `load`'s. They are cast a
             piece at a time, and the caller's stay as they are.
         metadata: Strings to keep in each file's header.
@@ -86,7 +92,7 @@ def save(
         stem: What a folder's file names start with.
         variant: Goes into a folder's file names, such as "fp16".
         checksums: Keeps checksums of the tensors and the header, which every load then checks.
-            By default, only a training state and a packed checkpoint have them.
+            By default, only a training state, a packed checkpoint and a delta have them.
         pack: Stores BF16 and F32 tensors in fewer bytes, without loss. Other programs cannot use
             those until `tensorlift convert --unpack` has restored them.
         durable: Syncs the data to the disk before it is published.
@@ -97,6 +103,7 @@ def save(
         io: Tuning. The defaults are the fast settings.
     """
     destination = find_destination(location, stem, variant, store)
+    earlier = base_of(base, store)
     values, twins = state_of(tensors)
     check_names(values, destination.name)
     metadata = copy_metadata(metadata, destination.name)
@@ -113,14 +120,27 @@ def save(
         checksums=checksums,
         durable=durable,
         pack=pack,
+        delta=isinstance(earlier, BaseAt),
     )
-    return run_save(plan, OwnTensors(stored, checked_io(io), destination.name), wait, progress)
+    supply = OwnTensors(stored, checked_io(io), destination.name)
+    return run_save(plan, supply, wait, progress, earlier)
+
+
+def base_of(base: Any, store: Any) -> BaseAt | Publishing | None:
+    return base if base is None or isinstance(base, Publishing) else BaseAt(base, store)
 
 
 def run_save(
-    plan: SavePlan, supply: Supply, wait: bool = True, progress: Progress = False
+    plan: SavePlan,
+    supply: Supply,
+    wait: bool = True,
+    progress: Progress = False,
+    base: BaseAt | Publishing | None = None,
 ) -> Future[None] | None:
-    supply = plan.encoded(supply)
+    if isinstance(base, Publishing):
+        return base.save(plan, supply, wait, progress)
+    supply = base.encode(supply, plan.destination) if base else plan.encoded(supply)
+    plan = plan.cut_for(supply)
     if not wait:
         return save_in_background(plan, supply, progress)
     wait_for_saves(plan.destination.checkpoint_name)  # A bucket has no lock to keep the order.

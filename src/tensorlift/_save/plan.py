@@ -1,9 +1,11 @@
 """The plan of a save: the layout of each file. Every refusal comes before anything is written."""
 
+import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorlift._encodings import PACKED, RECORD_KEYS, Encoding
+from tensorlift._encodings.delta.record import MARK_KEY, SIDE_KEY
 from tensorlift._encodings.supply import Supply, Team
 from tensorlift._format.casting import kept_in_cast
 from tensorlift._format.checksums import CHECKSUM_KEYS
@@ -18,7 +20,7 @@ from tensorlift._text import listed, printable, quoted
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
 
-_KEYS_OF_A_FILE = CHECKSUM_KEYS | RECORD_KEYS
+_KEYS_OF_A_FILE = CHECKSUM_KEYS | RECORD_KEYS | {MARK_KEY, SIDE_KEY}
 
 
 class SavePlan(NamedTuple):
@@ -26,6 +28,7 @@ class SavePlan(NamedTuple):
     layouts: Sequence[Layout]  # One for each file.
     durable: bool
     encoding: Encoding | None = None
+    max_shard_bytes: float = math.inf
 
     @property
     def checksums(self) -> bool:
@@ -38,6 +41,14 @@ class SavePlan(NamedTuple):
 
     def encoded(self, plain: Supply) -> Supply:
         return self.encoding.encode(plain) if self.encoding else plain
+
+    def cut_for(self, supply: Supply) -> "SavePlan":
+        """With no more shards than the stored bytes need, where the supply knows those already."""
+        if len(self.layouts) == 1 or (sizes := supply.stored_sizes()) is None:
+            return self
+        metadata = self.layouts[0].metadata
+        layouts = _lay_out(supply.specs, sizes, metadata, self.checksums, self.max_shard_bytes)
+        return self._replace(layouts=layouts)
 
     def files_of(self, team: Team) -> dict[int, Layout]:
         """Those that this rank writes, by their numbers."""
@@ -140,22 +151,40 @@ def plan_save(
     checksums: bool | None,
     durable: bool,
     pack: bool = False,
+    delta: bool = False,
 ) -> SavePlan:
     """Its layouts are those of plain tensors, until the save has encoded them."""
     if not isinstance(max_shard_bytes, int | float) or not max_shard_bytes >= 1:
         raise ValueError(f"max_shard_bytes must be a positive number, not {max_shard_bytes!r}")
+    if delta and (pack or not (checksums is None or checksums)):
+        cause = "cannot be packed" if pack else "always has checksums"
+        way_out = "pack=" if pack else "checksums="
+        raise ValueError(
+            f"{printable(destination.name)}: a delta {cause}. Leave out {way_out} or base=."
+        )
     encoding = PACKED if pack else None
     if checksums is None:  # Plain weights stay as safetensors would write them.
-        checksums = encoding is not None or STATE_KEY in (metadata or {})
+        checksums = delta or encoding is not None or STATE_KEY in (metadata or {})
     ties = _recorded_ties(specs, metadata or {})
     _check_state_is_whole({*specs, *ties}, metadata or {}, destination.name)
-    files = [specs]
-    if destination.naming:
-        metadata = {"format": "pt", **(metadata or {})} if for_torch else metadata
-        shards = split_into_shards({name: it.nbytes for name, it in specs.items()}, max_shard_bytes)
-        files = [{name: specs[name] for name in shard} for shard in shards]
-    layouts = [Layout(it, metadata, bool(checksums), len(files), ties) for it in files]
-    return SavePlan(destination, layouts, durable, encoding)
+    if destination.naming and for_torch:
+        metadata = {"format": "pt", **(metadata or {})}
+    limit = max_shard_bytes if destination.naming else math.inf
+    sizes = {name: it.nbytes for name, it in specs.items()}
+    layouts = _lay_out(specs, sizes, metadata, bool(checksums), limit)
+    return SavePlan(destination, layouts, durable, encoding, limit)
+
+
+def _lay_out(
+    specs: Mapping[str, Spec],
+    sizes: Mapping[str, int],
+    metadata: Mapping[str, str] | None,
+    checksums: bool,
+    max_shard_bytes: float,
+) -> list[Layout]:
+    shards, ties = split_into_shards(sizes, max_shard_bytes), _recorded_ties(specs, metadata or {})
+    files = [{name: specs[name] for name in shard} for shard in shards]
+    return [Layout(it, metadata, checksums, len(files), ties) for it in files]
 
 
 def _check_state_is_whole(saved: Collection[str], metadata: Mapping[str, str], where: str) -> None:

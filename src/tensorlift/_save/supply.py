@@ -36,11 +36,11 @@ class OwnTensors(Supply):
                 waiting.append(lane)
 
     def over(self, copies: Mapping[str, memoryview]) -> Supply:
-        tensors = {name: _CopiedTensor(self.specs[name], it) for name, it in copies.items()}
+        tensors = {name: CopiedTensor(self.specs[name], it) for name, it in copies.items()}
         return OwnTensors(tensors, self.io, self.location)
 
 
-class _CopiedTensor(Outgoing):
+class CopiedTensor(Outgoing):
     contiguous = True
 
     def __init__(self, spec: Spec, content: memoryview) -> None:

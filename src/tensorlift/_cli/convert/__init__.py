@@ -90,6 +90,10 @@ def convert(
             help="Store weights packed, or plain. Default: as in SRC.",
         ),
     ] = None,
+    base: Annotated[
+        str | None,
+        typer.Option(metavar="CHECKPOINT", help="Store only what has changed since this one."),
+    ] = None,
     settings: Annotated[
         list[str] | None,
         typer.Option("--set", parser=_setting, metavar="KEY=VALUE", help="Set metadata."),
@@ -134,6 +138,8 @@ def convert(
 
     if max_shard_size and not destination_at(destination).naming:
         raise typer.BadParameter("--max-shard-size needs a folder for DST, not one file")
+    if base is not None and (pack or checksums is False or not base):
+        raise typer.BadParameter("--base takes a checkpoint, and neither --pack nor --no-checksums")
     metadata: dict[str, str | None] = dict.fromkeys(unset or ())
     metadata.update(setting.partition("=")[::2] for setting in settings or ())
     how = rewrite.Conversion(
@@ -149,6 +155,7 @@ def convert(
         metadata=metadata,
         checksums=checksums,
         pack=pack,
+        base=base,
         max_shard_bytes=max_shard_size or DEFAULT_SHARD_BYTES,
         stem=stem,
         new_variant=to_variant,

@@ -68,6 +68,11 @@ class _FolderConversion:
             self._plan_folder(repository)
         else:
             self._plan_files(sources)
+        if how.base and len(self._opened) > 1:
+            raise ValueError(
+                f"{printable(location)}: --base is for one checkpoint, and SRC has several. Pass "
+                "one's file or index."
+            )
         if not self._journal.resumes:  # A resumed run was checked when it began.
             self._check_all_matched()
         check_breaks_no_delta([rewrite for _, rewrite in self._opened])

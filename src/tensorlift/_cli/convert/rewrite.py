@@ -26,6 +26,7 @@ from tensorlift._format.header import Header, HeaderForRepair
 from tensorlift._format.layout import Spec
 from tensorlift._format.names import PICKLE_SUFFIXES
 from tensorlift._format.state import STATE_KEY
+from tensorlift._save.base import BaseAt
 from tensorlift._save.plan import (
     DEFAULT_SHARD_BYTES,
     SavePlan,
@@ -59,6 +60,7 @@ class Conversion:
     metadata: Mapping[str, str | None] = field(default_factory=dict)  # None drops a glob's keys.
     checksums: bool | None = None  # None keeps a plain source's, and gives a packed result some.
     pack: bool | None = None  # None packs where the source is packed.
+    base: str | None = None  # Makes the result a delta.
     max_shard_bytes: int = DEFAULT_SHARD_BYTES
     sharded: bool = True  # False where the folder's library reads only one file.
     stem: str | None = None
@@ -139,11 +141,11 @@ class Rewrite:
         plan, target = self._plan, self.target.destination
         if staged_in:
             plan = plan._replace(destination=LocalDestination(staged_in, target.naming))
-        with (
-            closing(self._tensors(self.specs, self._sums_of_plain_tensors())) as tensors,
-            closing(open_sink(plan, tensors.team)) as sink,
-        ):
-            supply = plan.encoded(tensors)
+        with ExitStack() as held:
+            sums, base = self._sums_of_plain_tensors(), self._how.base
+            tensors = held.enter_context(closing(self._tensors(self.specs, sums)))
+            supply = BaseAt(base).encode(tensors, target) if base else plan.encoded(tensors)
+            sink = held.enter_context(closing(open_sink(plan, tensors.team)))
             plan = encode(plan, supply)
             write(plan, sink, supply, self._how.progress, "Converting")
             if sink.staged:  # Otherwise the check would find the new files.
@@ -156,7 +158,7 @@ class Rewrite:
             cause = f"values of {listed(tensors.overflowed)} are too large for {self._how.dtype}"
             self._note(f"{cause}, and became infinite")
         name = as_folder(target.name) if target.naming else target.name
-        files, packed = len(self.layouts), plan.nbytes < self._plan.nbytes
+        files, packed = len(self.layouts), bool(plan.encoding) and plan.nbytes < self._plan.nbytes
         return Converted(
             name, files, len(self.specs), plan.nbytes, plan.checksums, self._notes, packed
         )
@@ -230,7 +232,9 @@ class Rewrite:
         how, destination = self._how, self.target.destination
         pack = bool(self.source.packed) if how.pack is None else how.pack
         checksums = how.checksums
-        if checksums is None and self._stored_sums and not self.source.packed:
+        if how.base:
+            pack, checksums = False, True
+        elif checksums is None and self._stored_sums and not self.source.packed:
             checksums = True  # Those of a packed source came with the packing, and go with it.
         elif checksums is None and not pack and not self._stored_sums:
             checksums = False  # Not even a training state gains any.

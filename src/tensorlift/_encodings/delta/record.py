@@ -23,6 +23,8 @@ VERSION = 1
 # A full step of a history may keep a side delta, in a file with this ending after that of its one
 # file. Both then hold the same random text under this key.
 SIDE_KEY, SIDE_ENDING = "tensorlift.side", ".delta"
+# A random text in each step of a history with deltas, which stays when the step is flattened.
+MARK_KEY = "tensorlift.mark"
 MAX_CHAIN = 256  # Deltas on top of a checkpoint that is none. A reader keeps their files open.
 
 # Under `PACKING_KEY`. Releases from before deltas ignore `DELTA_KEY`, but refuse a newer packing.
