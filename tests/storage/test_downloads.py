@@ -226,6 +226,16 @@ def test_object_that_changes_in_the_middle_is_never_mixed(served, folder, vanish
     assert [it.read_bytes() for it in whole(folder)] == [served.path.read_bytes()]
 
 
+def test_new_weights_with_the_old_size_and_time_are_fetched(served, folder):
+    os.utime(served.path, (1, 1))  # As in an image that is built reproducibly.
+    served.wire()
+    before, newer = served.path.stat(), {name: it + 1 for name, it in WEIGHTS.items()}
+    content = write_file(served.path.with_name("new"), newer, shift=3).read_bytes()
+    served.path.write_bytes(served.path.read_bytes()[:4096] + content[4096:])
+    os.utime(served.path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert_same(tensorlift.load(served.url), tensorlift.load(served.path))
+
+
 def test_server_that_names_no_version_is_not_kept(served, folder):
     served.proxy.hidden_headers = ["etag", "last-modified"]
     served.wire()

@@ -1,6 +1,7 @@
 """One remote object, pinned to the version that was first seen."""
 
 import copy
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -27,6 +28,7 @@ _PIECE_BYTES = 512 << 10  # Stays in a core's cache on its way to the tensor.
 # For asking again after a broken answer. Each byte that arrives starts the count anew.
 _MOST_FRUITLESS_TRIES = 6
 _FIRST_PAUSE_SECONDS = 0.05
+_FIRST_YEAR = 2022
 
 
 class Address(NamedTuple):
@@ -70,7 +72,7 @@ class RemoteSource(Source):
             answer.meta["e_tag"] or answer.meta["last_modified"].timestamp()
         ):
             self._fingerprints = Fingerprints(name, self.size)
-        elif place is not None:
+        elif place is not None and not (self.may_change and _has_a_fixed_time(answer.meta)):
             self.identity = repr((place, name, self.version))
         self.remote_version = self.version if self.may_change else ""
         self.start = b"".join(self._resuming(answer, 0, min(self.size, SNIFF_BYTES)))
@@ -192,6 +194,16 @@ class RemoteSource(Source):
             f"{printable(self.name)}: the server did not send bytes {begin:,} to {end:,} as it "
             "was asked to."
         )
+
+
+def _has_a_fixed_time(meta: dict[str, Any]) -> bool:
+    """Whether all versions of the file may look alike.
+
+    nginx and Apache make their tag from the size and the time, and reproducible builds give every
+    file one time, from before there were safetensors.
+    """
+    by_time = not meta["e_tag"] or f"{meta['size']:x}" in re.split("[^0-9a-f]", meta["e_tag"])
+    return by_time and meta["last_modified"].year < _FIRST_YEAR
 
 
 def _version_of(meta: dict[str, Any]) -> str:
