@@ -76,8 +76,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """`tensorlift.distributed` needs torch, and so is imported when it is first used."""
-    if name != "distributed":
+    """These modules need torch, and so are imported when they are first used."""
+    if name not in ("distributed", "lightning"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _import_module(f"{__name__}.{name}")
 

@@ -25,6 +25,8 @@ SaveLocation: TypeAlias = Path | Writable
 def find_destination(
     location: SaveLocation, stem: str, variant: str | None, store: Any
 ) -> Destination:
+    if isinstance(location, Destination):  # An integration has made its own choice.
+        return location
     found: Destination
     if is_url(location) or store is not None:
         if not isinstance(location, str | os.PathLike):

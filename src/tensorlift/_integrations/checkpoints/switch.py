@@ -8,7 +8,14 @@ import warnings
 from tensorlift._integrations.patches import Patches, UnrecognisedError
 
 # From a library's module to our file in this package, whose `attach(module, patches)` patches it.
-TRAINERS: dict[str, str] = {}
+TRAINERS: dict[str, str] = {
+    "lightning.fabric": "lightning",
+    "lightning.pytorch": "lightning",
+    "lightning.pytorch.cli": "lightning",
+    "lightning_fabric": "lightning",
+    "pytorch_lightning": "lightning",
+    "pytorch_lightning.cli": "lightning",
+}
 
 _lock = threading.RLock()
 
