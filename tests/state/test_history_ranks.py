@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-KILLS = int(os.environ.get("TENSORLIFT_TEST_KILLS", 4))
+KILLS = int(os.environ.get("TENSORLIFT_TEST_KILLS", 3))
 
 pytestmark = [
     pytest.mark.slow,

@@ -145,7 +145,8 @@ def load_into(
     the error's `unreliable` lists the tensors that hold neither their old nor their new values.
 
     Args:
-        target: A torch module, or a mapping of name to torch tensor or NumPy array.
+        target: A torch module, or a mapping of name to torch tensor or NumPy array. A peft model
+            also takes an adapter's folder, and its base model then does not count as missing.
         strict: Whether a missing or an unexpected name is an error.
         rename: A mapping or a function from a name in the file to one in the target, or to None
             for a tensor to leave out. `select` uses the file's names.

@@ -53,8 +53,10 @@ class Matching:
             pass
         settled = naming.failed | naming.loaded
         absent = [it for it in target.state if it not in naming.sources and it not in settled]
-        missing = self._fill_ties(absent)
-        self._ignored = naming.ignored(missing)
+        if adapter := naming.adapter:
+            absent = [name for name in absent if name in adapter.required]
+        missing = self._fill_ties(absent) + (adapter.missing if adapter else [])
+        self._ignored = [] if adapter else naming.ignored(missing)
         self._missing = [name for name in missing if name not in self._ignored]
         if self._hooks:  # They may ask for entries that are no tensors of the module.
             self._missing += [it for it in self._hooks.missing if it not in target.names.real]
@@ -86,6 +88,8 @@ class Matching:
     def finish(self) -> IncompatibleKeys:
         """Runs the post hooks after the load, and returns the names that are left over."""
         keys, hooks = IncompatibleKeys(self._missing, self._naming.unexpected), self._hooks
+        if adapter := self._naming.adapter:
+            adapter.finish()
         if hooks and hooks.run_late:
             hooks.after_the_load(*keys)
             doubts = refusal(list(filter(hooks.may_mend, self._left_on_meta())))

@@ -1,7 +1,8 @@
 """Which tensor of the checkpoint is meant for which name of the target.
 
 `rename` comes first. Only where something is then left over do two kinds of rule get their turn:
-the prefixes of wrappers, and what transformers says of its models. Load hooks come last.
+the prefixes of wrappers, and what transformers says of its models. Load hooks come last. The file
+of a peft adapter has rules of its own instead, which are in `adapters.py`.
 """
 
 from collections import Counter
@@ -9,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorlift._frameworks import UnsupportedError
+from tensorlift._load.into.adapters import AdapterLoad, adapter_load
 from tensorlift._load.into.origins import Origin
 from tensorlift._load.into.stored import StoredTensors
 from tensorlift._load.into.target import Target
@@ -38,7 +40,13 @@ class NameMapping:
         self.sources: dict[str, Origin] = dict(given)  # By the target's names.
         # Where all names are there, only transformers has a rule that a shape could call for.
         is_plain = given.keys() == target.state.keys() and not target.pretrained
-        if self._hooks or not (is_plain or self._fits(given, target.state)):
+        fits = not self._hooks and (is_plain or self._fits(given, target.state))
+        self.adapter: AdapterLoad | None = None
+        if not (fits or is_plain) and (adapter := adapter_load(target, stored, given)):
+            self.adapter, self.sources = adapter, adapter.sources
+            self.unexpected = adapter.unexpected
+            self.problems += adapter.problems
+        elif not fits:
             self._apply_rules(given)
 
     def recorded_ties(self) -> dict[str, str]:
