@@ -6,7 +6,7 @@ again, so the snapshot of a training state is kept for the next save.
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
@@ -32,11 +32,6 @@ class _Saver:
 
     def save(self, plan: SavePlan, supply: Supply, progress: Progress, keep: bool) -> Outcome:
         location = plan.destination.name
-
-        def log(error: BaseException | None) -> None:
-            if error:
-                logging.getLogger("tensorlift").error("Saving %r failed: %s", location, error)
-
         with self._turn, ExitStack() as held:
             wait_for_saves()
             snapshot = held.enter_context(self._lend(room_for(supply), location, keep))
@@ -57,7 +52,24 @@ class _Saver:
                 supply.team.gather()  # Every rank starts its thread, or none does.
                 sink.hand_over()
                 handed_over = held.pop_all()
-                return Outcome(plan.destination.checkpoint_name, write, log)
+                return Outcome(plan.destination.checkpoint_name, write, partial(_log, location))
+
+    def work(self, supply: Supply, work: Callable[[Supply], None]) -> Outcome:
+        with self._turn, ExitStack() as held:
+            wait_for_saves()
+            snapshot = held.enter_context(self._lend(room_for(supply), supply.location, True))
+            with snapshot.taking(supply, False, pin=True) as copies:
+                pass
+            waiting = [supply.over(copies)]
+            copies.clear()
+
+            def run() -> None:
+                with handed_over:
+                    work(waiting.pop())
+
+            with deferring_signals():
+                handed_over = held.pop_all()
+                return Outcome(supply.location, run, partial(_log, supply.location))
 
     def release(self) -> None:
         self._keeps = False
@@ -85,12 +97,22 @@ class _Saver:
         return None
 
 
+def _log(location: str, error: BaseException | None) -> None:
+    if error:
+        logging.getLogger("tensorlift").error("Saving %r failed: %s", location, error)
+
+
 _saver = _Saver()
 after_fork(_saver.__init__)  # type: ignore[misc]
 
 
 def save_in_background(plan: SavePlan, supply: Supply, progress: Progress) -> Outcome:
     return _saver.save(plan, supply, progress, keep=STATE_KEY in (plan.layouts[0].metadata or {}))
+
+
+def work_in_background(supply: Supply, work: Callable[[Supply], None]) -> Outcome:
+    """For a checkpoint of several saves: `work` gets one snapshot of them all, which is kept."""
+    return _saver.work(supply, work)
 
 
 def release_snapshot() -> None:

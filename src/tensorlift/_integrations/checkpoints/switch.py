@@ -15,6 +15,9 @@ TRAINERS: dict[str, str] = {
     "lightning_fabric": "lightning",
     "pytorch_lightning": "lightning",
     "pytorch_lightning.cli": "lightning",
+    "safetensors.torch": "weights",
+    "accelerate.accelerator": "accelerator",
+    "transformers.trainer": "trainer",
 }
 
 _lock = threading.RLock()
