@@ -53,6 +53,7 @@ def scenario(lightning_server, tmp_path):
         "no_room_for_a_snapshot",
         "weights_that_change_between_two_saves",
         "hyperparameters",
+        "values_come_back",
         "what_cannot_be_stored",
         "a_file_imports_and_runs_nothing",
         "the_switch",

@@ -290,6 +290,33 @@ def hyperparameters():
     assert (found.b.c[0], found.text) == (2, "${oc.env:HOME}")
 
 
+def values_come_back():
+    from hypothesis import given, settings
+    from hypothesis import strategies as st
+
+    names = st.sampled_from(["a", "value", "tensorlift.kind"])
+    keys = names | st.integers() | st.sampled_from([*Mode, *Phase]) | st.dates()
+
+    def containers(inner):
+        named = st.dictionaries(names, inner)
+        return (
+            st.lists(inner)
+            | st.tuples(inner, keys)
+            | st.dictionaries(keys, inner).map(collections.OrderedDict)
+            | st.dictionaries(keys, inner)
+            | named.map(AttributeDict)
+            | named.map(lambda it: Namespace(**it))
+        )
+
+    @settings(derandomize=True, deadline=None, database=None, max_examples=40)
+    @given(st.recursive(keys | st.timedeltas() | st.frozensets(keys), containers, max_leaves=8))
+    def check(value):
+        plugin().save_checkpoint({"a": value}, "a.ckpt")
+        assert plain(plugin().load_checkpoint("a.ckpt")) == plain({"a": value})
+
+    check()
+
+
 def what_cannot_be_stored():
     """It is refused before the first step."""
     for value in (torch.nn.ReLU, torch.nn.Linear(1, 1), print, Namespace(act=partial(max, 0))):

@@ -211,6 +211,22 @@ def behaviour():
     print("done")
 
 
+def bucket():
+    def save_and_resume(rank):
+        run, history = new_run(rank), distributed.History(sys.argv[3], keep=2)
+        for step in range(3):
+            train(run)
+            history.save(run, step, wait=False)
+        train(run)
+        expected = weights(run)
+        history.load(into=(run := new_run(rank)))
+        train(run)
+        assert_equal(weights(run), expected)
+        assert history.steps == [1, 2]
+
+    assert on_ranks(save_and_resume) == {0}
+
+
 def kills():
     count = int(sys.argv[3])
     steps, chance = 12 + 4 * count, random.Random(count)

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import tensorlift
+
 KILLS = int(os.environ.get("TENSORLIFT_TEST_KILLS", 3))
 
 pytestmark = [
@@ -33,6 +35,11 @@ def scenario(fork_server, where, tmp_path):
 
 def test_ranks_save_in_the_background_and_agree(scenario):
     assert scenario("behaviour") == "done\n"
+
+
+def test_in_a_bucket(scenario, s3):
+    scenario("bucket", s3.url)
+    assert tensorlift.History(s3.url).steps == [1, 2]
 
 
 def test_killed_run_ends_with_the_same_weights(scenario):

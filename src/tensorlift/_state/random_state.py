@@ -18,7 +18,8 @@ class RandomState:
     Generators that a program has made itself are not part of it.
 
     In a distributed save, each rank keeps its own. A rank that the saved run did not have takes the
-    generators on which all ranks agreed, and leaves its others as the program has seeded them.
+    generators on which all ranks agreed, and leaves its others as the program has seeded them. Any
+    other save holds those of the one process that made it.
     """
 
     def state_dict(self) -> dict[str, Any]:
