@@ -32,17 +32,20 @@ def attach(module: ModuleType, patches: Patches) -> None:
     check_version("accelerate", (1,), (2,))
     accelerator = patchable(module, "Accelerator")
     held = "optimizers schedulers dataloaders process_index"
-    points: list[tuple[Any, str, _Function, str]] = [
-        (accelerator, "save_state", _save, "self output_dir"),
-        (accelerator, "load_state", _load, "self input_dir"),
-        (module, "save_accelerator_state", _save_parts, f"output_dir model_states {held}"),
-        (module, "load_accelerator_state", _load_parts, f"input_dir models {held} scaler"),
-        (module, "save_custom_state", _save_custom, "obj path index"),
-        (module, "load_custom_state", _load_custom, "obj path index"),
-    ]
-    theirs = [patchable(owner, name, *parameters.split()) for owner, name, _, parameters in points]
-    for (owner, name, ours, _), function in zip(points, theirs, strict=True):
-        patches.set(owner, name, _instead(function, ours, patches))
+    replacements = []
+
+    def check(owner: Any, name: str, ours: _Function, parameters: str) -> None:
+        theirs = patchable(owner, name, *parameters.split())
+        replacements.append((owner, name, _instead(theirs, ours, patches)))
+
+    check(accelerator, "save_state", _save, "self output_dir")
+    check(accelerator, "load_state", _load, "self input_dir")
+    check(module, "save_accelerator_state", _save_parts, f"output_dir model_states {held}")
+    check(module, "load_accelerator_state", _load_parts, f"input_dir models {held} scaler")
+    check(module, "save_custom_state", _save_custom, "obj path index")
+    check(module, "load_custom_state", _load_custom, "obj path index")
+    for replacement in replacements:
+        patches.set(*replacement)
 
 
 def _instead(theirs: _Function, ours: _Function, patches: Patches) -> _Function:
