@@ -206,6 +206,25 @@ def interrupted_background_saves_run_on_all_ranks_or_none():
         assert_same(found, dict.fromkeys("abc", found["a"]))
 
 
+def gloo_that_cannot_connect_leaves_the_group_usable():
+    """It must come before the first background save, whose connections are kept."""
+    folder, real = FOLDER / "unconnected", dist.ProcessGroupGloo
+
+    def reach_nobody(store, rank, world, timeout):
+        if world > 1:
+            raise RuntimeError("no route")
+        return real(store, rank, world, timeout)
+
+    for fault in (
+        mock.patch.dict(os.environ, {"GLOO_SOCKET_IFNAME": "absent0"} if RANK == 1 else {}),
+        mock.patch.object(dist, "ProcessGroupGloo", reach_nobody),
+    ):
+        with fault, pytest.raises(tensorlift.TransferError, match="or save with wait=True"):
+            distributed.save(TENSORS, folder, wait=False)
+        distributed.save(TENSORS, folder)
+        assert_same(tensorlift.load(folder), TENSORS)
+
+
 def failure_in_the_background_reaches_every_future():
     folder, options = FOLDER / "failing-later", {"max_shard_bytes": 1 << 20, "wait": False}
     distributed.save(TENSORS, folder, **options).result()

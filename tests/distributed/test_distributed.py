@@ -117,7 +117,8 @@ def test_local_files(launch, tmp_path):
 
 
 def test_packed_cast_and_background_saves(launch, s3, tmp_path):
-    scenarios = ["packed_cast_and_background_saves"]
+    scenarios = ["gloo_that_cannot_connect_leaves_the_group_usable"]
+    scenarios += ["packed_cast_and_background_saves"]
     scenarios += ["background_save_leaves_the_group_to_the_training"]
     scenarios += ["interrupted_background_saves_run_on_all_ranks_or_none"]
     scenarios += ["failure_in_the_background_reaches_every_future"]

@@ -136,8 +136,14 @@ def test_every_whole_read_is_checked_by_default(tmp_path, device, pack, name, mo
             read(path, name, device)
 
     rows = {name: LAYERS[name][32:]}
-    assert_same(tensorlift.load(path, device=device, select={name: Part(0, 1, 2)}), rows)
-    assert_same({name: opened(path, device).get_slice(name)[32:]}, rows)
+    for part in (
+        lambda: tensorlift.load(path, device=device, select={name: Part(0, 1, 2)}),
+        lambda: {name: opened(path, device).get_slice(name)[32:]},
+    ):
+        if pack:  # Its one frame is read whole.
+            pytest.raises(ChecksumError, part)
+        else:
+            assert_same(part(), rows)
     assert tensorlift.load(path, device="meta")[name].is_meta
     assert raw(tensorlift.load(path, verify=False)[name]) != raw(LAYERS[name])
 

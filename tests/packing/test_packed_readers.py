@@ -82,6 +82,16 @@ def test_any_index(packed_file, model, device, small_scratch, data, name, verify
     assert_same(found, {name: model[name][index]})
 
 
+@pytest.mark.parametrize("index", [Part(1, 1, 2), np.s_[1:], np.s_[::3, ::2]])
+def test_a_part_that_reads_every_frame_is_checked(packed_file, device, index, small_scratch):
+    stored, select = StoredFile(packed_file), {"embedding": index}
+    stored.bytes_of("embedding")[1] ^= 1  # The commonest exponent of the first frame.
+    stored.write(packed_file)
+    with pytest.raises(tensorlift.ChecksumError, match="'embedding'"):
+        tensorlift.load(packed_file, device=device, select=select)
+    tensorlift.load(packed_file, device=device, select=select, verify=False)
+
+
 def test_rows_read_only_their_frames(packed_file, model, device):
     frames = StoredFile(packed_file).record["tensors"]["embedding"]["frames"]
     with tensorlift.open(packed_file) as checkpoint:

@@ -74,7 +74,15 @@ def test_writer_and_background_save(s3, tensors):
         assert_same(tensorlift.load(f"{s3.url}/{folder}", verify=True), tensors)
 
 
-def test_save_lands_after_an_earlier_one_in_the_background(s3):
+def write_one_by_one(tensors, location):
+    declared = {name: (it.dtype, it.shape) for name, it in tensors.items()}
+    with tensorlift.Writer(location, declared) as writer:
+        for name, tensor in tensors.items():
+            writer.write(name, tensor)
+
+
+@pytest.mark.parametrize("save", [tensorlift.save, write_one_by_one])
+def test_save_lands_after_an_earlier_one_in_the_background(s3, save):
     def delay_the_first_upload(request):
         if request.method == "PUT" and not delayed.is_set():
             delayed.set()
@@ -84,7 +92,7 @@ def test_save_lands_after_an_earlier_one_in_the_background(s3):
     s3.proxy.fault = delay_the_first_upload
     first = tensorlift.save(numbered(1), s3.url, wait=False)
     delayed.wait()
-    tensorlift.save(numbered(2), s3.url)
+    save(numbered(2), s3.url)
     second_ended.set()
     first.result()
     assert_same(tensorlift.load(s3.url), numbered(2))

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from tensorlift.errors import TransferError
+
 _HELD_COLLECTIVES = 16
 _WAIT = timedelta(seconds=0.1)  # How long a signal goes unnoticed.
 
@@ -30,7 +32,13 @@ class BareGloo:
     def connect(store: Any, key: str, rank: int, world: int) -> Any:
         c10d: Any = torch.distributed
         own = c10d.PrefixStore(key, store)
-        return c10d.ProcessGroupGloo(own, rank, world, c10d.constants.default_pg_timeout)
+        try:
+            return c10d.ProcessGroupGloo(own, rank, world, c10d.constants.default_pg_timeout)
+        except RuntimeError as error:
+            raise TransferError(
+                f"a background save cannot connect the ranks by gloo: {error}. Name a network "
+                "interface in GLOO_SOCKET_IFNAME, or save with wait=True."
+            ) from error
 
     @staticmethod
     def all_gather(to: list[torch.Tensor], of: torch.Tensor, group: Any, async_op: bool) -> Any:

@@ -84,14 +84,23 @@ class Ranks(Team):
         group = _background_groups.get(self._group)
         keys = self.gather(None if group and group not in _out_of_step else os.urandom(8).hex())
         if key := next(filter(None, keys), None):
-            with self._step():
-                self._exchange()
-                group = BareGloo.connect(self._store, f"tensorlift/{key}", self.rank, self.world)
-                _background_groups[self._group] = group
+            group = _background_groups[self._group] = self._connect(f"tensorlift/{key}")
         other = copy.copy(self)
         other._group, other._calls, other._has_gloo, other._on_gpu = group, BareGloo, True, False
         other._prepare_call()
         return other
+
+    def _connect(self, key: str) -> Any:
+        """A failure leaves the program's own group usable, so that it can still save on that."""
+        # Alone at first, or the others would wait for a rank on which gloo cannot even start.
+        BareGloo.connect(self._store, f"{key}/alone/{self.rank}", 0, 1)
+        with self._step():
+            self._exchange()
+            try:
+                return BareGloo.connect(self._store, key, self.rank, self.world)
+            except TransferError as error:
+                failure = error  # Raised within the step, it would count as leaving midway.
+        raise failure
 
     def _prepare_call(self) -> None:
         self._heartbeat = Heartbeat(self._store, self._members[self.rank], self._members)

@@ -87,7 +87,7 @@ class SharedCheckpoint(Checkpoint):
     def _gather_situations(self, plan: LoadPlan, checks_parts: bool) -> list[_Situation]:
         files = self._shards.files
         # With verify=True, a part's whole tensor is read, and an exchange reads only the part.
-        can_share = all(read.whole for read in plan.checksums) and all(
+        can_share = all(read.checkable for read in plan.checksums) and all(
             isinstance(read.device, adapter.TorchDevice) and not (read.wave or read.derived)
             for read in plan.reads
         )

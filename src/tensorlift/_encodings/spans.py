@@ -8,6 +8,7 @@ import msgspec
 
 from tensorlift._encodings.encoding import EncodedEntry, Frames
 from tensorlift._format.dtypes import item_bytes
+from tensorlift._format.entries import Entry
 from tensorlift._plan.regions import Region, region_of
 
 SLAB_BYTES = 32 << 20
@@ -48,6 +49,16 @@ def buffered_spans(entry: EncodedEntry, region: Region | None) -> list[Span]:
         frames = entry.frames_of(first, first + _extent(shape, strides, width) // width)
         spans.append(Span(frames, window=window, shape=shape, strides=strides))
     return spans
+
+
+def covers(spans: Sequence[Span], entry: Entry) -> bool:
+    """Whether the spans of one read, which are in order, leave out none of the stored bytes."""
+    end = 0
+    for span in spans:
+        if span.frames.offset > end:
+            return False
+        end = span.frames.offset + span.frames.nbytes
+    return 0 < end == entry.stored_nbytes
 
 
 def strides_of(region: Region, width: int) -> tuple[int, ...]:

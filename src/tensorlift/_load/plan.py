@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from tensorlift._encodings import Codec, DerivedEntry, EncodedEntry
-from tensorlift._encodings.spans import SLAB_BYTES, Span, buffered_spans, straight_spans
+from tensorlift._encodings.spans import SLAB_BYTES, Span, buffered_spans, covers, straight_spans
 from tensorlift._format.dtypes import header_shape, item_bytes, item_shape
 from tensorlift._format.entries import Entry
 from tensorlift._frameworks import Device, Tensor
@@ -71,9 +71,14 @@ class Read(msgspec.Struct, eq=False, gc=False, kw_only=True):
 
     @property
     def whole(self) -> bool:
-        """Whether it takes every value of the stored tensor, which is what a checksum covers."""
+        """Whether it takes every value of the stored tensor."""
         stored, taken = self.shard.header.entries[self.name], self.region or self.entry
         return (taken is stored or taken.nbytes == stored.nbytes) and self.device.kind != "meta"
+
+    @property
+    def checkable(self) -> bool:
+        """Whether it reads all that a checksum covers, as a part of an encoded tensor may."""
+        return self.whole or covers(self.spans, self.entry)
 
     @property
     def new_bytes(self) -> int:
@@ -312,7 +317,7 @@ def _checksums_for(groups: Iterable[Sequence[Read]], verify: bool | None) -> dic
             if group[0].derived:
                 continue  # Their landing checks them.
             for read in group:
-                if (verify or read.whole) and (checksum := stored.of(read.name)) is not None:
+                if (verify or read.checkable) and (checksum := stored.of(read.name)) is not None:
                     found[read] = checksum
         if verify:
             _demand_checksums(group, found)

@@ -18,6 +18,7 @@ from tensorlift._os.files import read_at
 from tensorlift._progress import Progress, progress_bar
 from tensorlift._pump import IO, File
 from tensorlift._pump.settings import checked_io
+from tensorlift._save.outcome import wait_for_saves
 from tensorlift._save.plan import (
     DEFAULT_SHARD_BYTES,
     borrow_tensor,
@@ -82,6 +83,7 @@ class Writer:
         self._published = False
         self._lock = threading.Lock()
 
+        wait_for_saves(destination.checkpoint_name)  # A bucket has no lock to keep the order.
         with ExitStack() as held:
             self._sink = sink = held.enter_context(closing(open_sink(self._plan, Team())))
             sink.keep_between_calls()
