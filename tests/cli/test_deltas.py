@@ -138,6 +138,14 @@ def test_convert_a_folder_of_bases_and_deltas(run, cli):
     assert_same(tensorlift.load(run / "b"), expected)
 
 
+def test_a_delta_that_holds_no_bytes(run, cli):
+    tensorlift.save(tensors := {"w": torch.ones(9999, dtype=torch.uint8)}, run / "a.safetensors")
+    save_delta(tensors, delta := run / "b.safetensors", run / "a.safetensors")
+    assert "0 changed, 1 unchanged, 0 whole, so the files hold 0 B" in cli("inspect", delta).out
+    assert "1 tensor rebuilt" in cli("verify", delta).out
+    cli("doctor", delta)
+
+
 def test_convert_copies_no_delta_away_from_its_base(run, cli, tmp_path):
     tensorlift.save(weights(), run)
     save_delta(trained(weights(), 1), run / "next.safetensors", run / "model.safetensors")

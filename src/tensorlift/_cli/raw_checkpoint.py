@@ -69,6 +69,7 @@ def _unrecorded_frames(shard: Shard) -> str | None:
         (name, entry)
         for name, entry in header.entries.items()
         if entry.dtype == "U8" and len(entry.shape) == 1 and entry.nbytes >= FRAME_START_BYTES
+        if not isinstance(entry, DeltaEntry)
     )
     for name, entry in itertools.islice(flat, _TENSORS_SAMPLED):
         start = source.read(header.data_start + entry.data_offsets[0], FRAME_START_BYTES)
