@@ -14,6 +14,8 @@ from tensorlift._bench.contenders import LOAD, Task
 from tensorlift._bench.jobs import make_job
 from tensorlift._bench.rounds import Rounds
 from tensorlift._bench.table import render
+from tensorlift._bench.update import followers
+from tensorlift._bench.update import run as update
 
 
 @pytest.fixture
@@ -97,6 +99,32 @@ def test_each_kind_of_work_is_checked(bench, tmp_path):
     assert [job["bytes"] for job in results] == [640, *[4224] * 4]
     rows = [row for job in results for row in job["rows"] if row["loader"] != "link"]
     assert [row["bytes_correct"] for row in rows] == [True] * 7
+
+
+def test_every_way_to_update_is_checked(device, tmp_path, monkeypatch):
+    class Lazy(followers.IndicesAndValues):
+        def apply(self, step):
+            pass
+
+    monkeypatch.setattr(update, "CHAIN", 4)
+    monkeypatch.setattr(followers, "_CHUNK_WORDS", 100_000)
+    shapes, jobs = {"a.weight": (900, 500), "a.bias": (64,)}, list(update.TITLES)[:3]
+
+    def rows_of(folder, jobs):
+        folder.mkdir()
+        found = update.UpdateBench(shapes, device, folder, 1, print).run(jobs, [], None, 0)
+        assert found["versions"]["tensorlift"] != tensorlift.__version__
+        return [row for job in found["jobs"] for row in job["rows"] if row["loader"] != "link"]
+
+    rows = rows_of(tmp_path / "all", jobs)
+    assert {(it["error"], it["bytes_correct"], len(it["seconds"])) for it in rows} == {
+        (None, True, 1)
+    }
+    bits = {it["loader"]: it["details"]["Bits a change"] for it in rows if it["details"]}
+    assert bits["tensorlift.History"] < 16 < 48 < bits["indices and values"] < 50
+    monkeypatch.setattr(followers, "IndicesAndValues", Lazy)
+    wrong = [it["loader"] for it in rows_of(tmp_path / "lazy", jobs[:1]) if it["error"]]
+    assert wrong == ["indices and values"]
 
 
 def test_every_turn_finds_small_pages_that_no_loader_has_read(model_file, monkeypatch):

@@ -47,6 +47,7 @@ class Contender:
         checked: Whether the tensors must hold the file's bytes.
         oracle: Whether its tensors take the file's place in that, since a library rearranges them.
         copy: Which copy of the checkpoint it reads.
+        dtype: It runs only where all of the checkpoint's tensors have this one.
     """
 
     loader: str
@@ -57,6 +58,7 @@ class Contender:
     checked: bool = True
     oracle: bool = False
     copy: CopyKind | None = None
+    dtype: str | None = None
     start: Callable[[Task], None] | None = None
     prepare: Callable[[Task], None] | None = None
     collect: Callable[[Task, Any], Tensors] | None = None

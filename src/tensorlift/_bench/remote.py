@@ -32,7 +32,7 @@ _DOWNLOAD_BYTES = 16 << 20
 def served(program: Path, folder: Path, files: Sequence[str]) -> Iterator[int]:
     """Gives the port of a server that holds these files."""
     with s3_server.minio(program, folder / "s3") as port:
-        store = _store(s3_server.client_environment(port))
+        store = store_at(s3_server.client_environment(port))
         for file in [*map(Path, files), *Path(files[0]).parent.glob("*.json")]:
             store.put(file.name, file, chunk_size=64 << 20)
         page_cache.flush_all()
@@ -62,7 +62,7 @@ def reached(
         )
 
 
-def _store(environment: Any) -> Any:
+def store_at(environment: Any) -> Any:
     keys = ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_REGION")
     return importlib.import_module("obstore.store").S3Store(
         BUCKET, config={key: environment[key] for key in keys}, client_options={"allow_http": True}
@@ -70,7 +70,7 @@ def _store(environment: Any) -> Any:
 
 
 def _download_and_load(task: Task) -> Tensors:
-    store, load_file = _store(os.environ), importlib.import_module("safetensors.torch").load_file
+    store, load_file = store_at(os.environ), importlib.import_module("safetensors.torch").load_file
     tensors: Tensors = {}
     for key in (url.rpartition("/")[2] for url in task.files):
         with tempfile.NamedTemporaryFile(dir=task.output) as copy, ThreadPoolExecutor(16) as pool:

@@ -21,6 +21,7 @@ from tensorlift._bench.digest import expected_of_files
 from tensorlift._bench.jobs import BenchJob, make_job
 from tensorlift._bench.peers import installed_versions
 from tensorlift._bench.rounds import Rounds
+from tensorlift._bench.update import run as update
 from tensorlift._os import page_cache
 from tensorlift._os.machine import (
     CAN_RESTRICT_CPUS,
@@ -31,8 +32,10 @@ from tensorlift._os.machine import (
     usable_cpus,
 )
 from tensorlift._storage.resolve import is_url, resolve
+from tensorlift._version import package_version
 
 _PROBES = ("link", "disk")
+_NEEDS_MINIO = "the s3 jobs start a server of their own: pass --minio with its program"
 _LARGEST_WITHOUT_GPU = 2 * 10**9
 _PROCESS_BYTES = 1 << 30  # About what a waiting process takes, on the host and on the GPU.
 
@@ -67,6 +70,22 @@ def run_benchmark(
         with _scratch_folder(scratch) as output:
             found = training.run(shapes, Path(output), loaders, repeats, announce)
         return {"machine": _machine(gpu), **found}
+    if update.TITLES.keys() & jobs:
+        if set(jobs) - update.TITLES.keys() or cpus:
+            raise ValueError("the update jobs run with no others, and take no --cpus")
+        if "update-s3" in jobs and not minio:
+            raise ValueError(_NEEDS_MINIO)
+        given = locations or shape
+        shapes = (
+            training.shapes_of(locations, variant, shape)
+            if given
+            else update.default_shapes(scratch)
+        )
+        with _scratch_folder(scratch) as output:
+            device = "cuda:0" if gpu else "cpu"
+            bench = update.UpdateBench(shapes, device, Path(output), repeats, announce)
+            found = bench.run(dict.fromkeys(jobs), loaders, minio, link)
+        return {"machine": _machine(gpu), **found}
     import_from = str(prefetch_from.resolve()) if prefetch_from else None
     versions = installed_versions(import_from)
     has_url = any(map(is_url, locations))
@@ -83,7 +102,7 @@ def run_benchmark(
 
     from_s3 = any(job.cache == "s3" for job, _ in fields)
     if from_s3 and not minio:
-        raise ValueError("the s3 jobs start a server of their own: pass --minio with its program")
+        raise ValueError(_NEEDS_MINIO)
 
     results = []
     with ExitStack() as servers:
@@ -101,6 +120,9 @@ def run_benchmark(
                 raise ValueError(
                     "the benchmark takes a plain checkpoint; --job packed packs a copy"
                 )
+            dtypes = {info.dtype for info in checkpoint.values()}
+        for _, field in fields:
+            field[:] = [it for it in field if not it.dtype or dtypes == {it.dtype}]
         copies = {}
         for copy in {it.copy for _, field in fields for it in field if it.copy}:
             announce(f"writing a copy: {copy}")
@@ -137,7 +159,7 @@ def run_benchmark(
 
     return {
         "machine": _machine(gpu),
-        "versions": {"tensorlift": tensorlift.__version__, "torch": torch.__version__, **versions},
+        "versions": {"tensorlift": package_version(), "torch": torch.__version__, **versions},
         "checkpoint": {
             "name": name,
             "bytes": nbytes,

@@ -80,6 +80,7 @@ class Relay:
     def __init__(self, port: int, latency_seconds: float, rate: float | None = None) -> None:
         """`rate` is in bytes a second, for all connections together."""
         self._rate, self._free_at, self._lock = rate, 0.0, threading.Lock()
+        self._limits_requests = False
         self._target, self._latency = ("127.0.0.1", port), latency_seconds
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
         self._counts: list[list[int]] = []
@@ -89,6 +90,10 @@ class Relay:
     @property
     def answered_bytes(self) -> int:
         return sum(count for (count,) in self._counts)
+
+    def limit_both_ways(self, rate: float) -> None:
+        """From now on, requests share the link with the answers."""
+        self._rate, self._limits_requests = rate, True
 
     def close(self) -> None:
         self._listener.shutdown(socket.SHUT_RDWR)
@@ -107,6 +112,8 @@ class Relay:
         with contextlib.suppress(OSError):
             while request := client.recv(1 << 16):
                 time.sleep(self._latency)
+                if self._limits_requests:
+                    self._wait_for_link(len(request))
                 server.sendall(request)
         with contextlib.suppress(OSError):
             server.shutdown(socket.SHUT_RDWR)

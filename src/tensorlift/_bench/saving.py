@@ -3,9 +3,12 @@
 import importlib
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 import tensorlift
 from tensorlift._bench.contenders import Contender, Task, Tensors
@@ -59,6 +62,11 @@ def _load_tensors(task: Task) -> None:
     tensorlift.release()  # The save pays for its own ring and threads.
 
 
+def _load_masters(task: Task) -> None:
+    task.state["tensors"] = tensorlift.load(task.location, device=task.device, dtype=torch.float32)
+    tensorlift.release()
+
+
 def load_saved(task: Task, _: object) -> Tensors:
     if "future" in task.state:
         task.state["future"].result()
@@ -81,6 +89,11 @@ SAVERS = [
     _ours("durable, pack=True", pack=True),
     _ours("durable=False", durable=False),
     _ours("durable=False, checksums", durable=False, checksums=True),
+    replace(
+        _ours("durable, float32 as bfloat16", dtype=torch.bfloat16),
+        prepare=_load_masters,
+        dtype="BF16",
+    ),
     _saver("tensorlift.save", "wait=False, until it returns", _save_later),
     _saver("safetensors", "save_file", _save_file, "safetensors.torch"),
 ]

@@ -9,7 +9,6 @@ import errno
 import fnmatch
 import gc
 import shutil
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -25,7 +24,8 @@ from tensorlift._bench.digest import digests_of_tensors
 from tensorlift._bench.probes import link_rate
 from tensorlift._bench.rounds import Row
 from tensorlift._bench.state_savers import BackgroundSaver, StateSaver
-from tensorlift._os import memory
+from tensorlift._bench.timing import timing
+from tensorlift._version import package_version
 
 _TITLES = {
     "checkpoint-pause": "how long a background save stops training, from the second on",
@@ -83,7 +83,7 @@ def run(
                 bench.save_and_resume(saver)
     facts = {"device": bench.device, "bytes": bench.nbytes}
     return {
-        "versions": {"tensorlift": tensorlift.__version__, "torch": torch.__version__},
+        "versions": {"tensorlift": package_version(), "torch": torch.__version__},
         "checkpoint": {
             "name": f"{checkpoints.total_bytes(shapes) / 2e9:.2f}B parameters with AdamW",
             "bytes": bench.nbytes,
@@ -122,7 +122,7 @@ class _Bench:
             for _ in range(1 + repeats):
                 self._train()  # A stale copy must not pass for the new one.
                 self._empty_folder()
-                with self._timing(row):
+                with timing(row):
                     future = start(self._state)
                 future.result()
             row.warm_up = row.timings.pop(0)
@@ -137,7 +137,7 @@ class _Bench:
         resumed = self._row("checkpoint-resume", saver.load_name)
         self._train()
         self._empty_folder()
-        with self._turn(saved), self._timing(saved):
+        with self._turn(saved), timing(saved):
             saver.save(self._state, self._folder)
         files = [str(it) for it in self._folder.iterdir()]
         if saved.error:
@@ -146,7 +146,7 @@ class _Bench:
         with self._turn(resumed):
             disk.ensure_cached(files)
             self._forget()
-            with self._timing(resumed, new_bytes=self._optimizer_bytes):
+            with timing(resumed, new_bytes=self._optimizer_bytes):
                 saver.load(self._state, self._folder)
             self._check(resumed, saved)
         if saver is state_savers.SAVERS[0]:
@@ -155,7 +155,7 @@ class _Bench:
     def _measure_disk(self, files: list[str]) -> None:
         self.files, probe = len(files), saving.SAVERS[0]
         row = self._row("checkpoint-save", probe.loader, probe.setting, checked=False)
-        with self._turn(row), self._timing(row):
+        with self._turn(row), timing(row):
             probe.run(Task(None, files, self.device, self.nbytes, output=str(self._folder)))
 
     def _train(self) -> None:
@@ -208,24 +208,3 @@ class _Bench:
             yield
         except (Exception, state_savers.dcp().CheckpointException) as error:
             row.error = f"{type(error).__name__}: {error}".strip().splitlines()[-1]
-
-    @contextlib.contextmanager
-    def _timing(self, row: Row, new_bytes: int = 0) -> Iterator[None]:
-        """`new_bytes` are those of tensors that the work must make, and are not extra."""
-        if self._gpu:
-            torch.cuda.synchronize()
-            torch.cuda.reset_peak_memory_stats()
-        on_gpu, on_host = torch.cuda.memory_allocated(), memory.reset_peak_resident()
-        started, cpu_started = time.perf_counter(), time.process_time()
-        yield
-        if self._gpu:
-            torch.cuda.synchronize()
-        row.timings.append(time.perf_counter() - started)
-        row.cpu_timings.append(time.process_time() - cpu_started)
-        extra = {}
-        if on_host is not None:
-            on_host += 0 if self._gpu else new_bytes
-            extra["extra_host_bytes"] = memory.peak_resident() - on_host
-        if self._gpu:
-            extra["extra_gpu_bytes"] = torch.cuda.max_memory_allocated() - on_gpu - new_bytes
-        row.peaks |= {name: max(it, row.peaks.get(name, 0)) for name, it in extra.items()}

@@ -33,6 +33,10 @@ class JobName(StrEnum):
     CHECKSUMS = "checksums"
     SAVE = "save"
     CHECKPOINT = "checkpoint"
+    UPDATE = "update"
+    UPDATE_PUBLISH = "update-publish"
+    UPDATE_CHAIN = "update-chain"
+    UPDATE_S3 = "update-s3"
     ROWS = "rows"
     COLUMNS = "columns"
     JAX = "jax"
@@ -97,7 +101,7 @@ def bench(
         typer.Option(exists=True, dir_okay=False, help="MinIO's server program, for the s3 jobs."),
     ] = None,
     link: Annotated[
-        int, typer.Option(min=1, metavar="MB/S", help="The speed of the link in s3-download.")
+        int, typer.Option(min=1, metavar="MB/S", help="The link in s3-download and update-s3.")
     ] = 100,
     plot: Annotated[
         Path | None,
