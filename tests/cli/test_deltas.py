@@ -84,6 +84,29 @@ def test_damage_anywhere_is_named_and_never_converted(run, cli, tmp_path, option
         path.write_bytes(sound)
 
 
+def test_verify_a_history_with_its_side_deltas(run, cli, tmp_path):
+    history, tensors = tensorlift.History(run, full_every=3, keep=4), weights()
+    for step in range(8):
+        history.save(tensors := trained(tensors, step), step)
+    sides = sorted(run.glob("*/*.delta"))
+    result = cli("verify", run, "--json").json
+    rebuilt = {it["file"] for it in result["files"] if it.get("hashed")}
+    assert len(result["files"]) == len(list(run.glob("*/model.*")))
+    assert (str(sides[0]) in rebuilt, str(sides[1]) in rebuilt) == (False, True)  # One has no base.
+    for path in (*sides, run / "step-00000004/model.safetensors"):
+        sound = path.read_bytes()
+        flip_bit(path, "matrix")
+        faults = cli("verify", run, "--json", status=1).json["faults"]
+        assert all(str(path) in it for it in faults)
+        path.write_bytes(sound)
+    cli("convert", sides[1].parent, tmp_path / "flat")
+    assert [it.name for it in (tmp_path / "flat").iterdir()] == ["model.safetensors"]
+    cli("convert", run / "step-00000007", tmp_path / "last")
+    assert_same(tensorlift.load_state(tmp_path / "last"), tensors)
+    shutil.copy(sides[0], sides[1])
+    assert "the side delta of another save" in cli("verify", run).out
+
+
 def test_verify_finite_and_diff_see_the_real_values(run, cli):
     old = {"w": torch.ones(100_000), "f4": torch.ones(99_999, dtype=torch.uint8)}
     new = {name: it.clone() for name, it in old.items()}
