@@ -38,7 +38,6 @@ from vllm.model_executor.model_loader.utils import initialize_model  # noqa: E40
 from vllm.plugins import load_general_plugins  # noqa: E402
 
 import tensorlift  # noqa: E402
-from tensorlift._integrations import servers  # noqa: E402
 from tensorlift._integrations.buckets import Buckets  # noqa: E402
 from tensorlift._load import direct  # noqa: E402
 from tensorlift._pump.compiled import NATIVE_PROBLEM  # noqa: E402
@@ -167,7 +166,6 @@ def reloading(folder, ranks, gpu):
         assert_same(parameters(model), expected)
         assert addresses == {name: it.data_ptr() for name, it in parameters(model).items()}
         assert "0 of 30 tensors" in lines[0]
-        assert len({copy.name for copy in servers.records[model]}) == 30
 
         # Others take the tensors from the loader, and use them whenever they like.
         stored = dict(loader.get_all_weights(config.model_config, model))

@@ -270,14 +270,12 @@ def test_the_memory_of_a_large_tensor_is_that_of_its_file(saved, monkeypatch):
         stored["b"].data_ptr()
 
 
-def test_the_record_says_where_each_part_went_and_keeps_no_tensor(saved, place):
+def test_a_recording_keeps_no_target_alive(saved, place):
     target = place({"target": torch.zeros(4, 6, 10, dtype=torch.bfloat16)})["target"]
     with recorded(saved(weights())) as (recording, stored):
         target[2:].copy_(stored["b"][:2])
         del stored
-    (noted,) = recording.copies
-    assert (noted.name, noted.region.shape, noted.region.start) == ("b", (2, 6, 10), 0)
-    assert (noted.address, noted.strides) == (target[2:].data_ptr(), (60, 10, 1))
+    assert bytes_read(recording) == target[2:].nbytes
     storage = weakref.ref(target.untyped_storage())
     del target
     gc.collect()

@@ -7,18 +7,20 @@ from contextlib import contextmanager
 
 import torch
 
-from tensorlift._record.recording import RecordedCopy, Recording
+from tensorlift._record.recording import Recording
 
-# The copies of each model's last load: a map from the checkpoint to the live model.
-records: weakref.WeakKeyDictionary[torch.nn.Module, list[RecordedCopy]] = (
-    weakref.WeakKeyDictionary()
-)
+_loaded: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
 def new_recording() -> Recording:
     distributed = torch.distributed
     ranks = distributed.is_available() and distributed.is_initialized()
     return Recording(sharded=ranks and distributed.get_world_size() > 1)
+
+
+def is_starting(model: torch.nn.Module) -> bool:
+    """Every loader of theirs ends with `eval`, also the one that only makes up weights."""
+    return model.training and model not in _loaded
 
 
 @contextmanager
@@ -29,15 +31,14 @@ def filling(model: torch.nn.Module, recording: Recording, log: logging.Logger) -
     unpinning waits for every kernel, and a collective's kernel may wait for another rank. But until
     its model is loaded, only the loading thread launches any, and both servers themselves wait for
     the whole GPU right after. A later load may meet a running model, so it gets the usual rule.
-    Every loader of theirs ends with `eval`, also the one that only makes up weights.
     """
-    recording.copier.gpu_is_idle = model.training and model not in records
+    recording.copier.gpu_is_idle = is_starting(model)
     try:
         yield
         recording.finish()
     finally:
         recording.copier.gpu_is_idle = False
         recording.copier.release()
-    records[model] = recording.copies
+    _loaded.add(model)
     if recording.has_files:
         log.info(recording.summary())

@@ -1,6 +1,7 @@
 """vLLM's `--load-format tensorlift`: its default loader, on stored tensors.
 
-The choice of files, names, experts and each rank's part stays vLLM's.
+The choice of files, names, experts and each rank's part stays vLLM's. The plugin also registers the
+weight-transfer backend of vllm_engine.py.
 """
 
 import copy
@@ -12,12 +13,12 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from tensorlift._integrations import servers
+from tensorlift._integrations import servers, updates
 from tensorlift._integrations.buckets import Buckets
 from tensorlift._integrations.patches import UnrecognisedError, check_version, patchable, setting
 from tensorlift._plan.shards import natural_order
@@ -28,7 +29,16 @@ FORMAT = "tensorlift"
 _ITERATORS = ("safetensors_weights_iterator", "multi_thread_safetensors_weights_iterator")
 _CONFIG_MAKERS = ("create_engine_config", "create_model_config")
 _log = logging.getLogger("vllm.tensorlift")  # vLLM shows only the loggers under its own.
-_asking: ContextVar[Any] = ContextVar("asking", default=None)  # Our loader, as it gets an iterator.
+
+
+class _Asking(NamedTuple):
+    """Our loader, as it gets an iterator."""
+
+    loader: Any
+    location: str
+
+
+_asking: ContextVar[_Asking | None] = ContextVar("asking", default=None)
 
 
 def register() -> None:
@@ -56,6 +66,17 @@ def register() -> None:
     for name, original in zip(_CONFIG_MAKERS, makers, strict=True):
         setattr(arguments, name, _with_mirrors(original, buckets))
     register_loader(FORMAT)(_loader_class(default, buckets))
+    _register_engine()
+
+
+def _register_engine() -> None:
+    try:
+        module = importlib.import_module("vllm.distributed.weight_transfer.factory")
+    except ImportError:
+        return  # The first versions have no such engines.
+    factory = module.WeightTransferEngineFactory
+    if FORMAT not in factory._registry:
+        factory.register_engine(FORMAT, f"{__name__}_engine", "HistoryEngine")
 
 
 def _with_mirrors(make_config: Callable[..., Any], buckets: Buckets) -> Callable[..., Any]:
@@ -86,32 +107,56 @@ def _loader_class(default: Any, buckets: Buckets) -> type:
             known.load_format = "auto"
             super().__init__(known)
             self.recording: Recording | None = None
-            self.reloading = False
+            self.reloading = self.takes_updates = False
+            self.hf_config: Any = None
 
         def load_model(self, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
             """A layer that is quantised as it loads may keep its tensors until after the load."""
             buckets.for_loading(model_config.model)  # Some models read files as they are built.
+            self.takes_updates = getattr(vllm_config, "weight_transfer_config", None) is not None
             with _recording_of(self):
                 return super().load_model(vllm_config, model_config, *args, **kwargs)
 
         def load_weights(self, model: Any, model_config: Any) -> None:
-            with _recording_of(self) as it, servers.filling(model, it, _log):
+            with (
+                _recording_of(self) as it,
+                servers.filling(model, it, _log),
+                _in_place(model, it) if self.takes_updates else nullcontext(),
+            ):
                 super().load_weights(model, model_config)
 
         def reload_model(self, config: Any, model_config: Any, model: Any, **options: Any) -> None:
             # vLLM takes a new default loader too. This one skips experts, which may have moved.
             new = type(self)(config.load_config)
             new.reloading = True
-            with _recording_of(new) as it, servers.filling(model, it, _log):
+            with _recording_of(new) as it, servers.filling(model, it, _log), _in_place(model, it):
                 default.reload_model(new, config, model_config, model, **options)
+
+        def get_all_weights(self, model_config: Any, model: Any) -> Any:
+            self.hf_config = model_config.hf_config
+            return super().get_all_weights(model_config, model)
 
         def _get_weights_iterator(self, source: Any) -> Any:
             folder = buckets.for_loading(source.model_or_path, newest=self.reloading)
-            with setting(_asking, self):
+            with setting(_asking, _Asking(self, source.model_or_path)):
                 local = dataclasses.replace(source, model_or_path=folder)
                 return super()._get_weights_iterator(local)
 
     return TensorliftLoader
+
+
+@contextmanager
+def _in_place(model: Any, recording: Recording) -> Iterator[None]:
+    """Stands between vLLM's loader and the model's `load_weights`."""
+    own, load = vars(model).get("load_weights"), model.load_weights
+    between = functools.partial(updates.load_in_place, model, recording, _log, load)
+    model.load_weights = functools.wraps(load)(between)
+    try:
+        yield
+    finally:
+        del model.load_weights
+        if own:
+            model.load_weights = own
 
 
 @contextmanager
@@ -135,24 +180,29 @@ def _recorded(original: Callable[..., Any], module: ModuleType) -> Callable[...,
     def iterate(files: list[str], *args: Any, **kwargs: Any) -> Any:
         given = signature.bind(files, *args, **kwargs).arguments
         # torchao makes its subclasses from real tensors.
-        if not (loader := _asking.get()) or given.get("safetensors_load_strategy") == "torchao":
+        if not (asking := _asking.get()) or given.get("safetensors_load_strategy") == "torchao":
             return original(files, *args, **kwargs)
         wanted = None
         if (experts := given.get("local_expert_ids")) is not None:
             skips = importlib.import_module(f"{module.__package__}.weight_utils").should_skip_weight
             wanted = lambda name: not skips(name, experts)  # noqa: E731
-        return _stored_tensors(loader.recording, sorted(files, key=natural_order), wanted)
+        return _stored_tensors(asking, sorted(files, key=natural_order), wanted)
 
     return iterate
 
 
 def _stored_tensors(
-    outer: Recording | None, files: list[str], wanted: Callable[[str], bool] | None
+    asking: _Asking, files: list[str], wanted: Callable[[str], bool] | None
 ) -> Iterator[tuple[str, Any]]:
     """Whoever calls `get_all_weights` may use its tensors at any time, so those stay unread."""
+    outer = asking.loader.recording
     recording = outer or servers.new_recording()
     recording.open(files, wanted)
-    yield from recording.tensors(files)
+    if step := updates.step_of(recording.shards(files), asking.location):
+        weights = updates.weights_of(step, recording, asking.loader.hf_config)
+        yield from (it for it in weights if not wanted or wanted(it[0]))
+    else:
+        yield from recording.tensors(files)
     if not outer:
         recording.finish()
         _log.info(recording.summary())

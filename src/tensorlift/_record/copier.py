@@ -12,7 +12,7 @@ from tensorlift._format.dtypes import CODES
 from tensorlift._frameworks import Device, name_of_dtype
 from tensorlift._frameworks import torch as adapter
 from tensorlift._load.direct import direct_route
-from tensorlift._load.plan import Into, Planner, Read
+from tensorlift._load.plan import Into, LoadPlan, Planner, Read
 from tensorlift._load.reader import TensorReader
 from tensorlift._load.run import LoadRun
 from tensorlift._load.settings import ReadSettings
@@ -48,6 +48,7 @@ class Copier:
         self.failure: SafetensorError | None = None  # A library may swallow it.
         self.bytes_to: Counter[Device] = Counter()  # As the tensors count them, not the files.
         self.direct_bytes = 0
+        self.reads_ahead = True
         self.remote = False  # Whether any of the files is.
         self._forecast = Forecast(order, whole)
         self._fetcher = Fetcher(io, order, whole)
@@ -90,9 +91,9 @@ class Copier:
         """When this returns, the target has its values, or will have them in its stream's order."""
         device = adapter.device_of(target)
         try:
-            if self.remote and not target.is_meta:
+            if self.reads_ahead and self.remote and not target.is_meta:
                 self._copy_from_network((stored, region), target, device)
-            elif self.planner.route(device).on_gpu:
+            elif self.reads_ahead and self.planner.route(device).on_gpu:
                 with self._lock:
                     self._copy_to_gpu((stored, region), target, device)
             else:
@@ -125,17 +126,20 @@ class Copier:
         cast = None if target.dtype == stored.dtype else CODES[name_of_dtype(target.dtype)]
         return self.planner.read(stored.shard, stored.name, device, region, cast=cast, into=into)
 
-    def count(self, stored: Stored, region: Region | None, device: Device) -> None:
+    def count(
+        self, stored: Stored, region: Region | None, device: Device, check_parts: bool = True
+    ) -> None:
         self.bytes_to[device] += region.nbytes if region else stored.nbytes
-        if stored.shard.header.checksums:
+        if check_parts and stored.shard.header.checksums:
             self._parts[stored].add(region)
 
-    def run(self, reads: Sequence[Read]) -> None:
+    def run(self, reads: Sequence[Read]) -> LoadPlan:
         """Completes reads to GPUs, as one ordinary load."""
         with self._lock:
             self._make_room(reads)
             plan, prepared = self.planner.plan(reads), self.prepare(reads[0].device)
             LoadRun(plan._replace(settings=plan.settings.through(prepared.pump.direct))).take_all()
+        return plan
 
     def check_parts(self) -> None:
         """A tensor whose parts were all read has a checksum to meet, although no read was whole."""

@@ -5,9 +5,9 @@ import gc
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Self
 
-import msgspec
 import torch
 
 from tensorlift._frameworks import torch as adapter
@@ -21,6 +21,7 @@ from tensorlift._pump import IO
 from tensorlift._record.copier import Copier
 from tensorlift._record.lazy import Lazy, Memory
 from tensorlift._record.pending import Pending
+from tensorlift._record.replay import Replay
 from tensorlift._record.tensor import (
     StoredTensor,
     give_storage,
@@ -39,17 +40,6 @@ _BYTES_WORTH_COLLECTING = 16 << 20
 _MOST_BYTES_HELD = 64 << 20
 
 
-class RecordedCopy(msgspec.Struct, gc=False):
-    """Where a region of a stored tensor went. It is plain data, and keeps no tensor alive."""
-
-    name: str
-    region: Region | None  # None for the whole tensor.
-    device: torch.device
-    address: int
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-
 class Recording:
     """Leaving it as a context manager completes the load, and ends the use of the files."""
 
@@ -58,7 +48,8 @@ class Recording:
 
         With `mapping`, a tensor that stays on the CPU is a view of its file, as with safetensors.
         """
-        self.copies: list[RecordedCopy] = []
+        self.step: dict[str, Stored] = {}  # The weights, if they are a delta's or a trainer's.
+        self._replay: Replay | None = None
         self._mapping = mapping
         self._order: list[Stored] = []
         self._files: dict[str, dict[str, Stored]] = {}
@@ -134,6 +125,15 @@ class Recording:
     def has(self, path: str) -> bool:
         return path in self._files
 
+    def has_all_of(self, shard: Shard) -> bool:
+        return len(self._files.get(shard.source.name, ())) == len(shard.header.entries)
+
+    def shards(self, paths: Iterable[str]) -> list[Shard]:
+        return [it.shard for path in paths for it in islice(self._files[path].values(), 1)]
+
+    def stored(self, path: str, name: str) -> Stored:
+        return self._files[path][name]
+
     def tensor(self, path: str, name: str, device: TorchDevice | None = None) -> StoredTensor:
         """It claims to be on the CPU, or on a device that the library will send it to anyway."""
         stored, device = self._files[path][name], device or self._host
@@ -142,6 +142,15 @@ class Recording:
 
     def tensors(self, paths: Iterable[str]) -> Iterator[tuple[str, StoredTensor]]:
         return ((name, self.tensor(path, name)) for path in paths for name in self._files[path])
+
+    @contextlib.contextmanager
+    def replaying(self, replay: Replay) -> Iterator[None]:
+        """Few copies are left for the loader to make, so nothing is read ahead of it."""
+        self._replay, self.copier.reads_ahead = replay, False
+        try:
+            yield
+        finally:
+            self._replay, self.copier.reads_ahead = None, True
 
     def set_later(
         self,
@@ -160,7 +169,7 @@ class Recording:
         if lazy := tensor._lazy:
             device = gpu or lazy.memory.device
             if self.copier.planner.route(device).on_gpu or self.copier.remote:
-                real = lazy.new_tensor(device, self._copy_later)
+                real = lazy.new_tensor(device, self._pending.copy)
         return real_tensor(tensor) if real is None else real
 
     def complete(self) -> None:
@@ -198,8 +207,8 @@ class Recording:
     # The calls of `Reader`, which stored tensors make.
 
     def copy(self, stored: Stored, region: Region | None, target: torch.Tensor) -> None:
-        self.copier.copy(stored, region, target)
-        self._note(stored, region, target)
+        if not (self._replay and self._replay.skips(stored, region, target)):
+            self.copier.copy(stored, region, target)
 
     def read(self, stored: Stored, region: Region | None, target: torch.Tensor) -> None:
         self._unrecorded.add(stored)
@@ -216,16 +225,6 @@ class Recording:
             self.copier.check([stored] if whole else [])
         view: torch.Tensor = reader.views([name], self._host)[name]
         return view
-
-    def _copy_later(self, stored: Stored, region: Region | None, target: torch.Tensor) -> None:
-        self._pending.copy(stored, region, target)
-        self._note(stored, region, target)
-
-    def _note(self, stored: Stored, region: Region | None, target: torch.Tensor) -> None:
-        address, strides = target.data_ptr(), target.stride()
-        self.copies.append(
-            RecordedCopy(stored.name, region, target.device, address, strides, target.dtype)
-        )
 
     def _fill_survivors(self) -> None:
         """What the library has kept becomes a plain tensor, which no longer depends on its file."""

@@ -90,6 +90,15 @@ def real_tensor(tensor: StoredTensor) -> torch.Tensor:
         return real.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def maker_of(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Makes tensors with its values, of which none sees a write to another."""
+    lazy = tensor._lazy if isinstance(tensor, StoredTensor) else None
+    if not lazy or lazy.memory.storage is not None:
+        return tensor.clone
+    memory, view, dtype = lazy.memory, lazy.view, lazy.dtype
+    return lambda: stored_tensor(Lazy(memory.like(memory.values), view, dtype))
+
+
 def give_storage(tensor: StoredTensor) -> None:
     if tensor._lazy:
         tensor.data = real_tensor(tensor)

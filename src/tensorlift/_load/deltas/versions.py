@@ -56,7 +56,7 @@ def remember_parts(plan: LoadPlan) -> None:
     for device in (
         plan.devices if any(SIDE_KEY in (it.header.metadata or {}) for it in seals) else ()
     ):
-        _can_hash_on(device, io)  # Deltas will follow. The driver compiles their kernel now.
+        can_hash_on(device, io)  # Deltas will follow. The driver compiles their kernel now.
     pieces = [
         piece_in(read, read.into.tensor, read.into.address)
         for read in reads
@@ -77,10 +77,10 @@ def _seal_of_base(shard: Shard) -> tuple[str, ...] | None:
 def _is_plain_part(read: Read, io: IO) -> bool:
     if not read.nbytes or read.whole or read.result.dtype != read.entry.dtype:
         return False
-    return _can_hash_on(read.device, io)
+    return can_hash_on(read.device, io)
 
 
-def _can_hash_on(device: Device, io: IO) -> bool:
+def can_hash_on(device: Device, io: IO) -> bool:
     on_gpu = route_to(device, io).name == "gpu"
     return device.kind == "host" or (on_gpu and DeltaEntry.runs_on(device.ordinal))
 
