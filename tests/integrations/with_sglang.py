@@ -15,7 +15,14 @@ from support.damage import flip_bit
 from support.files import assert_same
 from support.libraries import Meter, logged, run_ranks, weight_bytes
 from support.served_folders import bucket, has_servers, stored_bytes, weights_sent
-from support.served_models import rewritten, write_model, write_tokenizer
+from support.served_models import (
+    megabytes_in,
+    rewritten,
+    step_folder,
+    write_history,
+    write_model,
+    write_tokenizer,
+)
 
 import tensorlift
 from tensorlift._record.copier import Copier
@@ -35,6 +42,7 @@ from sglang.srt.configs.device_config import DeviceConfig  # noqa: E402
 from sglang.srt.configs.load_config import LoadConfig  # noqa: E402
 from sglang.srt.configs.model_config import ModelConfig  # noqa: E402
 from sglang.srt.hf_transformers import get_tokenizer  # noqa: E402
+from sglang.srt.model_executor.model_runner_components import weight_updater  # noqa: E402
 from sglang.srt.model_loader import get_model_loader  # noqa: E402
 from sglang.srt.models import registry  # noqa: E402, F401 (once, before the fork)
 from sglang.srt.server_args import ServerArgs  # noqa: E402
@@ -46,6 +54,7 @@ sys.modules["sglang.srt.lora.layers"] = mock.MagicMock(BaseLayerWithLoRA=type("L
 
 CPU = DeviceConfig("cpu")
 CASES = ["llama bf16", "qwen bf16", "deepseek bf16"]
+STEPS = ["deepseek bf16 2", "deepseek bf16 3"]
 
 
 def arguments_for(folder, ranks):
@@ -92,7 +101,7 @@ def run_rank(folder, gpu, ranks, rank):
     distributed.initialize_model_parallel(backend="gloo")
 
     discover_plugins()
-    by_default = {case: load(folder / case, ranks, gpu) for case in [*CASES, "negated"]}
+    by_default = {case: load(folder / case, ranks, gpu) for case in [*CASES, *STEPS, "negated"]}
     assert not any(nbytes for _, nbytes in by_default.values())
 
     os.environ["TENSORLIFT_SGLANG"] = "1"
@@ -120,8 +129,49 @@ def run_rank(folder, gpu, ranks, rank):
     assert_same(tensors_of(model), tensors_of(by_default["negated"][0]))
     with pytest.raises(tensorlift.ChecksumError, match=r"model\.norm\.weight"):
         load(folder / "damaged", ranks, gpu)
+    updates_from_disk(folder, ranks, gpu, {case: it[0] for case, it in by_default.items()})
     if has_servers():
         from_a_bucket(folder, ranks, gpu, {case: it[0] for case, it in by_default.items()})
+
+
+def updates_from_disk(folder, ranks, gpu, by_default):
+    def update(path):
+        config = ModelConfig.from_server_args(arguments_for(folder / case, ranks))
+        updater = weight_updater.WeightUpdater(
+            tp_rank=0,
+            device="cpu",
+            gpu_id=0,
+            model_config=config,
+            custom_weight_loaders={},
+            get_model=lambda: model,
+            update_model_fields=mock.Mock(),
+            recapture_cuda_graph=None,
+            get_model_runner=None,
+        )
+        with (
+            logged("sglang.tensorlift") as lines,
+            mock.patch.object(weight_updater, "get_available_gpu_memory", return_value=0),
+        ):
+            succeeded, message = updater.update_weights_from_disk(str(path), "auto")
+        assert succeeded, message
+        print(lines)
+        return megabytes_in(lines)
+
+    model, _ = load(folder / (case := "deepseek bf16"), ranks, gpu)
+    update(step_folder(folder, case, 0))
+    for step in (2, 3):  # Past a missed step, and to a full one.
+        in_place, whole, read = update(step_folder(folder, case, step))
+        assert_same(tensors_of(model), tensors_of(by_default[f"{case} {step}"]))
+        assert whole < 0.02 * in_place and read < 0.1 * in_place
+
+    # Deltas of the published weights, each in one file.
+    update(folder / "first.safetensors")
+    in_place, whole, read = update(folder / "second.safetensors")
+    assert_same(tensors_of(model), tensors_of(by_default[STEPS[1]]))
+    assert whole < 0.02 * in_place and read < 0.1 * in_place
+
+    started, _ = load(step_folder(folder, case, 2), ranks, gpu)
+    assert_same(tensors_of(started), tensors_of(by_default[STEPS[0]]))
 
 
 def from_a_bucket(folder, ranks, gpu, by_default):
@@ -152,6 +202,12 @@ def from_a_bucket(folder, ranks, gpu, by_default):
 def write_models(folder):
     for case in CASES:
         write_model(folder / case, case)
+    write_history(folder, "deepseek bf16")
+    tensorlift.save(tensorlift.load(folder / CASES[2]), base := folder / "base.safetensors")
+    for name, step in zip(("first", "second"), STEPS, strict=True):
+        path = folder / f"{name}.safetensors"
+        tensorlift.save(tensorlift.load(folder / step), path, base=base)
+        base = path
     write_tokenizer(folder / "llama bf16")
     rewritten(folder / "llama bf16", folder / "packed", pack=True)
     rewritten(folder / "llama bf16", folder / "negated", torch.neg)

@@ -16,7 +16,15 @@ from support.damage import flip_bit
 from support.files import assert_same
 from support.libraries import Meter, logged, run_ranks
 from support.served_folders import bucket, has_servers, stored_bytes, weights_sent
-from support.served_models import MODELS, rewritten, write_model, write_tokenizer
+from support.served_models import (
+    MODELS,
+    megabytes_in,
+    rewritten,
+    step_folder,
+    write_history,
+    write_model,
+    write_tokenizer,
+)
 from transformers import AutoTokenizer
 from vllm import envs, platforms
 from vllm.platforms.cpu import CpuPlatform
@@ -31,7 +39,8 @@ class PlatformForLoadingOnly(CpuPlatform):
 platforms._current_platform = PlatformForLoadingOnly()
 
 from vllm import ModelRegistry, distributed  # noqa: E402
-from vllm.config import set_current_vllm_config  # noqa: E402
+from vllm.config import WeightTransferConfig, set_current_vllm_config  # noqa: E402
+from vllm.distributed.weight_transfer import WeightTransferEngineFactory  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
 from vllm.model_executor.model_loader import get_model_loader, weight_utils  # noqa: E402
 from vllm.model_executor.model_loader.utils import initialize_model  # noqa: E402
@@ -45,6 +54,8 @@ from tensorlift._storage.remote import client  # noqa: E402
 
 CASES = [f"{model} bf16" for model in MODELS] + ["gpt-oss mxfp4", "qwen fp8-static"]
 CASES += [f"{model} {form}" for model in ("llama", "qwen", "deepseek") for form in ("fp8", "int4")]
+FOLLOWED = ["llama bf16", "deepseek bf16", "paligemma bf16", "llama fp8-static"]
+CASES += ["llama fp8-static"]
 
 
 def without_kernels():
@@ -70,10 +81,10 @@ def without_kernels():
         setattr(module(f"layers.quantization.{name}"), f"select_{kind}_moe_backend", no_backend)
 
 
-def configured(folder, ranks, **options):
+def configured(folder, ranks, load_format="tensorlift", **options):
     return EngineArgs(
         model=str(folder),
-        load_format="tensorlift",
+        load_format=load_format,
         tensor_parallel_size=ranks,
         skip_tokenizer_init=True,
         enforce_eager=True,
@@ -212,6 +223,107 @@ def from_a_bucket(folder, ranks, gpu):
             configured(f"{s3.url}/absent", ranks)
 
 
+def tensors_of(model):
+    """With all that vLLM has derived from the parameters."""
+    return {
+        f"{prefix}.{name}": it.data
+        for prefix, module in model.named_modules()
+        for name, it in (vars(module) | module._parameters | module._buffers).items()
+        if isinstance(it, torch.Tensor)
+    }
+
+
+@contextlib.contextmanager
+def serving(folder, ranks, load_format, **options):
+    with (
+        loading(folder, ranks, load_format=load_format, **options) as (config, loader),
+        mock.patch("torch.accelerator.empty_cache"),
+        mock.patch("torch.accelerator.synchronize"),
+        mock.patch("gc.collect"),
+    ):
+        yield config, loader.load_model(config, config.model_config)
+
+
+@functools.cache
+def served_by_default(folder, ranks):
+    with serving(folder, ranks, "auto") as (_, model):
+        return tensors_of(model)
+
+
+@contextlib.contextmanager
+def following(folder, history, ranks, load_format):
+    """Yields the model, and a function that updates it as a worker does, and returns the log."""
+
+    def update(step):
+        with logged("vllm.tensorlift") as lines:
+            engine.start_weight_update()
+            engine.update_weights({"step": step})
+            engine.finish_weight_update()
+        return lines
+
+    backend = WeightTransferConfig(backend="tensorlift")
+    with serving(folder, ranks, load_format, weight_transfer_config=backend) as (config, model):
+        cpu = torch.device("cpu")
+        engine = WeightTransferEngineFactory.create_engine(backend, config, cpu, model)
+        engine.init_transfer_engine(engine.parse_init_info({"history": str(history)}))
+        yield model, update
+        engine.shutdown()
+
+
+def addresses_of(model):
+    return {name: it.data_ptr() for name, it in parameters(model).items()}
+
+
+def follows_a_history(folder, ranks, gpu):
+    for case in FOLLOWED:
+        expected = {it: served_by_default(folder / f"{case} {it}", ranks) for it in (2, 3)}
+        with following(folder / case, folder / f"{case} history", ranks, "auto") as (model, update):
+            for parameter in model.parameters() if case == "llama bf16" else ():
+                parameter.data = gpu.put(parameter.data)
+            addresses = addresses_of(model)
+            update(0)
+            for step in (2, 3):  # Past a missed step, and to a full one.
+                lines = update(step)
+                print(case, ranks, lines)
+                assert_same(tensors_of(model), expected[step])
+                if case.endswith("bf16") and not NATIVE_PROBLEM:
+                    in_place, whole, read = megabytes_in(lines)
+                    assert whole < 0.02 * in_place and read < 0.1 * in_place, (case, lines)
+            assert addresses_of(model) == addresses
+            with pytest.raises(FileNotFoundError, match="no checkpoint of step 9"):
+                update(9)
+            update(2)
+            assert_same(tensors_of(model), expected[2])
+
+
+def starts_from_a_step(folder, ranks, gpu):
+    case = "deepseek bf16"
+    start, history = step_folder(folder, case, 2), folder / f"{case} history"
+    expected = {it: served_by_default(folder / f"{case} {it}", ranks) for it in (2, 3)}
+    with following(start, history, ranks, "tensorlift") as (model, update):
+        assert_same(tensors_of(model), expected[2])
+        in_place, whole, _ = megabytes_in(update(3))
+        assert whole < 0.02 * in_place
+        assert_same(tensors_of(model), expected[3])
+
+
+def follows_layer_by_layer(folder, ranks, gpu):
+    """As with LoRA or offloading, where vLLM loads into new tensors."""
+    case = "llama bf16"
+    expected = {it: served_by_default(folder / f"{case} {it}", ranks) for it in (2, 3)}
+    with serving(step_folder(folder, case, 2), ranks, "tensorlift") as (_, model):
+        assert_same(tensors_of(model), expected[2])
+    with (
+        mock.patch.object(envs, "VLLM_RELOAD_MODE", "layerwise"),
+        following(folder / case, folder / f"{case} history", ranks, "dummy") as (model, update),
+    ):
+        addresses = addresses_of(model)
+        for step in (2, 3):
+            assert not any("in place" in it for it in update(step))
+            assert_same(tensors_of(model), expected[step])
+        assert addresses_of(model) == addresses
+
+
 def direct_route_only_at_the_start(folder, ranks, gpu):
     def takes_it(model):
         with (
@@ -236,6 +348,8 @@ def run_rank(folder, gpu, ranks, rank):
     for scenario in (every_case, packed_and_damaged, experts_of_one_rank, reloading):
         scenario(folder, ranks, gpu)
     direct_route_only_at_the_start(folder, ranks, gpu)
+    for scenario in (follows_a_history, starts_from_a_step, follows_layer_by_layer):
+        scenario(folder, ranks, gpu)
     if has_servers():
         from_a_bucket(folder, ranks, gpu)
 
@@ -243,6 +357,8 @@ def run_rank(folder, gpu, ranks, rank):
 def write_models(folder):
     for case in CASES:
         write_model(folder / case, case)
+    for case in FOLLOWED:
+        write_history(folder, case)
     write_tokenizer(folder / "llama bf16")
     rewritten(folder / "qwen bf16", folder / "packed", pack=True, max_shard_bytes=4 << 20)
     rewritten(folder / "llama bf16", folder / "negated", torch.neg)

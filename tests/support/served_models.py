@@ -1,6 +1,7 @@
 """Small checkpoints of the models that people serve, in the layouts in which they are published."""
 
 import json
+import re
 import shutil
 
 import tokenizers
@@ -111,14 +112,21 @@ FORMATS = {
 def write_model(folder, case):
     """A case is the name of a model and that of a format."""
     model, form = case.split()
+    return publish(built_model(model), folder, form)
+
+
+def built_model(model):
     torch.manual_seed(0)
     name, sizes = MODELS[model]
     kind = getattr(transformers, name)
     built = kind(kind.config_class(**sizes)).bfloat16()
     for tensor in built.state_dict().values():
         tensor.normal_()
-    built.save_pretrained(folder)
+    return built
 
+
+def publish(built, folder, form="bf16"):
+    built.save_pretrained(folder)
     quantise, settings = FORMATS[form]
     # transformers has dropped a part of the names that the published checkpoints have.
     stored = [
@@ -131,6 +139,38 @@ def write_model(folder, case):
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
     return folder
+
+
+def write_history(folder, case):
+    """A trainer's steps 0 to 3, of which the first and the last are full.
+
+    Beside the case's folder lie "... history", and the plain weights as "... 2" and "... 3".
+    """
+    model, form = case.split()
+    history = tensorlift.History(folder / f"{case} history", full_every=3, durable=False)
+    built = built_model(model) if form == "bf16" else None
+    weights = built.state_dict() if built else tensorlift.load(folder / case)
+    for step in range(4):
+        for name, tensor in weights.items() if step else ():
+            if not name.endswith(("_shape", "input_scale")):
+                tensor.view(-1).view(torch.uint8)[step * tensor.itemsize :: 400] ^= 1
+        history.save({"model": built, "step": step} if built else weights, step)
+        if step >= 2 and built:
+            publish(built, folder / f"{case} {step}")
+        elif step >= 2:
+            tensorlift.save(weights, folder / f"{case} {step}", durable=False)
+            shutil.copy(folder / case / "config.json", folder / f"{case} {step}")
+    shutil.copy(folder / case / "config.json", step_folder(folder, case, 2))
+
+
+def step_folder(folder, case, step):
+    return folder / f"{case} history" / f"step-{step:08}"
+
+
+def megabytes_in(lines):
+    """From the log of an update: those that it updated in place, loaded whole, and read."""
+    (line,) = (it for it in lines if "in place" in it)
+    return [float(it) for it in re.findall(r"([0-9.]+) MB", line)]
 
 
 def write_tokenizer(folder):

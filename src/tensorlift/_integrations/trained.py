@@ -72,8 +72,10 @@ class Publisher:
 
 def _on_meta(config: Any) -> Any:
     """The trainer's model. None where nothing converts weights: transformers 4, or custom code."""
+    if not (names := getattr(config, "architectures", None)):
+        return None
     transformers = importlib.import_module("transformers")
-    kind = getattr(transformers, (getattr(config, "architectures", None) or [""])[0], None)
+    kind = getattr(transformers, names[0], None)
     if not kind or transformers.__version__.startswith("4."):
         return None
     with torch.device("meta"):
