@@ -54,8 +54,9 @@ from tensorlift._storage.remote import client  # noqa: E402
 
 CASES = [f"{model} bf16" for model in MODELS] + ["gpt-oss mxfp4", "qwen fp8-static"]
 CASES += [f"{model} {form}" for model in ("llama", "qwen", "deepseek") for form in ("fp8", "int4")]
-FOLLOWED = ["llama bf16", "deepseek bf16", "paligemma bf16", "llama fp8-static"]
 CASES += ["llama fp8-static"]
+IN_PLACE = ["llama bf16", "deepseek bf16", "paligemma bf16"]
+FOLLOWED = [*IN_PLACE, "qwen bf16", "llama fp8-static"]
 
 
 def without_kernels():
@@ -70,6 +71,10 @@ def without_kernels():
     module("kernels.linear.scaled_mm.cpu").CPUFp8BlockScaledMMKernel.is_supported = lambda *_: (
         True,
         None,
+    )
+    # Like the kernels that GPUs use, ours takes DeepSeek's 16 experts as they are. Others it repacks.
+    module("layers.fused_moe.experts.cpu_moe").cpu_prepack_moe_weight = lambda it, _: (
+        it if len(it) == 16 else it.flip(1)
     )
     compressed = "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
     for name, kind in (
@@ -286,7 +291,7 @@ def follows_a_history(folder, ranks, gpu):
                 lines = update(step)
                 print(case, ranks, lines)
                 assert_same(tensors_of(model), expected[step])
-                if case.endswith("bf16") and not NATIVE_PROBLEM:
+                if case in IN_PLACE and not NATIVE_PROBLEM:
                     in_place, whole, read = megabytes_in(lines)
                     assert whole < 0.02 * in_place and read < 0.1 * in_place, (case, lines)
             assert addresses_of(model) == addresses

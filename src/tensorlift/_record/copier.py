@@ -126,11 +126,9 @@ class Copier:
         cast = None if target.dtype == stored.dtype else CODES[name_of_dtype(target.dtype)]
         return self.planner.read(stored.shard, stored.name, device, region, cast=cast, into=into)
 
-    def count(
-        self, stored: Stored, region: Region | None, device: Device, check_parts: bool = True
-    ) -> None:
+    def count(self, stored: Stored, region: Region | None, device: Device) -> None:
         self.bytes_to[device] += region.nbytes if region else stored.nbytes
-        if check_parts and stored.shard.header.checksums:
+        if stored.shard.header.checksums:
             self._parts[stored].add(region)
 
     def run(self, reads: Sequence[Read]) -> LoadPlan:

@@ -139,7 +139,8 @@ class Replay:
         target = torch.empty(0, dtype=placement.dtype, device=storage.device)
         target.set_(storage, offset, placement.shape)
         read = self._copier.read(stored, placement.region, target, device)
-        self._copier.count(stored, placement.region, device, check_parts=not read.derived)
+        if not read.derived:  # Only the plan can tell how much of those is read.
+            self._copier.count(stored, placement.region, device)
         return read
 
     def _hashes(self, placements: Sequence[Placement]) -> dict[Placement, int]:
