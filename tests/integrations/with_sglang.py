@@ -154,7 +154,7 @@ def updates_from_disk(folder, ranks, gpu, by_default):
         ):
             succeeded, message = updater.update_weights_from_disk(str(path), "auto")
         assert succeeded, message
-        print(lines)
+        print(lines, flush=True)
         return megabytes_in(lines)
 
     model, _ = load(folder / (case := "deepseek bf16"), ranks, gpu)

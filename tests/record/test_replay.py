@@ -5,6 +5,8 @@ import re
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support.chains import save_delta
 from support.deltas import stepped
 from support.files import assert_same
@@ -96,7 +98,18 @@ def casts_and_strides(model, it):
     model.y[0].copy_(torch.empty_like(model.y[0]).copy_(it["c"]))
 
 
+def takes_experts_one_by_one(model, it):
+    for expert in range(8):
+        rows = slice(expert * 32, expert * 32 + 32)
+        model.x[0, rows].copy_(it["a"][rows])
+        model.x[1].view(16, 16, 512)[expert].copy_(it["b"][rows][16:])
+        model.y[0].view(512, 256)[rows].copy_(it["c"][rows, 256:])
+        model.y[1, rows].copy_(it["c"].view(8, 32, 512)[[0, 1, 3, 5, 4, 6, 7, 2][expert]])
+        model.wide[rows].copy_(it["b"][rows])
+
+
 LOADERS = [
+    takes_experts_one_by_one,
     fuses_and_shards,
     derives,
     transforms,
@@ -133,6 +146,21 @@ def test_fused_and_sharded_tensors_take_only_the_changes_and_one_run_of_the_load
         assert in_place == 0.9
         assert read < 0.05
     assert len(runs) == 2 + 1 + 1
+
+
+@given(st.lists(st.tuples(*[st.integers(0, 3)] * 3), min_size=1, max_size=8))
+@settings(max_examples=25)
+def test_any_copies_of_blocks_in_any_order(steps, copies):
+    def loader(model, it):
+        for place, (row, column, gap) in enumerate(copies):
+            block = it["a"][row * 8 : row * 8 + 16, column * 128 : column * 128 + 128]
+            model.x.view(-1, 128)[place * 16 - 8 * (place and gap == 3) :][:16].copy_(block)
+
+    model, expected = new_model(), new_model()
+    for path, values in steps[:2]:
+        update(model, path, loader)
+        loader(expected, values)
+        assert_same(model.state_dict(), expected.state_dict())
 
 
 def test_a_loader_that_changes_its_mind_or_gets_fewer_tensors(steps, place):

@@ -79,8 +79,14 @@ def _on_meta(config: Any) -> Any:
     if not kind or transformers.__version__.startswith("4."):
         return None
     with torch.device("meta"):
-        model = kind(kind.config_class.from_dict(config.to_dict()))
+        model = kind(kind.config_class.from_dict(_without_rope(config.to_dict())))
     # As `from_pretrained` leaves them. A new model would drop prefixes that the servers expect.
     mappings = importlib.import_module("transformers.conversion_mapping")
     model._weight_conversions = mappings.get_model_conversion_mapping(model, add_legacy=False)
     return model
+
+
+def _without_rope(settings: dict[Any, Any]) -> dict[Any, Any]:
+    """The servers rewrite these in their own terms, and no weight depends on them."""
+    kept = {k: v for k, v in settings.items() if k not in ("rope_parameters", "rope_scaling")}
+    return {k: _without_rope(v) if isinstance(v, dict) else v for k, v in kept.items()}

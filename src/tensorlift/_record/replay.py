@@ -10,7 +10,7 @@
 """
 
 import itertools
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -25,28 +25,17 @@ from tensorlift._load.deltas.versions import can_hash_on, remember_parts
 from tensorlift._load.plan import Read, Tally
 from tensorlift._plan.regions import Region
 from tensorlift._record.copier import Copier
+from tensorlift._record.placements import Placement, disjoint, merged
 from tensorlift._record.values import Stored
 
 _Result = TypeVar("_Result")
-
-
-class Placement(NamedTuple):
-    """A copy into contiguous memory of a model. It keeps no tensor alive."""
-
-    name: str  # Of the stored tensor.
-    region: Region | None
-    owner: str  # The parameter or buffer.
-    address: int
-    nbytes: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
 
 
 class ModelMap(msgspec.Struct):
     """What is known of one model's loader, from its last load."""
 
     layout: Hashable = None  # Of the checkpoint. The placements hold for no other.
-    placements: Collection[Placement] = ()
+    placements: Sequence[Placement] = ()  # Where copies overlap, only the loader knows the order.
     ordered: set[Placement] = msgspec.field(default_factory=set)  # Those of step 3.
 
 
@@ -83,10 +72,10 @@ class Replay:
         layout = tuple(names), tuple((it.name, it.dtype, it.shape) for it in self._sorted())
         if known.layout != layout or not all(map(self._is_in_model, known.placements)):
             result = load()
-            known.layout, known.placements = layout, _apart(self._asked - known.ordered)
+            known.layout, known.placements = layout, disjoint(self._asked - known.ordered)
             if self._asked <= known.ordered:
                 return result
-        self._make(placements := list(known.placements))
+        self._make(placements := known.placements)
         self._made, hashes = set(placements), self._hashes(placements)
         while True:
             self._asked = set()
@@ -97,7 +86,7 @@ class Replay:
             known.ordered |= overwritten
             self._made = after.keys() - overwritten
         if self._asked != self._made:
-            known.placements = _apart(self._asked - known.ordered)
+            known.placements = disjoint(self._asked - known.ordered)
         return result
 
     def skips(self, stored: Stored, region: Region | None, target: torch.Tensor) -> bool:
@@ -123,9 +112,8 @@ class Replay:
     def _make(self, placements: Sequence[Placement]) -> None:
         copier, self.nbytes = self._copier, sum(it.nbytes for it in placements)
         numbers = {shard: number for number, shard in enumerate(copier.readers)}
-        reads = sorted(
-            map(self._read, placements), key=lambda it: (numbers[it.shard], it.locate()[0])
-        )
+        reads = [self._read(it) for it in merged(placements, self._held)]
+        reads.sort(key=lambda it: (numbers[it.shard], it.locate()[0]))
         # Tensors that are stored plainly start to land at once, so they wait for the delta.
         for derived in (True, False):
             if own := [it for it in reads if it.derived == derived]:
@@ -167,18 +155,6 @@ def _owners_in(model: torch.nn.Module, copier: Copier) -> dict[int, _Owner]:
             if hashable[device]:
                 owners.setdefault(storage.data_ptr(), _Owner(name, storage, device))
     return owners
-
-
-def _apart(placements: Collection[Placement]) -> list[Placement]:
-    """Those that share no byte with another. For the rest, only the loader knows the order."""
-    rising = sorted(placements, key=lambda it: it.address)
-    apart, end = [], 0
-    for placement, following in itertools.zip_longest(rising, rising[1:]):
-        own_end = placement.address + placement.nbytes
-        if end <= placement.address and (not following or own_end <= following.address):
-            apart.append(placement)
-        end = max(end, own_end)
-    return apart
 
 
 def _words(placement: Placement) -> WordView:
