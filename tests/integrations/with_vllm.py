@@ -50,6 +50,7 @@ import tensorlift  # noqa: E402
 from tensorlift._integrations.buckets import Buckets  # noqa: E402
 from tensorlift._load import direct  # noqa: E402
 from tensorlift._pump.compiled import NATIVE_PROBLEM  # noqa: E402
+from tensorlift._state.following import Follower  # noqa: E402
 from tensorlift._storage.remote import client  # noqa: E402
 
 CASES = [f"{model} bf16" for model in MODELS] + ["gpt-oss mxfp4", "qwen fp8-static"]
@@ -72,9 +73,13 @@ def without_kernels():
         True,
         None,
     )
-    # Like the kernels that GPUs use, ours takes DeepSeek's 16 experts as they are. Others it repacks.
-    module("layers.fused_moe.experts.cpu_moe").cpu_prepack_moe_weight = lambda it, _: (
-        it if len(it) == 16 else it.flip(1)
+    module("layers.fused_moe.experts.cpu_moe").cpu_prepack_moe_weight = lambda it, _: it
+    # Some kernels take experts as they are, as here DeepSeek's 16. Others rearrange them.
+    module("layers.fused_moe.unquantized_fused_moe_method").convert_to_unquantized_kernel_format = (
+        lambda *_, w13_weight, w2_weight, **__: (
+            w13_weight if len(w13_weight) == 16 else w13_weight.flip(1),
+            w2_weight,
+        )
     )
     compressed = "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
     for name, kind in (
@@ -329,6 +334,25 @@ def follows_layer_by_layer(folder, ranks, gpu):
         assert addresses_of(model) == addresses
 
 
+def follows_a_bucket(folder, ranks, gpu):
+    """The changes have crossed the network before the update begins."""
+    case = "llama bf16"
+    expected = {it: served_by_default(folder / f"{case} {it}", ranks) for it in (2, 3)}
+    fetched, fetch = threading.Event(), Follower._fetch_deltas
+    with (
+        bucket(folder / f"{case} history") as s3,
+        following(folder / case, f"{s3.url}/{case} history", ranks, "dummy") as (model, update),
+        mock.patch.object(Follower, "_fetch_deltas", lambda *it: (fetch(*it), fetched.set())),
+    ):
+        update(2)
+        assert_same(tensors_of(model), expected[2])
+        assert fetched.wait(30)
+        s3.proxy.requests = []
+        update(3)
+        assert_same(tensors_of(model), expected[3])
+        assert not [it.path for it in s3.proxy.requests if ".safetensors" in it.path]
+
+
 def direct_route_only_at_the_start(folder, ranks, gpu):
     def takes_it(model):
         with (
@@ -357,6 +381,7 @@ def run_rank(folder, gpu, ranks, rank):
         scenario(folder, ranks, gpu)
     if has_servers():
         from_a_bucket(folder, ranks, gpu)
+        follows_a_bucket(folder, ranks, gpu)
 
 
 def write_models(folder):
