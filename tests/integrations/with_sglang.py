@@ -16,7 +16,7 @@ from support.files import assert_same
 from support.libraries import Meter, logged, run_ranks, weight_bytes
 from support.served_folders import bucket, has_servers, stored_bytes, weights_sent
 from support.served_models import (
-    megabytes_in,
+    assert_in_place,
     rewritten,
     step_folder,
     write_history,
@@ -154,21 +154,18 @@ def updates_from_disk(folder, ranks, gpu, by_default):
         ):
             succeeded, message = updater.update_weights_from_disk(str(path), "auto")
         assert succeeded, message
-        print(lines, flush=True)
-        return megabytes_in(lines)
+        return lines
 
     model, _ = load(folder / (case := "deepseek bf16"), ranks, gpu)
     update(step_folder(folder, case, 0))
     for step in (2, 3):  # Past a missed step, and to a full one.
-        in_place, whole, read = update(step_folder(folder, case, step))
+        assert_in_place(update(step_folder(folder, case, step)))
         assert_same(tensors_of(model), tensors_of(by_default[f"{case} {step}"]))
-        assert whole < 0.02 * in_place and read < 0.1 * in_place
 
     # Deltas of the published weights, each in one file.
     update(folder / "first.safetensors")
-    in_place, whole, read = update(folder / "second.safetensors")
+    assert_in_place(update(folder / "second.safetensors"))
     assert_same(tensors_of(model), tensors_of(by_default[STEPS[1]]))
-    assert whole < 0.02 * in_place and read < 0.1 * in_place
 
     started, _ = load(step_folder(folder, case, 2), ranks, gpu)
     assert_same(tensors_of(started), tensors_of(by_default[STEPS[0]]))

@@ -18,7 +18,7 @@ from support.libraries import Meter, logged, run_ranks
 from support.served_folders import bucket, has_servers, stored_bytes, weights_sent
 from support.served_models import (
     MODELS,
-    megabytes_in,
+    assert_in_place,
     rewritten,
     step_folder,
     write_history,
@@ -39,7 +39,7 @@ class PlatformForLoadingOnly(CpuPlatform):
 platforms._current_platform = PlatformForLoadingOnly()
 
 from vllm import ModelRegistry, distributed  # noqa: E402
-from vllm.config import WeightTransferConfig, set_current_vllm_config  # noqa: E402
+from vllm.config import WeightTransferConfig, get_current_vllm_config, set_current_vllm_config  # noqa: E402
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
 from vllm.model_executor.model_loader import get_model_loader, weight_utils  # noqa: E402
@@ -294,11 +294,9 @@ def follows_a_history(folder, ranks, gpu):
             update(0)
             for step in (2, 3):  # Past a missed step, and to a full one.
                 lines = update(step)
-                print(case, ranks, lines)
                 assert_same(tensors_of(model), expected[step])
-                if case in IN_PLACE and not NATIVE_PROBLEM:
-                    in_place, whole, read = megabytes_in(lines)
-                    assert whole < 0.02 * in_place and read < 0.1 * in_place, (case, lines)
+                if case in IN_PLACE:
+                    assert_in_place(lines)
             assert addresses_of(model) == addresses
             with pytest.raises(FileNotFoundError, match="no checkpoint of step 9"):
                 update(9)
@@ -312,9 +310,18 @@ def starts_from_a_step(folder, ranks, gpu):
     expected = {it: served_by_default(folder / f"{case} {it}", ranks) for it in (2, 3)}
     with following(start, history, ranks, "tensorlift") as (model, update):
         assert_same(tensors_of(model), expected[2])
-        in_place, whole, _ = megabytes_in(update(3))
-        assert whole < 0.02 * in_place
+        assert_in_place(update(3))
         assert_same(tensors_of(model), expected[3])
+
+        config = get_current_vllm_config()  # As `reload_weights` does, which needs no engine.
+        for step in (1, 2):
+            config.model_config.model = str(step_folder(folder, case, step))
+            with logged("vllm.tensorlift") as lines:
+                get_model_loader(config.load_config).reload_model(
+                    config, config.model_config, model
+                )
+        assert_in_place(lines)
+        assert_same(tensors_of(model), expected[2])
 
 
 def follows_layer_by_layer(folder, ranks, gpu):

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import tensorlift
+from tensorlift._pump.compiled import NATIVE_PROBLEM
 
 TEXT = {
     "vocab_size": 512,
@@ -167,10 +168,11 @@ def step_folder(folder, case, step):
     return folder / f"{case} history" / f"step-{step:08}"
 
 
-def megabytes_in(lines):
-    """From the log of an update: those that it updated in place, loaded whole, and read."""
+def assert_in_place(lines):
+    """By the log of an update. Without the native module, nothing is hashed on a GPU."""
     (line,) = (it for it in lines if "in place" in it)
-    return [float(it) for it in re.findall(r"([0-9.]+) MB", line)]
+    in_place, whole, read = map(float, re.findall(r"([0-9.]+) MB", line))
+    assert NATIVE_PROBLEM or whole + read < 0.03 * in_place, line
 
 
 def write_tokenizer(folder):

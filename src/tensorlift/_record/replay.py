@@ -24,6 +24,7 @@ from tensorlift._load.deltas.pieces import codec_on
 from tensorlift._load.deltas.versions import can_hash_on, remember_parts
 from tensorlift._load.plan import Read, Tally
 from tensorlift._plan.regions import Region
+from tensorlift._plan.views import whole_view
 from tensorlift._record.copier import Copier
 from tensorlift._record.placements import Placement, disjoint, merged
 from tensorlift._record.values import Stored
@@ -125,7 +126,7 @@ class Replay:
         stored, (_, storage, device) = self._held[placement.name], self._by_name[placement.owner]
         offset = (placement.address - storage.data_ptr()) // placement.dtype.itemsize
         target = torch.empty(0, dtype=placement.dtype, device=storage.device)
-        target.set_(storage, offset, placement.shape)
+        target.set_(storage, offset, placement.shape, whole_view(placement.shape).strides)
         read = self._copier.read(stored, placement.region, target, device)
         if not read.derived:  # Only the plan can tell how much of those is read.
             self._copier.count(stored, placement.region, device)
