@@ -81,6 +81,10 @@ def without_kernels():
             w2_weight,
         )
     )
+    importlib.import_module("vllm._custom_ops").scaled_fp8_quant = lambda tensor, scale: (
+        (tensor / scale).to(torch.float8_e4m3fn),
+        scale,
+    )
     compressed = "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
     for name, kind in (
         ("fp8", "fp8"),
