@@ -23,6 +23,7 @@ from tensorlift._save.background import release_snapshot as _release_snapshot
 from tensorlift._save.writer import Writer
 from tensorlift._state.api import load_state, save_state
 from tensorlift._state.history import History
+from tensorlift._state.publisher import release_host_copies as _release_host_copies
 from tensorlift._state.random_state import RandomState
 from tensorlift.errors import (
     ChecksumError,
@@ -83,10 +84,11 @@ def __getattr__(name: str) -> object:
 
 
 def release() -> None:
-    """Frees the pinned ring, the threads and `save_state`'s snapshot, once no call is using them.
+    """Frees the pinned ring, the threads and the saves' host copies, once no call is using them.
 
     The next call makes them again. The ring takes up to 96 MiB, or two chunks if those are larger.
     """
     _stop_prefetching()
     _release_snapshot()
+    _release_host_copies()
     _release()

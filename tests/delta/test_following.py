@@ -3,9 +3,13 @@
 import shutil
 import threading
 
+import pytest
 import torch
+from support.chains import trained, weights
+from support.files import assert_same
 
 from tensorlift import History
+from tensorlift._load import checkpoint
 
 
 def test_wait_returns_only_what_is_newer_than_the_last_load(tmp_path):
@@ -27,3 +31,111 @@ def test_wait_returns_only_what_is_newer_than_the_last_load(tmp_path):
     shutil.rmtree(tmp_path / "run")
     History(tmp_path / "run", durable=False).save({"w": torch.ones(3)}, 0)
     assert follower.wait(0) == 0
+
+
+class Run:
+    """A trainer's history of `weights()`, and a follower that holds the first step."""
+
+    def __init__(self, location, place=dict, **options):
+        self.trainer = History(location, **options)
+        self.follower = History(location, stem=options.get("stem", "model"))
+        self.step, self.values = 0, weights()
+        self.trainer.save(self.values, 0)
+        self.target = place({name: torch.zeros_like(it) for name, it in self.values.items()})
+        self.update()
+
+    def train(self, steps=1):
+        for self.step in range(self.step + 1, self.step + 1 + steps):
+            self.values = trained(self.values, self.step)
+            self.trainer.save(self.values, self.step)
+
+    def update(self):
+        assert self.follower.wait(0) == self.step
+        self.follower.load(self.step, into=self.target)
+        assert_same(self.target, self.values)
+
+
+@pytest.fixture
+def reports(monkeypatch):
+    made, real = [], checkpoint._report_of
+    monkeypatch.setattr(checkpoint, "_report_of", lambda *a: made.append(real(*a)) or made[-1])
+    return made
+
+
+def assert_in_place(reports, values):
+    """Only the tensors that change wholly were read whole."""
+    nbytes = sum(it.nbytes for it in values.values())
+    assert sum(it.unchanged_bytes for it in reports) == nbytes - values["moment"].nbytes - 8
+    assert sum(it.bytes_read for it in reports) < nbytes / 8
+    reports.clear()
+
+
+@pytest.mark.parametrize("options", [{}, {"max_shard_bytes": 5000}, {"pack": True, "stem": "a"}])
+def test_follower_never_reads_a_whole_step(tmp_path, place, reports, options):
+    run = Run(tmp_path, place, full_every=3, durable=False, **options)
+    reports.clear()
+    for missed in (0, 0, 0, 0, 2, 1, 3):  # The last three end after, at and after a full step.
+        run.train(1 + missed)
+        run.update()
+        assert_in_place(reports, run.values)
+
+
+def test_side_delta_of_another_save_is_ignored(tmp_path, reports):
+    run = Run(tmp_path, full_every=2)
+    run.train()
+    run.update()
+    run.train()
+    side = tmp_path / "step-00000002/model.safetensors.delta"
+    stale, run.values = side.read_bytes(), trained(run.values, 9)
+    run.trainer.save(run.values, 2)
+    assert side.read_bytes() == stale
+    run.update()
+    assert reports[-1].unchanged_bytes == 0
+
+
+def test_load_after_wait_puts_nothing_on_the_wire(s3, reports):
+    run = Run(s3.url, full_every=4)
+    for missed in (0, 1, 0, 1, 2):
+        run.train(1 + missed)
+        assert run.follower.wait(0) == run.step
+        s3.proxy.requests.clear()
+        reports.clear()
+        run.follower.load(run.step, into=run.target)
+        assert [(it.method, it.path) for it in s3.proxy.requests] == []
+        assert_same(run.target, run.values)
+        assert_in_place(reports, run.values)
+
+
+@pytest.mark.parametrize("where", ["folder", "bucket"])
+def test_keep_removes_what_a_follower_has_waited_for(request, tmp_path, where):
+    location = request.getfixturevalue("s3").url if where == "bucket" else tmp_path
+    run = Run(location, keep=1, full_every=3)
+    for wipes in (False, True):
+        run.train()
+        step, values = run.follower.wait(0), run.values
+        run.train(2)
+        assert run.trainer.steps == [run.step]
+        if wipes:
+            run.target["matrix"].zero_()
+            with pytest.raises(FileNotFoundError):
+                run.follower.load(step, into=run.target)
+        else:
+            run.follower.load(step, into=run.target)
+            assert_same(run.target, values)
+        run.update()
+
+
+def test_tied_weights_follow_in_place(tmp_path, reports):
+    def build():
+        model = torch.nn.Sequential(torch.nn.Embedding(300, 64), torch.nn.Linear(64, 300, False))
+        model[1].weight = model[0].weight
+        return model
+
+    model, served = build(), build()
+    trainer, follower = History(tmp_path, full_every=2, durable=False), History(tmp_path)
+    for step in range(4):
+        model[0].weight.data[step] += 1
+        trainer.save({"model": model}, step)
+        follower.load(follower.wait(0), into={"model": served})
+        assert_same(served.state_dict(), model.state_dict())
+        assert (reports[-1].bytes_read < 1000) == (step > 0)

@@ -132,7 +132,7 @@ def save(
         destination, cast = find_destination(location, stem, variant, store), SaveCast.of(dtype)
         name, summed = destination.name, None if checksums is None else bool(checksums)
         options = [name, stem, variant, max_shard_bytes, summed, cast.code, bool(pack), bool(wait)]
-        earlier = base_of(base, store)
+        earlier = base_of(base, store, cast)
         options.append(earlier.name if isinstance(earlier, BaseAt) else earlier is not None)
         everyone = ranks.gather([copy_metadata(metadata, name), options])
         if any(theirs != options for _, theirs in everyone):

@@ -36,7 +36,8 @@ class History(history.History):
     Args:
         location: A bucket's URL, or a folder that every rank sees.
         group: The ranks' process group. The default is all ranks.
-        options: `keep` and the other keywords of `tensorlift.History`.
+        options: `keep` and the other keywords of `tensorlift.History`. With `full_every`, each
+            rank compares only its own parts, and keeps only those in host memory.
     """
 
     def __init__(self, location: Path, *, group: Any = None, **options: Any) -> None:
@@ -84,8 +85,8 @@ class History(history.History):
         self._removes = ranks.rank == 0
         ranks.together(super()._raise_earlier_failure)
 
-    def _next_order(self) -> int:
-        return self._ask_rank_0(super()._next_order)
+    def _next_order(self, step: int) -> int:
+        return self._ask_rank_0(lambda: super(History, self)._next_order(step))
 
     def _save_state(self, state: Any, to: str, wait: bool, **options: Any) -> Future[None] | None:
         return save_state(state, to, wait=wait, group=self._group, **options)

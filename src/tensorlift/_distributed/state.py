@@ -34,7 +34,7 @@ def merge_state(
 
     _settle_copies(ranks, merger, flat, name)
     tensors = {tensor: _as_tensor(value) for tensor, value in flat.tensors.items()}
-    weights = set().union(*ranks.gather([] if dtype is None else list(flat.weights)))
+    weights = flat.weights.union(*ranks.gather([] if dtype is None else list(flat.weights)))
     return tensors, metadata_with(tree, metadata, name), cast_of(dtype, weights, name)
 
 

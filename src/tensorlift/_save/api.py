@@ -103,7 +103,8 @@ def save(
         io: Tuning. The defaults are the fast settings.
     """
     destination = find_destination(location, stem, variant, store)
-    earlier = base_of(base, store)
+    cast = SaveCast.of(dtype)
+    earlier = base_of(base, store, cast)
     values, twins = state_of(tensors)
     check_names(values, destination.name)
     metadata = copy_metadata(metadata, destination.name)
@@ -112,7 +113,7 @@ def save(
         metadata = {**(metadata or {}), **ties}
         stored = {name: tensor for name, tensor in stored.items() if name not in ties}
     plan = plan_save(
-        SaveCast.of(dtype).apply({name: it.spec for name, it in stored.items()}, stored, ties),
+        cast.apply({name: it.spec for name, it in stored.items()}, stored, ties),
         metadata,
         destination,
         for_torch=any(tensor.framework == "torch" for tensor in stored.values()),
@@ -126,8 +127,11 @@ def save(
     return run_save(plan, supply, wait, progress, earlier)
 
 
-def base_of(base: Any, store: Any) -> BaseAt | Publishing | None:
-    return base if base is None or isinstance(base, Publishing) else BaseAt(base, store)
+def base_of(base: Any, store: Any, cast: SaveCast) -> BaseAt | Publishing | None:
+    if isinstance(base, Publishing):
+        base.weights = cast.among or ()
+        return base
+    return None if base is None else BaseAt(base, store)
 
 
 def run_save(

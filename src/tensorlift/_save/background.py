@@ -7,8 +7,9 @@ again, so the snapshot of a training state is kept for the next save.
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from functools import partial
+from typing import TypeAlias
 
 from tensorlift._encodings.supply import Supply
 from tensorlift._format.state import STATE_KEY
@@ -19,6 +20,11 @@ from tensorlift._save.outcome import Outcome, wait_for_saves
 from tensorlift._save.plan import SavePlan
 from tensorlift._save.run import finish_save, open_sink
 from tensorlift._save.snapshot import Snapshot, room_for
+from tensorlift._storage.sink import Sink
+
+# Copies what a supply holds, at the latest by its exit. The stack closes when the save has ended.
+Taking: TypeAlias = Callable[[ExitStack], AbstractContextManager[dict[str, memoryview]]]
+Finish: TypeAlias = Callable[[Sink, Supply], None]  # Writes and commits, from those copies.
 
 
 class _Saver:
@@ -31,11 +37,17 @@ class _Saver:
         self._idle: list[Snapshot] = []
 
     def save(self, plan: SavePlan, supply: Supply, progress: Progress, keep: bool) -> Outcome:
+        def taking(held: ExitStack) -> AbstractContextManager[dict[str, memoryview]]:
+            lent = self._lend(room_for(supply), plan.destination.name, keep)
+            return held.enter_context(lent).taking(supply, progress, pin=self._keeps)
+
+        return self.write(plan, supply, taking, partial(finish_save, plan))
+
+    def write(self, plan: SavePlan, supply: Supply, taking: Taking, finish: Finish) -> Outcome:
         location = plan.destination.name
         with self._turn, ExitStack() as held:
             wait_for_saves()
-            snapshot = held.enter_context(self._lend(room_for(supply), location, keep))
-            with snapshot.taking(supply, progress, pin=self._keeps) as copies:
+            with taking(held) as copies:
                 # Opened now, so that saves land in the order of their calls, and bad paths raise.
                 sink = held.enter_context(closing(open_sink(plan, supply.team)))
             # The thread takes it from here, so that the copies are gone when its work ends.
@@ -45,7 +57,7 @@ class _Saver:
             def write() -> None:
                 with handed_over:
                     copied = waiting.pop()
-                    copied.team.together(partial(finish_save, plan, sink, copied))
+                    copied.team.together(partial(finish, sink, copied))
 
             # A handler that saved in between would wait for a sink that no thread has yet.
             with deferring_signals():
@@ -113,6 +125,11 @@ def save_in_background(plan: SavePlan, supply: Supply, progress: Progress) -> Ou
 def work_in_background(supply: Supply, work: Callable[[Supply], None]) -> Outcome:
     """For a checkpoint of several saves: `work` gets one snapshot of them all, which is kept."""
     return _saver.work(supply, work)
+
+
+def write_in_background(plan: SavePlan, supply: Supply, taking: Taking, finish: Finish) -> Outcome:
+    """For a caller that has a snapshot of its own."""
+    return _saver.write(plan, supply, taking, finish)
 
 
 def release_snapshot() -> None:

@@ -3,7 +3,7 @@
 import os
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from typing import Any
@@ -29,6 +29,8 @@ from tensorlift.errors import FormatError
 
 class Publishing(ABC):
     """What a history passes as `base=`. It chooses the base, and runs the save."""
+
+    weights: Collection[str] = ()  # Those of the state's tensors that are a model's.
 
     @abstractmethod
     def save(

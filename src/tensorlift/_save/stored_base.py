@@ -55,7 +55,7 @@ class StoredBase(Earlier):
     def check_hashes(self, tensors: Mapping[str, TensorDelta]) -> None:
         """Where the base is a delta, it says which hash the values that were read must have."""
         for name, tensor in tensors.items():
-            entry = self.entry(name)
+            entry = self.entry(name) if name in self._shards.holding else None
             if isinstance(entry, DeltaEntry) and entry.delta.after != tensor.before:
                 raise mismatch(self._shards.holding[name].source.name, [name])
 

@@ -13,17 +13,20 @@ from tensorlift._load.checkpoint import Checkpoint
 from tensorlift._os.signals import deferring_signals
 from tensorlift._pump.settings import checked_io
 from tensorlift._save.api import save
+from tensorlift._save.flatten import flatten
 from tensorlift._save.outcome import Outcome, wait_for_saves
 from tensorlift._save.plan import copy_metadata
 from tensorlift._state.api import save_state
 from tensorlift._state.following import Follower
 from tensorlift._state.format import ORDER_KEY, STEP_KEY
+from tensorlift._state.publisher import Publisher
 from tensorlift._state.restore import restore
 from tensorlift._state.timeline import Timeline
+from tensorlift._storage.destination import find_destination
 from tensorlift._storage.resolve import Path
 from tensorlift._storage.series import Series
 from tensorlift._storage.shards import Shards
-from tensorlift.errors import ChecksumError, TransferError, _os_error
+from tensorlift.errors import ChecksumError, FormatError, TransferError, _os_error
 
 
 class History:
@@ -32,12 +35,19 @@ class History:
     Args:
         location: A folder or a bucket's URL. With `store=`, a key in that store.
         keep: How many checkpoints to keep, or None for all. With a number, every save is durable.
-        save_options: The keywords of `save`, for every checkpoint.
+            The steps that a kept delta rests on stay too.
+        full_every: Above 1, only every so many saves store a whole checkpoint, and the others a
+            delta. The history then keeps one copy of the last step in host memory.
+        save_options: The keywords of `save`, for every checkpoint. `pack` is for the full ones.
     """
 
-    def __init__(self, location: Path, *, keep: int | None = None, **save_options: Any) -> None:
+    def __init__(
+        self, location: Path, *, keep: int | None = None, full_every: int = 1, **save_options: Any
+    ) -> None:
         if "wait" in save_options:
             raise TypeError("wait= is an argument of History.save")
+        if "base" in save_options:
+            raise TypeError("a History chooses each step's base itself. Pass full_every=")
         given = inspect.signature(save).bind({}, location, **save_options)
         given.apply_defaults()
         stem, variant, store = (given.arguments[it] for it in ("stem", "variant", "store"))
@@ -48,6 +58,14 @@ class History:
         self._follower = Follower(self._series, self._timeline, self._io)
         self._metadata = copy_metadata(save_options.pop("metadata", None), self._series.name) or {}
         self._options = save_options | ({"durable": True} if self._keep else {})
+        self._max_shard_bytes = given.arguments["max_shard_bytes"]
+        self._publisher: Publisher | None = None
+        if (full_every := _whole_number("full_every", full_every, least=1)) > 1:
+            if not (given.arguments["checksums"] is None or given.arguments["checksums"]):
+                raise ValueError(
+                    "a delta always has checksums. Leave out checksums= or full_every="
+                )
+            self._publisher = Publisher(self._series, self._timeline, full_every)
         self._saves = 0
         self._background: tuple[int, Outcome] | None = None  # The last such save, with its step.
 
@@ -122,6 +140,8 @@ class History:
                     )
                 raise
         self._follower.note_loaded(found, shards)
+        if self._publisher:
+            self._publisher.note_loaded(found)
         return state
 
     def wait(self, timeout: float | None = None) -> int | None:
@@ -143,20 +163,26 @@ class History:
                 raise error
 
     def _save_now(self, state: Any, step: int) -> None:
-        order, saves = self._next_order(), self._saves
+        order, saves = self._next_order(step), self._saves
         try:
             self._write(state, step, order, wait=True)
+            again = self._publisher is not None and self._saves > saves + 1
         except (OSError, TransferError):
             if self._saves == saves:
                 raise
-            # A signal's handler has saved meanwhile, and has cleared this save's files away.
+            again = True
+        if again:
+            # A signal's handler has saved meanwhile. That may have cleared away this save's files,
+            # or its base.
             wait_for_saves(self._series.prefix)
-            self._write(state, step, order, wait=True)
+            if self._publisher:
+                self._next_order(step)
+            self._write(state, step, order, wait=True, with_base=False)
         self._log_removal(self._remove_old())
 
     def _save_in_background(self, state: Any, step: int) -> Outcome:
         wait_for_saves()  # A handler may have started one just now.
-        saving = cast(Outcome, self._write(state, step, self._next_order(), wait=False))
+        saving = cast(Outcome, self._write(state, step, self._next_order(step), wait=False))
         removal_error = None
 
         def finish() -> None:
@@ -172,12 +198,28 @@ class History:
         self._background = step, outcome
         return outcome
 
-    def _write(self, state: Any, step: int, order: int, wait: bool) -> Future[None] | None:
+    def _write(
+        self, state: Any, step: int, order: int, wait: bool, with_base: bool = True
+    ) -> Future[None] | None:
         marks = {STEP_KEY: str(step), ORDER_KEY: str(order)}
         location, metadata = self._series.location_of(step), self._metadata | marks
-        saving = self._save_state(state, location, wait=wait, metadata=metadata, **self._options)
+        options = self._options | {"metadata": metadata}
+        if self._publisher:
+            options["base"] = self._publisher.step(step, with_base)
+        saving = self._save_state(state, location, wait=wait, **options)
         self._saves += 1
         return saving
+
+    def _flatten(self, step: int) -> None:
+        """Makes a delta a full step. One whose data is damaged has nothing to lose."""
+        naming, store = self._series.naming, self._options.get("store")
+        location = self._series.location_of(step)
+        destination = find_destination(location, naming.stem, naming.variant, store)
+        try:
+            if shards := self._series.open(step, self._io):
+                flatten(shards, destination, self._io, self._max_shard_bytes)
+        except (ChecksumError, FormatError) as error:
+            self._timeline.note_damage(step, error)
 
     def _remove_old(self) -> Exception | None:
         """Returns its failure. The save stands all the same, and the next one tries again."""
@@ -196,8 +238,14 @@ class History:
 
     # `distributed.History` has its ranks do the following together.
 
-    def _next_order(self) -> int:
-        return self._timeline.next_order()
+    def _next_order(self, step: int) -> int:
+        """For a save of this step, on which no other may then rest."""
+        order = self._timeline.next_order()
+        if resting := self._timeline.resting_on(step):
+            for number in resting:
+                self._flatten(number)
+            self._timeline.next_order()  # Sees their new files.
+        return order
 
     def _save_state(self, state: Any, to: str, wait: bool, **options: Any) -> Future[None] | None:
         return save_state(state, to, wait=wait, **options)

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from tensorlift._encodings.delta.record import SIDE_ENDING, Base
 from tensorlift._format.entries import METADATA_KEY
 from tensorlift._format.header import LENGTH_BYTES, MAX_HEADER_BYTES
 from tensorlift._format.names import HIDDEN_PREFIX
@@ -21,6 +22,7 @@ from tensorlift._os.paths import absolute
 from tensorlift._pump import IO
 from tensorlift._storage.destination import find_destination
 from tensorlift._storage.local.folder import LocalFolder
+from tensorlift._storage.local.sweep import hidden_prefix
 from tensorlift._storage.remote.client import attempt, obstore
 from tensorlift._storage.remote.trees import StoreTree
 from tensorlift._storage.resolve import Path, open_side_delta, resolve_entry
@@ -59,6 +61,20 @@ class Series:
     def name_of(self, number: int) -> str:
         """A step's name, for messages."""
         return self.tree.name(self._folder(number))
+
+    def as_base(self, number: int, digests: tuple[str, ...]) -> Base:
+        """How a delta in another step names this one."""
+        return Base("folder", f"step-{number:08}", self.naming.stem, self.naming.variant, digests)
+
+    def number_of(self, base: Base) -> int | None:
+        """The step that a delta names as its base. None for any other checkpoint."""
+        numbers = _numbers([base.name])
+        return next((it for it in numbers if self.as_base(it, base.digests) == base), None)
+
+    def side_files(self, files: Files) -> list[str]:
+        """A step's side delta, and what a killed save of that has left."""
+        side = self.naming.single + SIDE_ENDING
+        return [name for name in files if name == side or name.startswith(hidden_prefix(side))]
 
     def listing(self) -> dict[int, Files]:
         """Every subfolder by its number, complete or not."""

@@ -71,12 +71,6 @@ def in_slab_batches(
             yield _gathered(supply, device, slabs)
 
 
-def most_batch_bytes(device: Device | None) -> int:
-    """With the padding of its slabs."""
-    room = GPU_BATCH_BYTES if device else HOST_BATCH_BYTES
-    return room + room // 32 + SLAB_PADDING
-
-
 def _codec_device(supply: Supply, name: str) -> Device | None:
     """Only torch lends scratch memory and a second stream. Other GPUs' tensors go to the host."""
     tensor = supply.held.get(name)

@@ -50,10 +50,14 @@ def agree(supply: Supply, names: Sequence[str], own: Mapping[str, OwnChanges]) -
 
 
 class DeltaSupply(Supply):
-    def __init__(self, plain: Supply, base: Base, difference: Difference) -> None:
+    def __init__(
+        self, plain: Supply, base: Base, difference: Difference, *, only_changes: bool = False
+    ) -> None:
+        """`only_changes` leaves out the whole tensors, as a side delta does."""
+        specs = {it: plain.specs[it] for it in difference.tensors} if only_changes else plain.specs
         contents = {name: it.content for name, it in difference.own.items()}
         stored = plain.replacing(contents, difference.sizes)
-        super().__init__(plain.specs, stored.held, plain.io, plain.location, plain.team)
+        super().__init__(specs, stored.held, plain.io, plain.location, plain.team)
         self._stored, self._base, self._tensors = stored, base, difference.tensors
 
     def stored_sizes(self) -> Mapping[str, int]:
