@@ -12,6 +12,7 @@ nav:
       - models.md
       - saving.md
       - training.md
+      - deltas.md
       - offload.md
       - packing.md
       - remote.md

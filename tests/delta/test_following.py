@@ -9,7 +9,7 @@ from support.chains import trained, weights
 from support.files import assert_same
 
 from tensorlift import History
-from tensorlift._load import checkpoint
+from tensorlift._load.plan import Planner
 
 
 def test_wait_returns_only_what_is_newer_than_the_last_load(tmp_path):
@@ -57,8 +57,15 @@ class Run:
 
 @pytest.fixture
 def reports(monkeypatch):
-    made, real = [], checkpoint._report_of
-    monkeypatch.setattr(checkpoint, "_report_of", lambda *a: made.append(real(*a)) or made[-1])
+    """The tally of each load, without those that it makes of a delta's origins."""
+
+    def plan(*arguments, **options):
+        result = real(*arguments, **options)
+        made.extend([result.tally] * (options.get("verify") is not False))
+        return result
+
+    made, real = [], Planner.plan
+    monkeypatch.setattr(Planner, "plan", plan)
     return made
 
 
@@ -67,17 +74,24 @@ def assert_in_place(reports, values):
     nbytes = sum(it.nbytes for it in values.values())
     assert sum(it.unchanged_bytes for it in reports) == nbytes - values["moment"].nbytes - 8
     assert sum(it.bytes_read for it in reports) < nbytes / 8
-    reports.clear()
 
 
 @pytest.mark.parametrize("options", [{}, {"max_shard_bytes": 5000}, {"pack": True, "stem": "a"}])
 def test_follower_never_reads_a_whole_step(tmp_path, place, reports, options):
     run = Run(tmp_path, place, full_every=3, durable=False, **options)
-    reports.clear()
     for missed in (0, 0, 0, 0, 2, 1, 3):  # The last three end after, at and after a full step.
         run.train(1 + missed)
+        reports.clear()
         run.update()
         assert_in_place(reports, run.values)
+
+
+def test_new_follower_starts_at_a_full_step_that_has_a_side_delta(tmp_path, place):
+    run = Run(tmp_path, place, full_every=2)
+    run.train(2)
+    for tensor in run.target.values():
+        tensor.zero_()
+    run.update()
 
 
 def test_side_delta_of_another_save_is_ignored(tmp_path, reports):
@@ -89,8 +103,9 @@ def test_side_delta_of_another_save_is_ignored(tmp_path, reports):
     stale, run.values = side.read_bytes(), trained(run.values, 9)
     run.trainer.save(run.values, 2)
     assert side.read_bytes() == stale
+    reports.clear()
     run.update()
-    assert reports[-1].unchanged_bytes == 0
+    assert {it.unchanged_bytes for it in reports} == {0}
 
 
 def test_load_after_wait_puts_nothing_on_the_wire(s3, reports):
@@ -136,6 +151,7 @@ def test_tied_weights_follow_in_place(tmp_path, reports):
     for step in range(4):
         model[0].weight.data[step] += 1
         trainer.save({"model": model}, step)
+        reports.clear()
         follower.load(follower.wait(0), into={"model": served})
         assert_same(served.state_dict(), model.state_dict())
-        assert (reports[-1].bytes_read < 1000) == (step > 0)
+        assert (sum(it.bytes_read for it in reports) < 1000) == (step > 0)

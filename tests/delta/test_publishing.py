@@ -69,7 +69,9 @@ def copy_bytes(history):
 
 
 @pytest.mark.parametrize("wait", [True, False])
-def test_steps_are_compared_with_the_host_copy(tmp_path, place, route, base_reads, monkeypatch, wait):
+def test_steps_are_compared_with_the_host_copy(
+    tmp_path, place, route, base_reads, monkeypatch, wait
+):
     places, find = set(), DeltaCodec.find
     monkeypatch.setattr(DeltaCodec, "find", lambda *a: places.add(a[0]._where[0]) or find(*a))
     sizes, make = [], snapshot.Snapshot.__init__

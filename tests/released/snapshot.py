@@ -148,6 +148,14 @@ def stored_leaves():
     }
 
 
+def changed_tensors(step):
+    """`packable_tensors` after so many steps: one changes a little, one never, and one wholly."""
+    tensors = packable_tensors()
+    tensors["bf16"][:step, ::9] *= 1.5
+    tensors["ids"] += step
+    return tensors
+
+
 def write_checkpoints(folder):
     import torch
 
@@ -168,6 +176,13 @@ def write_checkpoints(folder):
     history = tensorlift.History(folder / "history", max_shard_bytes=300)
     for step in (1, 2, 10):
         history.save(stored_run(step) | {"step": step}, step)
+
+    (deltas := folder / "deltas").mkdir()
+    tensorlift.save(changed_tensors(0), deltas / "0.safetensors")
+    tensorlift.save(changed_tensors(1), deltas / "1.safetensors", base=deltas / "0.safetensors")
+    history = tensorlift.History(folder / "history-deltas", full_every=2)
+    for step in range(4):
+        history.save(changed_tensors(step), step)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import torch
 from released.promises import RELEASES, assert_names_and_signatures_are_kept, is_kept, promised
 from released.snapshot import (
     MODULES,
+    changed_tensors,
     describe_commands,
     packable_tensors,
     stored_leaves,
@@ -108,6 +109,23 @@ def test_training_states_load_and_resume(path):
     assert_same(state["model"], stored_run(3)["model"].state_dict())
     tensorlift.load_state(path, into=(run := stored_run(0)))
     assert_resumed(run, 3)
+
+
+@pytest.mark.parametrize("path", having("deltas"))
+def test_deltas_load(path, device):
+    assert_same(tensorlift.load(path / "1.safetensors", device=device), changed_tensors(1))
+
+
+@pytest.mark.parametrize("path", having("history-deltas"))
+def test_history_of_deltas_is_followed_and_goes_on(path, tmp_path):
+    history = tensorlift.History(shutil.copytree(path, tmp_path / "run"), keep=1, full_every=3)
+    held = changed_tensors(9)
+    for step in range(4):
+        history.load(step, into=held)
+        assert_same(held, changed_tensors(step))
+    history.save(changed_tensors(4), 4)
+    assert history.steps == [2, 3, 4]
+    assert_same(history.load(), changed_tensors(4))
 
 
 @pytest.mark.parametrize("path", having("history"))

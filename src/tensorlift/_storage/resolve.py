@@ -3,6 +3,7 @@
 The rules are written against a `Tree`, so they are the same for local and remote folders.
 """
 
+import copy
 import errno
 import os
 import re
@@ -99,7 +100,7 @@ def open_side_delta(
         (side,) = tree.each(lambda it: resolver.open_entry(tree, it, it), [key])
         side.check_records()
         if (link := link_of(side)) and (side.files[0].header.metadata or {}).get(SIDE_KEY) == mark:
-            link.full = full
+            link.full = copy.copy(full)  # As it is before it comes to prefer the side delta.
             opened.pop_all()
             return side
     return None
