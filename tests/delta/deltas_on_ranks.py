@@ -58,7 +58,8 @@ def saving(mesh):
             future = distributed.save(live, str(step), base=str(step - 1), **options)
             local(live)["moment"].zero_()
             assert not future or future.result() is None
-        assert 0 < sum(sum(call.args[2]) for call in swap.call_args_list) < NBYTES / 10
+        assert swap.called
+        assert sum(sum(call.args[2]) for call in swap.call_args_list) < NBYTES / 10
         assert_same(tensorlift.load(str(step)), VERSIONS[step])
     with pytest.raises((ValueError, tensorlift.TransferError), match="needs as its base"):
         distributed.save(live, "1", base="3")

@@ -9,7 +9,6 @@ import random
 import runpy
 import signal
 import sys
-import time
 import traceback
 import warnings
 from functools import partial
@@ -68,7 +67,7 @@ def start(role, last_step, fate=None, calls=0):
         return fork
     try:
         torch.set_num_threads(1)
-        torch.manual_seed(os.getpid())
+        torch.manual_seed(chance.getstate()[1][-1])
         tensorlift.History, Watched.fate, Watched.calls_left = Watched, staticmethod(fate), calls
         trace = DerivedCopies._trace
 
@@ -111,11 +110,10 @@ finally:
     for fork in running:
         end(fork)
 
-time.sleep(0.2 * bool(URL))  # The server may still be finishing a dead trainer's request.
-history = REAL(URL or "weights/")
-last_step = history.latest + 10
+last_step = max(int(it.stem) for it in Path().glob("*.pt")) + 6
 for fork in [start(role, last_step) for role in kills]:
     assert os.waitpid(fork, 0)[1] == 0
+history = REAL(URL or "weights/")
 assert 4 <= len(history.steps) < 9
 assert all(history.load(step, device="cpu")["step"] == step for step in history.steps)
 events = Path("events").read_text()

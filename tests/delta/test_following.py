@@ -45,7 +45,8 @@ class Run:
         self.update()
 
     def train(self, steps=1):
-        for self.step in range(self.step + 1, self.step + 1 + steps):
+        for _ in range(steps):
+            self.step += 1
             self.values = trained(self.values, self.step)
             self.trainer.save(self.values, self.step)
 

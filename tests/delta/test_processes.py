@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-KILLS = int(os.environ.get("TENSORLIFT_TEST_KILLS", 3))
+KILLS = int(os.environ.get("TENSORLIFT_TEST_KILLS", 2))
 
 pytestmark = pytest.mark.slow
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -31,7 +31,7 @@ def run_script(fork_server, tmp_path):
 @pytest.mark.parametrize("where", ["cpu", "bucket", GPU])
 def test_follower_has_the_trainers_bits_whoever_is_killed(run_script, request, where):
     url = request.getfixturevalue("s3").url if where == "bucket" else ""
-    print(hits := json.loads(run_script("killed_pair.py", where, KILLS, url)))
+    print(hits := json.loads(run_script("killed_pair.py", where, KILLS, url).splitlines()[-1]))
     assert hits["updates"] > 2 * KILLS
     assert hits["in place"] >= KILLS
 

@@ -39,6 +39,8 @@ from tensorlift._storage.series import Series
 from tensorlift._storage.sink import Sink
 from tensorlift.errors import ChecksumError, FormatError, SafetensorError
 
+_SIDE_WHOLE_BYTES = 4 << 20  # Of the tensors that a side delta stores whole, in all.
+
 _publishers: weakref.WeakSet["Publisher"] = weakref.WeakSet()
 
 
@@ -211,7 +213,8 @@ class _Publication(Publishing):
         if self._delta and not self._is_full:
             return finish_save(plan, sink, DeltaSupply(plain, *self._delta), progress)
         if self._delta and self._delta[1].tensors:
-            self._write_side(plan, DeltaSupply(plain, *self._delta, only_changes=True))
+            names = _names_of_side(plain, self._delta[1])
+            self._write_side(plan, DeltaSupply(plain, *self._delta, only=names))
         return finish_save(plan, sink, plan.encoded(plain), progress)
 
     def _write_side(self, full: SavePlan, supply: Supply) -> None:
@@ -234,3 +237,15 @@ class _Publication(Publishing):
                 host.apply(own, mark, io, location)
 
         Outcome(f"{self._series.prefix}copy", apply, lambda _: None)
+
+
+def _names_of_side(plain: Supply, difference: Difference) -> list[str]:
+    """With the smallest whole tensors, such as counters, which followers then fetch ahead too."""
+    names, room = list(difference.tensors), _SIDE_WHOLE_BYTES
+    whole = [
+        (it.nbytes, name) for name, it in plain.specs.items() if name not in difference.tensors
+    ]
+    for nbytes, name in sorted(whole):
+        if (room := room - nbytes) >= 0:
+            names.append(name)
+    return names

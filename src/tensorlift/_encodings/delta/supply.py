@@ -51,10 +51,10 @@ def agree(supply: Supply, names: Sequence[str], own: Mapping[str, OwnChanges]) -
 
 class DeltaSupply(Supply):
     def __init__(
-        self, plain: Supply, base: Base, difference: Difference, *, only_changes: bool = False
+        self, plain: Supply, base: Base, difference: Difference, only: Sequence[str] | None = None
     ) -> None:
-        """`only_changes` leaves out the whole tensors, as a side delta does."""
-        specs = {it: plain.specs[it] for it in difference.tensors} if only_changes else plain.specs
+        """A side delta stores `only` some of the tensors."""
+        specs = plain.specs if only is None else {name: plain.specs[name] for name in only}
         contents = {name: it.content for name, it in difference.own.items()}
         stored = plain.replacing(contents, difference.sizes)
         super().__init__(specs, stored.held, plain.io, plain.location, plain.team)

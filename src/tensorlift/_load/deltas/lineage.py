@@ -44,11 +44,11 @@ def from_origin(shard: DeltaShard, name: str) -> Lineage:
     deltas: list[DeltaShard] = []
     while True:
         delta, link = shard.delta_entry(name).delta, shard.link
-        if link.full:
-            origin = _origin(_holder(link.full, link, name, delta), name, delta.after, None)
-            break
         if delta.before is None:
             origin = _origin(shard, name, delta.after, None)
+            break
+        if link.full:
+            origin = _origin(_holder(link.full, link, name, delta), name, delta.after, None)
             break
         if delta.blocks:
             deltas.append(shard)
