@@ -252,7 +252,7 @@ def test_files_that_look_alike_are_told_apart(served, web, folder, monkeypatch):
     assert_same(tensorlift.load(f"{served.url}?id=2"), changed)
     for name, tensors in (("a", WEIGHTS), ("b", changed)):
         (web.root / name).mkdir()
-        os.utime(write_file(web.root / name / "w.safetensors", tensors), (1, 1))
+        os.utime(write_file(web.root / name / "w.safetensors", tensors), (2e9, 2e9))
         store = HTTPStore(f"{web.url}/{name}", client_options={"allow_http": True})
         assert_same(tensorlift.load("w.safetensors", store=store), tensors)
     assert len(whole(folder)) == 4
