@@ -109,10 +109,11 @@ def test_every_way_to_update_is_checked(device, tmp_path, monkeypatch):
     monkeypatch.setattr(update, "CHAIN", 4)
     monkeypatch.setattr(followers, "_CHUNK_WORDS", 100_000)
     shapes, jobs = {"a.weight": (900, 500), "a.bias": (64,)}, list(update.TITLES)[:3]
+    log = []
 
     def rows_of(folder, jobs):
         folder.mkdir()
-        found = update.UpdateBench(shapes, device, folder, 1, print).run(jobs, [], None, 0)
+        found = update.UpdateBench(shapes, device, folder, 1, log.append).run(jobs, [], None, 0)
         assert found["versions"]["tensorlift"] != tensorlift.__version__
         return [row for job in found["jobs"] for row in job["rows"] if row["loader"] != "link"]
 
@@ -125,6 +126,7 @@ def test_every_way_to_update_is_checked(device, tmp_path, monkeypatch):
     monkeypatch.setattr(followers, "IndicesAndValues", Lazy)
     wrong = [it["loader"] for it in rows_of(tmp_path / "lazy", jobs[:1]) if it["error"]]
     assert wrong == ["indices and values"]
+    assert "indices and values, through a host copy: wrong or missing tensors" in log
 
 
 def test_every_turn_finds_small_pages_that_no_loader_has_read(model_file, monkeypatch):

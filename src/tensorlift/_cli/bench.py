@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import time
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Annotated
 import typer
 
 from tensorlift._cli.options import AsJson, Variant
-from tensorlift._cli.output import FINDING, say_json, stop
+from tensorlift._cli.output import FINDING, say_json, stop, warn
 
 
 class Shape(StrEnum):
@@ -107,6 +108,9 @@ def bench(
         Path | None,
         typer.Option(dir_okay=False, help="Draw the comparison into a .png, .svg or .pdf file."),
     ] = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Log each step on standard error, with its time.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Time tensorlift beside the hardware and other loaders."""
@@ -125,6 +129,13 @@ def bench(
 
     if plot:
         check_can_draw(plot)
+    started = time.monotonic()
+
+    def announce(step: str) -> None:
+        status.update(Text(step))
+        if verbose:
+            warn(f"{time.monotonic() - started:.1f} s: {step}")
+
     with Console(stderr=True).status("starting", refresh_per_second=2) as status:
         results = run_benchmark(
             locations=locations or [],
@@ -139,7 +150,7 @@ def bench(
             minio=minio,
             link=link * 1e6,
             download=partial(_download, locations or [], variant),
-            announce=lambda step: status.update(Text(step)),
+            announce=announce,
         )
     if as_json:
         say_json(results)

@@ -24,6 +24,7 @@ from tensorlift._bench.update.followers import TrainingStep, Updater
 from tensorlift._bench.update.weights import Weights
 from tensorlift._encodings.delta.record import MAX_CHAIN
 from tensorlift._os.machine import available_memory
+from tensorlift._save.outcome import wait_for_saves
 from tensorlift._version import package_version
 
 CHAIN = 50
@@ -110,6 +111,7 @@ class UpdateBench:
             if torch.cuda.is_available():
                 row = self._row(job, "link", "pinned copy", checked=False)
                 row.timings.append(self._nbytes / link_rate(self._device, to_host))
+                self._announce(f"{job}: {_latest_figures(row)}")
 
     def _save_plainly(self, times: int) -> None:
         """And loads that checkpoint, into the server and into new tensors."""
@@ -146,6 +148,7 @@ class UpdateBench:
                 with timing(paused, watch_memory=False):
                     saving = history.save(self._trainer, self._step, wait=False)
                 saving.result()
+            wait_for_saves()  # The trainer's work on its host copy would slow the server down.
             step = TrainingStep(self._step, old, self._trainer, self._folder())
             weights.copy(self._server, old)
             tensorlift.load_into(self._server, step.folder)
@@ -174,7 +177,8 @@ class UpdateBench:
     def _load_chain(self, history: tensorlift.History) -> None:
         while self._step < CHAIN:
             self._train()
-            history.save(self._trainer, self._step)
+            history.save(self._trainer, self._step, wait=False)
+        wait_for_saves()
         disk.ensure_cached(_files_in(self._steps))
         row = self._row("update-chain", "tensorlift.load", f"a chain of {self._step} deltas")
         self._load(row, self._folder())
@@ -225,6 +229,8 @@ class UpdateBench:
         if found.keys() != self._trainer.keys() or not weights.are_equal(found, self._trainer):
             for row in rows:
                 row.wrong_bytes, row.error = True, row.error or "wrong or missing tensors"
+        for row in rows:
+            self._announce(_latest_figures(row))
 
     def _row(self, job: str, loader: str, setting: str, checked: bool = True) -> Row:
         contender = Contender(loader, setting, lambda task: None, checked=checked)
@@ -237,6 +243,14 @@ class UpdateBench:
             yield
         except Exception as error:
             row.error = f"{type(error).__name__}: {error}".strip().splitlines()[-1]
+            self._announce(_latest_figures(row))
+
+
+def _latest_figures(row: Row) -> str:
+    figures = [f"{it:.4f} s" for it in row.timings[-1:]]
+    figures += [f"{name} {values[-1]:.4g}" for name, values in row.details.items()]
+    figures += [f"{name} {nbytes:,}" for name, nbytes in row.peaks.items()]
+    return f"{row.contender.name}: {row.error or ', '.join(figures)}"
 
 
 def _updaters(patterns: Sequence[str]) -> list[type[Updater]]:
