@@ -141,7 +141,8 @@ def test_every_whole_read_is_checked_by_default(tmp_path, device, pack, name, mo
         lambda: {name: opened(path, device).get_slice(name)[32:]},
     ):
         if pack:  # Its one frame is read whole.
-            pytest.raises(ChecksumError, part)
+            with pytest.raises(ChecksumError):
+                part()
         else:
             assert_same(part(), rows)
     assert tensorlift.load(path, device="meta")[name].is_meta
