@@ -33,7 +33,8 @@ from support.trainers import (
 from transformers import Trainer, integrations, trainer_utils
 
 import tensorlift
-from tensorlift._integrations.checkpoints import deferred, ranks, staged
+from tensorlift._bench import training
+from tensorlift._integrations.checkpoints import deferred, parts, ranks, staged
 from tensorlift._save import snapshot
 
 SCENARIOS = []
@@ -404,6 +405,19 @@ def gpu_tensors_take_the_pump_both_ways(folder):
     size = weight_bytes(first)
     assert size <= saving.bytes < 1.5 * size  # Later saves go straight to pinned memory.
     assert resuming.bytes >= size
+
+
+@scenario
+def the_benchmark_times_both_and_notices_a_lost_optimizer(folder):
+    def rows(pattern):
+        jobs = training.run({"a": (64, 32), "b": (7,)}, folder, [pattern], 1, str)["jobs"]
+        return [(it["bytes_correct"], len(it["seconds"])) for job in jobs for it in job["rows"]]
+
+    with before_each_write(int) as in_background:
+        assert rows("trainer") == [(True, 1)] * 4
+    assert in_background == [True] * 6
+    with mock.patch.object(parts, "restore"):
+        assert rows("tensorlift.enable") == [(False, 1)] * 2
 
 
 def stepped(loop, steps=2):

@@ -19,7 +19,8 @@ def bench(cli, tmp_path):
 
 @pytest.mark.slow
 def test_every_contender_runs(bench, tmp_path):
-    results = bench()
+    """Except the Trainer, whose rows are tested where transformers is imported anyway."""
+    results = bench("--loader", "tensorlift.save", "--loader", "torch", "--loader", "dcp")
     assert results["checkpoint"]["bytes"] == 12 * (64 * 32 + 7) + 8
     rows = [row for job in results["jobs"] for row in job["rows"] if row["loader"] != "link"]
     assert [(row["error"], len(row["seconds"])) for row in rows] == [(None, 1)] * 9
@@ -30,6 +31,6 @@ def test_every_contender_runs(bench, tmp_path):
 
 def test_resume_that_loads_nothing_gets_no_figure(bench, monkeypatch):
     monkeypatch.setattr(tensorlift, "load_state", lambda *_, **__: None)
-    jobs = bench("--loader", "tensorlift", status=1)["jobs"]
+    jobs = bench("--loader", "tensorlift.save", status=1)["jobs"]
     ours = [row for job in jobs for row in job["rows"] if row["loader"].startswith("tensorlift")]
     assert [(row["bytes_correct"], row["median_seconds"]) for row in ours] == [(False, None)] * 3

@@ -8,6 +8,8 @@ import contextlib
 import errno
 import fnmatch
 import gc
+import importlib.metadata
+import importlib.util
 import shutil
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -25,13 +27,16 @@ from tensorlift._bench.probes import link_rate
 from tensorlift._bench.rounds import Row
 from tensorlift._bench.state_savers import BackgroundSaver, StateSaver
 from tensorlift._bench.timing import timing
+from tensorlift._bench.trainer import TrainerRuns
 from tensorlift._version import package_version
 
 _TITLES = {
-    "checkpoint-pause": "how long a background save stops training, from the second on",
+    "checkpoint-pause": "how long a save stops training; for a background save, from the second on",
     "checkpoint-resume": "resuming from a cached checkpoint, with a fresh optimizer",
     "checkpoint-save": "a durable save",
 }
+# The loader and setting of each row of transformers' Trainer, by whether it has our checkpoints.
+_TRAINERS = {True: ("tensorlift.enable", "Trainer"), False: ("Trainer", "")}
 
 
 def shapes_of(locations: Sequence[str], variant: str | None, shape: str | None) -> Shapes:
@@ -63,7 +68,10 @@ def run(
     savers = [it for it in state_savers.SAVERS if wanted(it.save_name, it.load_name)]
     background = state_savers.background_savers(torch.cuda.is_available())
     background = [it for it in background if wanted(it.name)]
-    if not savers and not background:
+    trainers = [on for on, (name, _) in _TRAINERS.items() if wanted(name.lower(), "trainer")]
+    hosts = {it: _version_of(it) for it in ("transformers", "accelerate") if trainers}
+    trainers = trainers if all(hosts.values()) else []
+    if not savers and not background and not trainers:
         raise ValueError(f"no installed loader matches {', '.join(map(repr, patterns))}")
     # Three float32 values a parameter, in the old checkpoint and in the new.
     if (size := 12 * checkpoints.total_bytes(shapes)) > shutil.disk_usage(scratch).free:
@@ -71,7 +79,8 @@ def run(
         raise OSError(errno.ENOSPC, cause, str(scratch))
 
     announce("training the model for one step")
-    state_savers.dcp()  # Its import takes seconds.
+    if savers or background:
+        state_savers.dcp()  # Its import takes seconds.
     bench = _Bench(shapes, scratch / "checkpoint", announce)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="torch.distributed")  # There is no process group.
@@ -81,9 +90,11 @@ def run(
         for _ in range(repeats):
             for saver in savers:
                 bench.save_and_resume(saver)
+        for enabled in trainers:
+            bench.run_trainer(enabled, repeats)
     facts = {"device": bench.device, "bytes": bench.nbytes}
     return {
-        "versions": {"tensorlift": package_version(), "torch": torch.__version__},
+        "versions": {"tensorlift": package_version(), "torch": torch.__version__, **hosts},
         "checkpoint": {
             "name": f"{checkpoints.total_bytes(shapes) / 2e9:.2f}B parameters with AdamW",
             "bytes": bench.nbytes,
@@ -93,8 +104,13 @@ def run(
         "jobs": [
             {"job": job, "title": _TITLES[job], **facts, "rows": [*map(Row.summary, rows.values())]}
             for job, rows in bench.rows.items()
+            if rows
         ],
     }
+
+
+def _version_of(package: str) -> str | None:
+    return importlib.metadata.version(package) if importlib.util.find_spec(package) else None
 
 
 class _Bench:
@@ -151,6 +167,39 @@ class _Bench:
             self._check(resumed, saved)
         if saver is state_savers.SAVERS[0]:
             self._measure_disk([it for it in files if it.endswith(".safetensors")])
+
+    def run_trainer(self, enabled: bool, repeats: int) -> None:
+        paused = self._row("checkpoint-pause", *_TRAINERS[enabled])
+        resumed = self._row("checkpoint-resume", *_TRAINERS[enabled])
+
+        def remember(optimizer: torch.optim.Optimizer) -> None:
+            self._state["optimizer"] = optimizer
+            self.digests = digests_of_tensors(self._tensors())
+
+        def check(optimizer: torch.optim.Optimizer) -> None:
+            self._state["optimizer"] = optimizer
+            self._check(resumed, paused)
+
+        self._train()
+        self._state.pop("optimizer")
+        self._empty_folder()
+        saves = repeats + enabled
+        with tensorlift.enable(checkpoints=True) if enabled else contextlib.nullcontext():
+            with self._turn(paused):
+                runs = TrainerRuns(self._model, self._folder)
+                runs.save(paused, saves, remember)
+                if enabled:
+                    paused.warm_up = paused.timings.pop(0)
+                if enabled != any(self._folder.glob("*/training_state")):
+                    raise RuntimeError("the checkpoint is not of the kind that this row measures")
+            if paused.error:
+                resumed.error = "its save failed"
+                return
+            self.files = self.files or len([*self._folder.rglob("*.safetensors")])
+            for _ in range(repeats):
+                self._forget()
+                with self._turn(resumed):
+                    runs.resume(resumed, saves, self._optimizer_bytes, check)
 
     def _measure_disk(self, files: list[str]) -> None:
         self.files, probe = len(files), saving.SAVERS[0]
