@@ -36,7 +36,7 @@ RUNNER = """
     assert not failed, failed
 """
 QUIET = {"USE_TF": "0", "USE_FLAX": "0", "TQDM_DISABLE": "1", "TRANSFORMERS_VERBOSITY": "error"}
-QUIET |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+QUIET |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 ON_THE_CPU = pytest.mark.skipif(torch.cuda.is_available(), reason="a fork cannot use a real GPU")
 
 
@@ -60,6 +60,11 @@ def test_oldest_transformers(run_scenarios):
     wanted = "training_goes_on_while_the_library_s_own_files_are_written"
     wanted += " the_best_is_recorded_kept_and_loaded"
     run_scenarios(f"checkpoints:{wanted}", first_on_path=beside_ours("transformers-4"))
+
+
+@pytest.mark.gpu
+def test_on_a_gpu(run_scenarios):
+    run_scenarios("gpu_checkpoints")
 
 
 @pytest.mark.parametrize("flags", [[], ["--checkpoints"]])

@@ -85,9 +85,9 @@ class Progress:
 class Loop:
     """A run with accelerate, which uses every generator."""
 
-    def __init__(self, folder=None, **project):
+    def __init__(self, folder=None, cpu=True, **project):
         project = accelerate.utils.ProjectConfiguration(folder and str(folder), **project)
-        self.accelerator = accelerate.Accelerator(cpu=True, project_config=project)
+        self.accelerator = accelerate.Accelerator(cpu=cpu, project_config=project)
         model = small_model().train()
         optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
@@ -99,7 +99,7 @@ class Loop:
         transformers.set_seed(self.accelerator.process_index)
 
     def step(self):
-        batch = TOKENS[[random.randrange(28), numpy.random.randint(28)]]
+        batch = TOKENS[[random.randrange(28), numpy.random.randint(28)]].to(self.accelerator.device)
         self.accelerator.backward(self.model(batch, labels=batch).loss)
         self.optimizer.step()
         self.schedule.step()
