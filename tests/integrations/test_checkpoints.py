@@ -1,6 +1,6 @@
 """`enable(checkpoints=True)` with the real trainers. The scenarios are in the with_*.py files.
 
-TRAINER_KILLS=20 kills each run that often, and runs every scenario on every version.
+TENSORLIFT_TEST_KILLS=20 kills each run that often, and runs every scenario on every version.
 """
 
 import os
@@ -25,7 +25,8 @@ RUNNER = """
     failed = []
     for file, _, wanted in (it.partition(":") for it in sys.argv[2:]):
         module = importlib.import_module(f"integrations.with_{file}")
-        is_short = wanted and "TRAINER_KILLS" not in os.environ
+        gc.freeze()  # Each `train` collects garbage, which would copy the heap into its fork.
+        is_short = wanted and "TENSORLIFT_TEST_KILLS" not in os.environ
         for name in wanted.split() if is_short else module.SCENARIOS:
             (folder := pathlib.Path(sys.argv[1], name)).mkdir()
             try:

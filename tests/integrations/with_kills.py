@@ -21,7 +21,7 @@ from transformers import trainer_utils
 
 import tensorlift
 
-KILLS = int(os.environ.get("TRAINER_KILLS", 2))
+KILLS = int(os.environ.get("TENSORLIFT_TEST_KILLS", 2))
 STEPS = 4 * KILLS + 2
 
 
