@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import traceback
+from contextlib import closing
 from unittest import mock
 
 import pytest
@@ -21,8 +22,10 @@ import tensorlift
 from tensorlift import distributed
 from tensorlift._distributed.group import Ranks
 from tensorlift._encodings.delta import slabs
+from tensorlift._integrations.trained import weights_in
 from tensorlift._load.deltas.landing import DerivedCopies
 from tensorlift._save.outcome import wait_for_saves
+from tensorlift._storage.resolve import resolve
 
 DEVICE = sys.argv[1]
 torch.set_num_threads(1)  # A fork hangs once the threads have started.
@@ -61,6 +64,9 @@ def saving(mesh):
         assert swap.called
         assert sum(sum(call.args[2]) for call in swap.call_args_list) < NBYTES / 10
         assert_same(tensorlift.load(str(step)), VERSIONS[step])
+    assert_same(distributed.load("3", device=DEVICE), VERSIONS[3])
+    distributed.load_into(served := spread(VERSIONS[1], mesh), "3")
+    assert_same(local(served), local(spread(VERSIONS[3], mesh)))
     with pytest.raises((ValueError, tensorlift.TransferError), match="needs as its base"):
         distributed.save(live, "1", base="3")
 
@@ -90,6 +96,8 @@ def publishing(mesh):
     dist.all_reduce(held := torch.tensor(held, device=DEVICE))
     assert held == NBYTES
     assert history.steps == [3, 4, 5]
+    with closing(resolve("run/step-00000005")) as step:  # A server finds the DTensors in it.
+        assert weights_in(step).keys() == VERSIONS[5].keys()
 
 
 def going_back(mesh):

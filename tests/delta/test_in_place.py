@@ -52,6 +52,17 @@ def test_the_next_version_takes_the_delta_alone(chain, place, device, route):
     assert (again.bytes_read, again.unchanged_bytes) == (0, sum(v.nbytes for v in target.values()))
 
 
+@pytest.mark.gpu
+def test_a_cuda_graph_sees_the_update(chain):
+    target = {name: it.cuda() for name, it in chain.versions[2].items()}
+    seen, graph = torch.zeros_like(target["matrix"]), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        seen.copy_(target["matrix"])
+    tensorlift.load_into(target, chain.last)
+    graph.replay()
+    assert raw(seen.cpu()) == raw(chain.values["matrix"])
+
+
 def test_each_tensor_starts_from_what_it_holds(chain, place):
     held = {"matrix": 0, "cube": 2, "wide": 3, "bytes": 1}
     start = weights(seed=9) | {name: chain.versions[step][name] for name, step in held.items()}

@@ -162,6 +162,16 @@ def updates_from_disk(folder, ranks, gpu, by_default):
         assert_in_place(update(step_folder(folder, case, step)))
         assert_same(tensors_of(model), tensors_of(by_default[f"{case} {step}"]))
 
+    if has_servers():
+        with bucket(folder / f"{case} history") as s3:
+            for step in (0, 2, 3):
+                weights_sent(s3.proxy)
+                lines = update(f"{s3.url}/{case} history/step-{step:08}")
+                if step:
+                    assert_in_place(lines)
+                    assert weights_sent(s3.proxy) < 0.1 * stored_bytes(folder / case)
+                    assert_same(tensors_of(model), tensors_of(by_default[f"{case} {step}"]))
+
     # Deltas of the published weights, each in one file.
     update(folder / "first.safetensors")
     assert_in_place(update(folder / "second.safetensors"))
