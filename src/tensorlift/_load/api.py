@@ -143,6 +143,7 @@ def load_into(
 
     Returns the missing and the unexpected names, as `load_state_dict` does. If it fails midway,
     the error's `unreliable` lists the tensors that hold neither their old nor their new values.
+    From a delta, a tensor that holds an earlier version gets only its changes.
 
     Args:
         target: A torch module, or a mapping of name to torch tensor or NumPy array. A peft model
