@@ -4,7 +4,6 @@ import pytest
 import torch
 from support.libraries import Meter
 from support.offloading import LAYER_BYTES, WIDTH, Stack, inputs, resident, same_bits
-from torch import nn
 
 import tensorlift
 
@@ -94,15 +93,6 @@ def test_without_the_pump_torch_copies(cuda, monkeypatch):
         for _ in range(3):
             same_bits(model(x), expected)
     assert pump.bytes == 0
-
-
-def test_experts_that_are_not_called_are_not_copied(fake_gpu):
-    model, x = nn.ModuleDict({"experts": Stack().layers}), inputs()
-    with tensorlift.offload(model, "cuda", gpu_bytes=4 * LAYER_BYTES):
-        calls = [*range(12), *range(12), *range(12), 0, 5, 6]
-        for number in calls:
-            model["experts"][number](x)
-        assert fake_gpu.count("copied_bytes") == len(calls) * LAYER_BYTES
 
 
 @ROUTES

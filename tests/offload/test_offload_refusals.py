@@ -19,8 +19,32 @@ from torch import nn
 import tensorlift
 
 
-class Quantised(nn.Parameter):
-    pass
+class Opaque(torch.Tensor):
+    """A subclass that does not say what it consists of."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, like):
+        made = torch.Tensor._make_wrapper_subclass(cls, like.shape)
+        made._is_param = True
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, *_, **__):
+        raise NotImplementedError
+
+
+class MovesItself(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.packed = nn.Parameter(torch.ones(4, dtype=torch.uint8), requires_grad=False)
+
+    def to(self, device):
+        raise NotImplementedError
+
+
+def with_layer(make):
+    return lambda model: model.layers.__setitem__(7, make())
 
 
 def with_accelerate(model):
@@ -43,7 +67,10 @@ def replacing(make):
     ("spoil", "words"),
     [
         (lambda model: model.layers[7].to("meta"), r"'layers.7.weight'.*meta device"),
-        (replacing(Quantised), r"'layers.7.weight'.*Quantised"),
+        (replacing(Opaque), r"'layers.7.weight'.*Opaque"),
+        (with_layer(MovesItself), r"'layers.7'.*MovesItself"),
+        (with_layer(lambda: nn.LazyLinear(4)), r"'layers.7.weight'.*not made yet"),
+        (with_layer(lambda: torch.ao.nn.quantized.Linear(4, 4)), r"'layers.7'.*only on the CPU"),
         (replacing(lambda it: nn.Parameter(it.to_sparse())), r"'layers.7.weight'.*sparse"),
         (with_accelerate, "accelerate or diffusers"),
         (with_diffusers, "accelerate or diffusers"),

@@ -326,21 +326,19 @@ def test_writes_that_torch_does_not_declare_or_makes_lazily(cuda):
 
 @pytest.mark.parametrize("budget", BUDGETS)
 @pytest.mark.parametrize("through", ["model", "state dict", "training state"])
-def test_loading_is_kept_or_changes_nothing(cuda, tmp_path, budget, through):
+def test_loading_is_kept(cuda, tmp_path, budget, through):
     model, other, path = Shifted(), Shifted(seed=5), tmp_path / "other.safetensors"
     tensorlift.save(other, path)
     tensorlift.save_state({"model": other}, tmp_path / "state")
     with tensorlift.offload(model, cuda, gpu_bytes=budget) as offload:
-        try:
-            if through == "training state":
-                tensorlift.load_state(tmp_path / "state", into={"model": model})
-            else:
-                tensorlift.load_into(model if through == "model" else model.state_dict(), path)
-        except tensorlift.MismatchError:
-            assert through != "state dict"
-            assert budget != EVERYTHING
-            other = Shifted()
-        offload.resize(3 * LAYER_BYTES)
+        for _ in range(2 * bool(budget)):  # The next pass's first layers are then in the arena.
+            model(inputs())
+        if through == "training state":
+            tensorlift.load_state(tmp_path / "state", into={"model": model})
+        else:
+            tensorlift.load_into(model if through == "model" else model.state_dict(), path)
+        if not budget:
+            offload.resize(3 * LAYER_BYTES)
         same_bits(model(inputs()), resident(other)(inputs()))
     assert_same(model.state_dict(), other.state_dict())
 

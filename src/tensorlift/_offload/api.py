@@ -19,7 +19,7 @@ def offload(
     host_bytes: int | None = None,
     pack: bool = False,
 ) -> "Offload":
-    """Makes a CPU model run on a GPU that need not hold it, for inference.
+    """Makes a CPU model run on a GPU that need not hold it, for inference or to train an adapter.
 
     As many weights as fit stay on the GPU. The others are copied there just before each use.
 
@@ -46,11 +46,16 @@ def offload(
     if opened.kind != "gpu":
         raise ValueError(f"offload needs an NVIDIA GPU, or one of AMD or Intel, not {opened.name}")
 
+    from tensorlift._offload import admission
     from tensorlift._offload.manager import Manager
 
+    admission.check_movable(components)
+    if admission.is_unfinished(components):
+        Manager(components, opened, host_bytes).check(gpu_bytes)
+        admission.finish(components, opened)
     manager = Manager(components, opened, host_bytes, PACKED if pack else None)
     manager.resize(gpu_bytes)
-    return Offload(manager, opened.name)
+    return Offload(manager, opened.name, components)
 
 
 class Offload:
@@ -59,8 +64,9 @@ class Offload:
     The model stays offloaded if this object is dropped.
     """
 
-    def __init__(self, manager: "Manager | None", device: str) -> None:
+    def __init__(self, manager: "Manager | None", device: str, model: object = None) -> None:
         self._manager, self._device = manager, device
+        self._model = model  # The manager holds its modules only weakly.
         self._removed = False
 
     @property
@@ -90,7 +96,7 @@ class Offload:
         """Makes the model an ordinary CPU model again, with the parameters that it had."""
         if self._manager:
             self._manager.remove()
-        self._manager, self._removed = None, True
+        self._manager, self._model, self._removed = None, None, True
 
     def __enter__(self) -> Self:
         return self

@@ -106,6 +106,9 @@ class EncodedUnit:
                     self._codec.decode(_WHERE, work, kernels, wait=False)
         return link.stream.arrival()
 
+    def copy(self, link: Link, pairs: Sequence[tuple[Tensor, Tensor]]) -> Arrival:
+        return link.pump(pairs)
+
     def close(self) -> None:
         self._pin.close()
 

@@ -202,9 +202,15 @@ def tensor_over(storage: torch.UntypedStorage, layout: torch.Tensor | None = Non
     return tensor.set_(storage, layout.storage_offset(), layout.shape, layout.stride())
 
 
+def as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes of a subclass of `Parameter`, without its ways."""
+    with torch._C.DisableTorchFunction():
+        return torch.Tensor.detach(tensor)
+
+
 def repoint(tensor: torch.Tensor, storage: torch.UntypedStorage, layout: torch.Tensor) -> None:
     """Gives a tensor other memory. It stays the same object, so ties and references hold."""
-    with torch.inference_mode(tensor.is_inference()):
+    with torch._C.DisableTorchFunction(), torch.inference_mode(tensor.is_inference()):
         torch.Tensor.data.__set__(tensor, tensor_over(storage, layout))  # type: ignore[attr-defined]
 
 

@@ -3,33 +3,29 @@
 import operator
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
+
+import torch
 
 from tensorlift._encodings import Encoding
 from tensorlift._frameworks import torch as adapter
+from tensorlift._offload.admission import adapter_of
+from tensorlift._offload.compiling import CompileWatch
 from tensorlift._offload.encoded import EncodedUnit, staging_bytes
 from tensorlift._offload.home import plain_mode
 from tensorlift._offload.offloaded_model import OffloadedModel
-from tensorlift._offload.schedule import least_budget, place
+from tensorlift._offload.placement import is_expert, least_bytes, plan_for
+from tensorlift._offload.scopes import Scope, find_scopes
 from tensorlift._offload.sources import Unpinned, pin_units
 from tensorlift._offload.streamer import Streamer
-from tensorlift._offload.weights import (
-    Unit,
-    Weight,
-    check_movable,
-    empty_bytes,
-    find_units,
-    separate,
-)
+from tensorlift._offload.weights import Unit, Weight, empty_bytes, find_units, separate
 from tensorlift._os.machine import available_memory
 from tensorlift._plan.batches import gpu_aligned
 from tensorlift._pump import IO
 
 # With no budget given, the share of the GPU's free memory and of the host's that weights take.
 _GPU_SHARE, _HOST_SHARE = 0.75, 0.5
-# The components of a pipeline that run at every step, where the others run once.
-_DENOISERS = ("transformer", "unet", "controlnet", "prior")
 _IS_RESIDENT = operator.attrgetter("is_resident")
 _REMOVED = "this tensor belongs to an offload that has been removed. Take it from the model again."
 
@@ -43,20 +39,22 @@ class Manager:
         encoding: Encoding | None = None,
     ) -> None:
         """Changes nothing in the model yet."""
-        check_movable(components)
         with plain_mode():
-            self._units = units = find_units(components)
+            self._units = units = find_units(components, adapter_of(components))
         # Only the driver pins memory of an exact size, and runs the kernel.
         self._gpu, self._host_bytes = gpu, host_bytes if gpu.has_driver else 0
         self._codec, self._staging_bytes = None, 0
         if encoding and gpu.has_driver and encoding.codec.runs_on(gpu.ordinal):
             self._codec = encoding.codec(IO())
             self._staging_bytes = staging_bytes(units, self._codec)
-        experts = {number for number, unit in enumerate(units) if _is_expert(unit)}
+        experts = {number for number, unit in enumerate(units) if is_expert(unit)}
         self._streamer = Streamer(units, experts, gpu)
         self._model = OffloadedModel(components, units, gpu, self._streamer)
         self._budget: int | None = None  # 0 while parked, and None before the first `resize`.
         self.resident_bytes = self.streamed_bytes = 0
+        self._autocast: torch.dtype | None = None  # Its dtype, once the model was trained under it.
+        self._compiling = CompileWatch(components)
+        self._counted_fixed: int | None = None  # Their bytes, until a training pass has checked.
 
     @property
     def pinned_bytes(self) -> int:
@@ -64,23 +62,27 @@ class Manager:
 
     @property
     def least_bytes(self) -> int:
-        return self._fixed_bytes() + least_budget([unit.nbytes for unit in self._units])
+        return self._fixed_bytes() + least_bytes(self._units, self._scopes())
+
+    def check(self, gpu_bytes: int | None) -> int:
+        """The budget to take."""
+        least = self.least_bytes
+        budget = max(least, self._usual_budget(), 1) if gpu_bytes is None else gpu_bytes
+        if 0 < budget < least:
+            raise ValueError(
+                f"gpu_bytes={budget:,} is too little for this model. The least that works is "
+                f"{least:,}, which holds its buffers, any adapter and its largest module."
+            )
+        return budget
 
     def resize(self, gpu_bytes: int | None) -> None:
         """If it raises, the model is as it was."""
         with self._streamer.lock, plain_mode():
             self._model.release_changed()
-            least, before = self.least_bytes, self._budget
-            budget = max(least, self._usual_budget(), 1) if gpu_bytes is None else gpu_bytes
-            if 0 < budget < least:
-                raise ValueError(
-                    f"gpu_bytes={budget:,} is too little for this model. The least that works is "
-                    f"{least:,}, which holds its buffers and its largest module."
-                )
+            budget, before = self.check(gpu_bytes), self._budget
             try:
                 if before is None:
                     separate(_weights_of(self._units))
-                    self._model.add_hooks(self._streamer.begin_pass)
                 self._arrange(budget, returning=before == 0)
             except BaseException as error:
                 # A traceback keeps its frames' variables, and with them the memory.
@@ -105,9 +107,36 @@ class Manager:
             self._model.remove_hooks()
             self._streamer.refusal = _REMOVED
 
+    def _begin_pass(self, module: torch.nn.Module) -> None:
+        with self._streamer.lock:
+            self._streamer.begin_pass()
+            if torch._C._current_graph_task_id() == -1 and self._is_outdated(module):
+                self.resize(max(self._budget or 0, self.least_bytes))
+
+    def _is_outdated(self, module: torch.nn.Module) -> bool:
+        """Whether the model is now compiled or trained in a way that needs other room."""
+        if self._compiling.has_changed:
+            return True
+        if not torch.is_grad_enabled():
+            return False
+        device = self._model.device.type
+        if torch.is_autocast_enabled(device) and self._autocast != torch.get_autocast_dtype(device):
+            self._autocast = torch.get_autocast_dtype(device)
+            return True
+        if not module.training or self._counted_fixed is None:
+            return False
+        counted, self._counted_fixed = self._counted_fixed, None
+        return counted < self._fixed_bytes()  # An adapter was added.
+
+    def _scopes(self) -> list[Scope]:
+        return list(find_scopes(self._model.components, self._model.weight_of, self._autocast))
+
     def _arrange(self, budget: int, returning: bool) -> None:
         """What leaves the GPU goes first, so the weights never take more than the larger budget."""
+        self._model.end_loans()
         self._streamer.stop()
+        scopes, self._compiling = self._scopes(), CompileWatch(self._model.components)
+        self._model.hook(self._begin_pass, scopes)
         self._streamer.link.staging = None
         self.resident_bytes = self.streamed_bytes = 0
         if not budget:
@@ -116,21 +145,23 @@ class Manager:
             self._gpu.calls.empty_cache()
             return
 
-        sizes = [unit.nbytes for unit in self._units]
-        priorities = [_priority(unit) for unit in self._units]
-        chosen, arena_bytes = place(sizes, priorities, budget - self._fixed_bytes())
-        resident = [self._units[number] for number in sorted(chosen)]
+        self._counted_fixed = fixed = self._fixed_bytes()
+        plan = plan_for(self._units, scopes, max(budget - fixed, least_bytes(self._units, scopes)))
+        resident = [self._units[number] for number in sorted(plan.resident)]
         resident = [unit for unit in resident if not _is_held_on_host(unit)]
         staying = set(resident)
         streamed = [unit for unit in self._units if unit not in staying]
         self._keep_only(resident)
         # A model that has been parked once is likely to come back often.
-        self._pin(streamed + resident if returning else streamed, budget)
+        fused = {self._units[number] for number, count in plan.cache.experts.items() if count > 1}
+        self._pin(streamed + resident if returning else streamed, fused, budget)
         self._model.place_fixed()
         self._streamer.link.staging = empty_bytes(self._gpu, self._staging_bytes)
         self._load([unit for unit in resident if not all(map(_IS_RESIDENT, unit.weights))])
-        self._model.swap_parameters(set(_weights_of(resident)))
-        self._streamer.start(arena_bytes)
+        on_gpu = set(_weights_of(resident))
+        self._model.swap_parameters(on_gpu.difference(*(it.weights for it in plan.scopes)))
+        self._streamer.start(plan.arena_bytes, plan.cache)
+        self._model.begin_loans(plan.scopes, on_gpu)
         self.streamed_bytes = sum(unit.weight_bytes for unit in streamed)
         self.resident_bytes = sum(unit.weight_bytes for unit in resident)
         self.resident_bytes += sum(self._model.fixed_bytes())
@@ -146,11 +177,12 @@ class Manager:
             else:
                 weight.evict()
 
-    def _pin(self, units: Sequence[Unit], budget: int) -> None:
-        """Pins as many units as `host_bytes` allows, in this order."""
+    def _pin(self, units: Sequence[Unit], in_parts: Collection[Unit], budget: int) -> None:
+        """Pins as many as `host_bytes` allows, in this order. Parts of a unit cannot be encoded."""
         sources = self._streamer.sources
         for unit in units:
-            if isinstance(source := sources[unit], EncodedUnit) and source.is_outdated:
+            source = sources[unit]
+            if isinstance(source, EncodedUnit) and (unit in in_parts or source.is_outdated):
                 self._unpin(unit)
         pinned, limit = self.pinned_bytes, self._host_bytes
         if limit is None:
@@ -163,7 +195,9 @@ class Manager:
                 continue
             if _is_held_on_host(unit):
                 continue
-            encoded = EncodedUnit(unit, self._codec) if self._codec else None
+            encoded = (
+                EncodedUnit(unit, self._codec) if self._codec and unit not in in_parts else None
+            )
             if not (encoded and encoded.shrinks):
                 if pinned + unit.weight_bytes <= limit:
                     plain.append(unit)
@@ -206,7 +240,7 @@ class Manager:
 
     def _usual_budget(self) -> int:
         self._gpu.calls.empty_cache()
-        held = self.resident_bytes + self._streamer.arena_bytes
+        held = self.resident_bytes + self._streamer.held_bytes
         return int(min(self._gpu.free_bytes() + held, sys.maxsize) * _GPU_SHARE)
 
 
@@ -216,14 +250,3 @@ def _weights_of(units: Sequence[Unit]) -> list[Weight]:
 
 def _is_held_on_host(unit: Unit) -> bool:
     return any(weight.is_held_on_host for weight in unit.weights)
-
-
-def _is_expert(unit: Unit) -> bool:
-    """Whether it is one of many that a router chooses from. Those are copied only when called."""
-    return "experts" in unit.path.split(".")[:-1]
-
-
-def _priority(unit: Unit) -> int:
-    """Weights that run more often gain more from staying on the GPU."""
-    runs_once = bool(unit.component) and not unit.component.startswith(_DENOISERS)
-    return 2 * runs_once + _is_expert(unit)

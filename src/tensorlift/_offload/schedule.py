@@ -25,17 +25,21 @@ def least_budget(sizes: Sequence[int]) -> int:
     return max(sizes, default=0)
 
 
-def place(sizes: Sequence[int], priorities: Sequence[int], budget: int) -> Placement:
+def place(
+    sizes: Sequence[int], priorities: Sequence[int], budget: int, ahead: int = 0
+) -> Placement:
     """Divides at least `least_budget` bytes between resident units and an arena for the others.
 
     Units of a lower priority number become resident first. Among equals, the resident ones are
-    spread evenly, so that their compute hides the copies of those between them.
+    spread evenly, so that their compute hides the copies of those between them. The arena can hold
+    at least `ahead` bytes beside the unit in use, where the budget allows.
     """
     units = range(len(sizes))
     if sum(sizes) <= budget:
         return Placement(frozenset(units), 0)
     largest_first = sorted(units, key=lambda unit: -sizes[unit])
     typical = _size_of_middle_byte(sorted(sizes))
+    ahead = max(ahead, _UNITS_AHEAD * typical)
 
     # An embedding that streams needs an arena of its own size, so it may as well stay.
     outliers = taken = 0
@@ -43,11 +47,11 @@ def place(sizes: Sequence[int], priorities: Sequence[int], budget: int) -> Place
         if sizes[unit] <= _OUTLIER * typical:
             break
         taken += sizes[unit]
-        if taken + sizes[following] + _UNITS_AHEAD * typical <= budget:
+        if taken + sizes[following] + ahead <= budget:
             outliers = count
     resident = set(largest_first[:outliers])
     room = budget - sum(sizes[unit] for unit in resident)
-    arena_bytes = min(room, sizes[largest_first[outliers]] + _UNITS_AHEAD * typical)
+    arena_bytes = min(room, sizes[largest_first[outliers]] + ahead)
     room -= arena_bytes
 
     # A tiny unit costs more in calls than in bytes.

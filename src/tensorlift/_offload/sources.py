@@ -58,6 +58,9 @@ class HostCopy(Protocol):
     def send(self, link: Link, targets: Sequence[Tensor]) -> Arrival:
         """Starts to fill a flat tensor of bytes on the GPU for each of the unit's weights."""
 
+    def copy(self, link: Link, pairs: Sequence[tuple[Tensor, Tensor]]) -> Arrival:
+        """Starts to fill each first tensor from the second, a part of a weight's host copy."""
+
     def close(self) -> None:
         """Unpins its memory. No copy may be under way."""
 
@@ -71,21 +74,24 @@ class Unpinned:
         self._unit = unit
 
     def send(self, link: Link, targets: Sequence[Tensor]) -> Arrival:
-        return link.pump(list(zip(targets, _host_bytes(self._unit), strict=True)))
+        return self.copy(link, list(zip(targets, _host_bytes(self._unit), strict=True)))
+
+    def copy(self, link: Link, pairs: Sequence[tuple[Tensor, Tensor]]) -> Arrival:
+        return link.pump(pairs)
 
     def close(self) -> None:
         pass
 
 
-class Pinned:
+class Pinned(Unpinned):
     """The weights have moved into pinned memory, which the GPU reads by itself."""
 
     def __init__(self, unit: Unit, pin: Pin) -> None:
         self._unit, self._pin = unit, pin
         self.pinned_bytes = unit.weight_bytes
 
-    def send(self, link: Link, targets: Sequence[Tensor]) -> Arrival:
-        return link.stream.copy(zip(targets, _host_bytes(self._unit), strict=True))
+    def copy(self, link: Link, pairs: Sequence[tuple[Tensor, Tensor]]) -> Arrival:
+        return link.stream.copy(pairs)
 
     def close(self) -> None:
         self._pin.close()

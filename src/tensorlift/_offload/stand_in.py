@@ -15,8 +15,10 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorlift._frameworks.torch.data_assignment import watch_data_assignments
+from tensorlift._frameworks.torch.plain import PLAIN_TYPES
 from tensorlift._offload.fingerprint import fingerprint, is_unchanged
 from tensorlift._offload.home import bounded, forbid_writes, has_outgrown, plain_mode, repoint
+from tensorlift._offload.members import own_type
 from tensorlift._offload.weights import Weight
 
 
@@ -26,6 +28,9 @@ class Lender(Protocol):
 
     def share(self, weight: Weight, layout: torch.Tensor) -> torch.Tensor:
         """A view of the weight's own memory, for anyone to keep and to write to."""
+
+    def rows(self, weight: Weight, numbers: torch.Tensor) -> torch.Tensor | None:
+        """These rows of a streamed matrix on the GPU, where that beats copying all of it."""
 
 
 _NO_ADDRESS = (
@@ -42,6 +47,7 @@ _resident_weights: Any = WeakIdKeyDictionary()
 
 class _Offloaded(torch.Tensor):
     is_offloaded = True
+    stands_for: type = torch.nn.Parameter
 
     @property
     def data(self) -> torch.Tensor:
@@ -93,6 +99,7 @@ class Resident(_Offloaded, torch.nn.Parameter):
 
 
 class StandIn(_Offloaded):
+    __slots__ = ("_layout", "_lender", "_weight")  # Its dictionary is for the model's attributes.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     _weight: Weight
@@ -115,7 +122,7 @@ class StandIn(_Offloaded):
         torch._C._set_throw_on_mutable_data_ptr(self)
         if layout.is_conj() or layout.is_neg():
             _with_signs(self, layout)
-        self.__dict__.update(_weight=weight, _lender=lender, _layout=layout)
+        self._weight, self._lender, self._layout = weight, lender, layout
         return self
 
     def __init__(self, *_: Any) -> None:
@@ -132,6 +139,8 @@ class StandIn(_Offloaded):
             raise RuntimeError(f"cannot apply {func} to an offloaded weight; call remove() first")
         if func.namespace in _COLLECTIVES:  # They go on after the call, when the bytes are gone.
             raise RuntimeError(f"cannot apply {func}: {_NO_ADDRESS}")
+        if func is torch.ops.aten.embedding.default and (rows := _look_up(*args[:2])) is not None:
+            return rows
         return _run(func, traits, args, kwargs)
 
     def with_memory(self) -> torch.Tensor:
@@ -178,7 +187,7 @@ class StandIn(_Offloaded):
         return self._signed(typed.as_strided(layout.shape, layout.stride(), offset))
 
     def _becomes_data_of(self, target: torch.Tensor) -> None:
-        if type(target) is not StandIn:
+        if not isinstance(target, StandIn):
             raise RuntimeError(f"cannot be another tensor's data: {_NO_ADDRESS}")
 
     def _signed(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -195,25 +204,73 @@ def _with_signs(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 watch_data_assignments()
 
 
-def parameter_for(weight: Weight, kind: type, lender: Lender, device: torch.device) -> torch.Tensor:
-    """What a model holds in place of the weight's own parameter. It comes frozen."""
-    made: Any
-    if kind is StandIn:
-        made = StandIn(weight, lender, _layout_like(weight.layout, 0, weight.nbytes), device)
+@functools.cache
+def _stand_in_class(kind: type) -> Any:
+    """Libraries know a subclass of `Parameter` by its type or its name, so this has both."""
+    if kind in PLAIN_TYPES:
+        return StandIn
+
+    def refuse(self: Any, _: Any) -> NoReturn:
+        raise TypeError(f"cannot copy or pickle an offloaded {kind.__name__}; call remove() first")
+
+    moves = {name: getattr(torch.Tensor, name) for name in ("to", "cpu", "cuda", "xpu")}
+    own = {
+        "stands_for": kind,
+        "__module__": kind.__module__,
+        "__deepcopy__": refuse,
+        "__reduce_ex__": refuse,
+    }
+    return type(kind.__name__, (StandIn, kind), moves | own)
+
+
+def stand_in_for(
+    original: torch.Tensor, weight: Weight, lender: Lender, device: torch.device
+) -> torch.Tensor:
+    """What a model holds in place of a tensor that has no memory on the GPU. It comes frozen."""
+    layout = _layout_like(weight.layout, 0, weight.nbytes)
+    made = _stand_in_class(type(original))(weight, lender, layout, device)
+    if type(original) is torch.nn.Parameter:
         made._is_param = True
-    else:
-        made = weight.home.follow(Resident(weight.lend(weight.layout), requires_grad=False))
-        _resident_weights[made] = weight
+    return _dressed(made, original)
+
+
+def resident_for(original: torch.Tensor, weight: Weight) -> torch.Tensor:
+    made = weight.home.follow(Resident(weight.lend(weight.layout), requires_grad=False))
+    _resident_weights[made] = weight
+    return _dressed(made, original)
+
+
+def real_tensor_for(stand_in: StandIn, plain: torch.Tensor) -> torch.Tensor:
+    """A tensor of the kind that the model had, with the memory of `plain`."""
+    if not isinstance(stand_in, torch.nn.Parameter):
+        return plain
+    return _dressed(torch.Tensor._make_subclass(stand_in.stands_for, plain), stand_in)
+
+
+def _dressed(made: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    if own_type(like) in PLAIN_TYPES:
+        vars(made).update(vars(like))
+    else:  # One dictionary, since the library changes what is attached.
+        made.__dict__ = vars(like)
     if made.is_floating_point() or made.is_complex():
         made.requires_grad_(True).register_hook(_refuse_gradient)
-    return made.requires_grad_(False)  # type: ignore[no-any-return]
+    return made.requires_grad_(False)
 
 
 def _refuse_gradient(_: torch.Tensor) -> None:
     raise RuntimeError(
-        "an offloaded weight cannot be trained. Freeze it with requires_grad_(False), or call "
-        "remove() on its Offload first."
+        "an offloaded weight cannot be trained. Freeze it with requires_grad_(False). What is to "
+        "be trained must be added after offload(), or be all that needs a gradient by then."
     )
+
+
+def _look_up(table: Any, numbers: torch.Tensor) -> torch.Tensor | None:
+    if type(table) is not StandIn or isinstance(numbers, StandIn):
+        return None
+    whole = table._weight.layout
+    if (table.dtype, table.shape, table.stride()) != (whole.dtype, whole.shape, whole.stride()):
+        return None
+    return None if table.is_conj() or table.is_neg() else table._lender.rows(table._weight, numbers)
 
 
 class _Traits(NamedTuple):
@@ -245,24 +302,24 @@ def _chosen(places: list[tuple[int, str]], args: Any, kwargs: dict[str, Any]) ->
     return _tensors([args[at] if at < len(args) else kwargs.get(name) for at, name in places])
 
 
-class _Loan(NamedTuple):
+class _Operand(NamedTuple):
     stand_in: StandIn
     memory: torch.Tensor
     real: torch.Tensor
 
 
-def _loan(stand_in: StandIn, memory: torch.Tensor) -> _Loan:
+def _operand(stand_in: StandIn, memory: torch.Tensor) -> _Operand:
     if not torch.is_inference_mode_enabled():
-        return _Loan(stand_in, memory, stand_in._over(memory))
+        return _Operand(stand_in, memory, stand_in._over(memory))
     # Composite operations arrive whole in this mode, and `linear` chooses its kernel by whether a
     # view of the weight requires a gradient. So they get a true parameter, and track its views.
     with plain_mode():
         real = stand_in._over(memory).detach().requires_grad_(stand_in.requires_grad)
-    return _Loan(stand_in, memory, real)
+    return _Operand(stand_in, memory, real)
 
 
 def _run(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
-    found = [it for it in _tensors([*args, *kwargs.values()]) if type(it) is StandIn]
+    found = [it for it in _tensors([*args, *kwargs.values()]) if isinstance(it, StandIn)]
     lender = found[0]._lender
     mine = [it for it in found if it._lender is lender]  # Another model's come back here.
     written = _chosen(traits.written, args, kwargs) if traits.written else []
@@ -270,42 +327,42 @@ def _run(func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
     with lender.lend([it._weight for it in mine]) as memories:
         if written:  # An `out=` of another size must not grow into the weights beside it.
             memories = list(map(bounded, memories))
-        loans = {id(it): _loan(it, memory) for it, memory in zip(mine, memories, strict=True)}
-        watched = [loans[id(it)] for it in suspects if id(it) in loans]
+        operands = {id(it): _operand(it, memory) for it, memory in zip(mine, memories, strict=True)}
+        watched = [operands[id(it)] for it in suspects if id(it) in operands]
         before = [fingerprint(it.memory) for it in watched]
 
         def real(value: Any) -> Any:
-            return loans[id(value)].real if id(value) in loans else value
+            return operands[id(value)].real if id(value) in operands else value
 
         inference = torch.is_inference_mode_enabled()
         with torch.overrides.enable_reentrant_dispatch() if inference else nullcontext():
             result = func(*_map(real, args), **{key: _map(real, it) for key, it in kwargs.items()})
         for it in written:
-            if id(it) in loans:
-                _keep_write(loans[id(it)])
+            if id(it) in operands:
+                _keep_write(operands[id(it)])
             elif not it.is_inference():
                 # Seen from here, torch does not count the writes of a `_foreach` operation.
                 torch.autograd.graph.increment_version(it)
-        for loan, old in zip(watched, before, strict=True):
-            if not is_unchanged(loan.memory, old):
-                _keep_write(loan)
-        return _map(functools.partial(_safe_to_keep, traits, list(loans.values())), result)
+        for operand, old in zip(watched, before, strict=True):
+            if not is_unchanged(operand.memory, old):
+                _keep_write(operand)
+        return _map(functools.partial(_safe_to_keep, traits, list(operands.values())), result)
 
 
-def _keep_write(loan: _Loan) -> None:
-    if loan.real.shape != loan.stand_in.shape:
+def _keep_write(operand: _Operand) -> None:
+    if operand.real.shape != operand.stand_in.shape:
         raise RuntimeError(_NO_RESIZE)
-    if not (weight := loan.stand_in._weight).is_resident:
-        weight.write_back(loan.memory)
+    if not (weight := operand.stand_in._weight).is_resident:
+        weight.write_back(operand.memory)
 
 
-def _safe_to_keep(traits: _Traits, loans: Sequence[_Loan], result: Any) -> Any:
+def _safe_to_keep(traits: _Traits, operands: Sequence[_Operand], result: Any) -> Any:
     """A result that lies in borrowed memory becomes a stand-in again, or else a copy."""
     if type(result) is not torch.Tensor:
         return result
     if result.layout is not torch.strided:
         return result.clone()
-    for stand_in, memory, real in loans:
+    for stand_in, memory, real in operands:
         if result is real:
             return stand_in
         if 0 <= (start := result.data_ptr() - memory.data_ptr()) < memory.numel():

@@ -14,19 +14,27 @@ Four rules keep a kernel from reading wrong bytes:
 import sys
 import threading
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import repeat
+
+import torch
 
 from tensorlift._frameworks import Tensor
 from tensorlift._frameworks.torch import TorchGpu
 from tensorlift._frameworks.torch.ring import is_capturing
+from tensorlift._offload.cache import CacheLayout, ExpertCache
 from tensorlift._offload.home import plain_mode
 from tensorlift._offload.schedule import Arena
 from tensorlift._offload.sources import Arrival, HostCopy, Link, Unpinned
 from tensorlift._offload.weights import Unit, Weight, empty_bytes
 
 PARKED = "this model is parked, with no weights on the GPU. Call resize() on its Offload first."
+# A step of training uses a unit in each phase. To the arena each use is a unit of its own, so that
+# each has its place in the order.
+_FORWARD, _RECOMPUTING, _BACKWARD = _PHASES = range(3)
+_FEW_ROWS = 1 / 8  # Up to this share of a table, the CPU picks rows faster than the link moves all.
 
 
 @dataclass
@@ -45,35 +53,44 @@ class Streamer:
     """The `Lender` of one model's stand-ins. It holds no module, and so goes with the model."""
 
     def __init__(self, units: Sequence[Unit], on_demand: Collection[int], gpu: TorchGpu) -> None:
-        self._units, self._on_demand, self._gpu = units, on_demand, gpu
-        self._sizes = [unit.nbytes for unit in units]
+        self._units, self._gpu = units, gpu
+        self._sizes = [unit.nbytes for unit in units] * len(_PHASES)
+        self._on_demand = {it + phase * len(units) for it in on_demand for phase in _PHASES}
         self._weights = [weight for unit in units for weight in unit.weights]
         self.sources: dict[Unit, HostCopy] = {unit: Unpinned(unit) for unit in units}
         self.lock = threading.RLock()
         self.refusal: str | None = PARKED  # Why no pass can run now.
-        self._memory: Tensor = None
-        self._arena = Arena(self._sizes, 0, on_demand)
         self._slots: dict[int, _UnitOnGpu] = {}
-        self.link = Link(gpu, sum(self._sizes))
+        self.link = Link(gpu, sum(unit.nbytes for unit in units))
+        self._allocate(0, CacheLayout({}, 0, 0))
 
     @property
-    def arena_bytes(self) -> int:
-        return 0 if self._memory is None else len(self._memory)
+    def held_bytes(self) -> int:
+        return len(self._memory) + self._cache.layout.slots * self._cache.layout.slot_bytes
 
-    def start(self, arena_bytes: int) -> None:
-        self._memory = empty_bytes(self._gpu, arena_bytes)
-        self._arena = Arena(self._sizes, arena_bytes, self._on_demand)
+    @property
+    def cached_units(self) -> Collection[int]:
+        return self._cache.layout.experts
+
+    def start(self, arena_bytes: int, cache: CacheLayout) -> None:
+        self._allocate(arena_bytes, cache)
         self.refusal = None
 
     def stop(self) -> None:
-        """Frees the arena, once nothing on the GPU uses it or any weight."""
+        """Frees the arena and the cache, once nothing on the GPU uses them or any weight."""
         self.refusal = PARKED
         self._empty_arena()
-        self._memory = None
+        self._allocate(0, CacheLayout({}, 0, 0))
+
+    def _allocate(self, arena_bytes: int, cache: CacheLayout) -> None:
+        self._memory = empty_bytes(self._gpu, arena_bytes)
+        self._arena = Arena(self._sizes, arena_bytes, self._on_demand)
+        self._cache = ExpertCache(cache, self._units, self.sources, self.link)
 
     def begin_pass(self) -> None:
         with self.lock:
             self._check()
+            self._cache.slots.begin_pass()
             # Someone may have written through a parameter that they took before `offload`.
             for weight in self._weights:
                 weight.catch_up()
@@ -111,18 +128,44 @@ class Streamer:
         with self.lock:
             self._check()
             try:
-                slots = self._fetch([it for it in weights if not it.is_resident])
-            except BaseException:
-                self._empty_arena()
-                raise
-            try:
-                yield [
-                    it.home.memory if it.is_resident else slots[it.unit].pieces[it]
-                    for it in weights
-                ]
+                pieces = self._fetch([it for it in weights if not it.is_resident])
+                yield [it.home.memory if it.is_resident else pieces[it] for it in weights]
             except BaseException:
                 self._empty_arena()  # The operation may have written into half of a weight.
                 raise
+
+    @contextmanager
+    def lend_experts(
+        self, unit: int, routed: Sequence[int] | None
+    ) -> Iterator[Iterable[tuple[Weight, slice, Tensor]]]:
+        """Parts of a fused unit, for the caller to copy. None means all, here and in the next."""
+        weights, cache = self._units[unit].weights, self._cache
+        if any(it.is_resident for it in weights):  # Somebody holds a view of it.
+            with self.lend(weights) as memories:
+                yield zip(weights, repeat(slice(None)), memories)
+            return
+        with self.lock:
+            self._check()
+            try:
+                self.link.stream.follow_caller()
+                yield cache.parts(
+                    unit, range(cache.layout.experts[unit]) if routed is None else routed
+                )
+                if routed is None:
+                    cache.copy_ahead(unit, 1 if _phase() == _FORWARD else -1)
+            except BaseException:
+                self._empty_arena()
+                raise
+
+    def rows(self, weight: Weight, numbers: Tensor) -> Tensor | None:
+        with self.lock:
+            self._check()
+            is_few = numbers.numel() <= _FEW_ROWS * len(weight.layout)
+            if weight.is_resident or not (is_few and weight.is_plain_on_host):
+                return None
+            table = weight.host.view(weight.layout.dtype)
+            table = table.as_strided(weight.layout.shape, weight.layout.stride())
+            return torch.embedding(table, numbers.cpu()).to(numbers.device)
 
     def _check(self) -> None:
         if self.refusal:
@@ -132,32 +175,43 @@ class Streamer:
                 "cannot capture an offloaded model in a CUDA graph, since its weights move."
             )
 
-    def _fetch(self, weights: Sequence[Weight]) -> dict[int, _UnitOnGpu]:
+    def _fetch(self, weights: Sequence[Weight]) -> dict[Weight, Tensor]:
+        if not weights:
+            return {}
         self.link.stream.follow_caller()
-        if any(self._is_stale(weight) for weight in weights):
+        units = dict.fromkeys(weight.unit for weight in weights)
+        cached = [unit for unit in units if self._cache.layout.experts.get(unit) == 1]
+        first = _phase() * len(self._units)
+        if any(self._is_stale(first + weight.unit, weight) for weight in weights):
             self._empty_arena()
-        needed = list(dict.fromkeys(weight.unit for weight in weights))
+        pieces = self._cache.whole_units(cached) if cached else {}
+        if needed := [first + it for it in units if self._units[it].weights[0] not in pieces]:
+            pieces |= self._advance(needed)
+        return pieces
+
+    def _advance(self, needed: Sequence[int]) -> dict[Weight, Tensor]:
         dropped, added = self._arena.advance(needed)
-        for unit in dropped:
-            if slot := self._slots.pop(unit, None):
+        for use in dropped:
+            if slot := self._slots.pop(use, None):
                 slot.wait()
-        for unit in added:
-            if not self._is_lent(unit):
-                self._slots[unit] = self._send(unit, self._memory[self._arena.offsets[unit] :])
-        slots = {unit: self._slots.get(unit) or self._send_for_one_use(unit) for unit in needed}
-        for slot in slots.values():
+        for use in added:
+            if not self._unit_of(use).is_lent_on_host:
+                self._slots[use] = self._send(use, self._memory[self._arena.offsets[use] :])
+        pieces = {}
+        for slot in [self._slots.get(use) or self._send_for_one_use(use) for use in needed]:
             slot.wait()
-        return slots
+            pieces.update(slot.pieces)
+        return pieces
 
-    def _is_lent(self, number: int) -> bool:
-        return any(weight.is_lent_on_host for weight in self._units[number].weights)
+    def _unit_of(self, use: int) -> Unit:
+        return self._units[use % len(self._units)]
 
-    def _is_stale(self, weight: Weight) -> bool:
-        slot = self._slots.get(weight.unit)
+    def _is_stale(self, use: int, weight: Weight) -> bool:
+        slot = self._slots.get(use)
         return slot is not None and slot.versions[weight] != weight.host_version
 
-    def _send(self, number: int, memory: Tensor) -> _UnitOnGpu:
-        unit = self._units[number]
+    def _send(self, use: int, memory: Tensor) -> _UnitOnGpu:
+        unit = self._unit_of(use)
         pieces = unit.pieces(memory)
         return _UnitOnGpu(
             pieces=dict(zip(unit.weights, pieces, strict=True)),
@@ -165,25 +219,32 @@ class Streamer:
             arrival=self.sources[unit].send(self.link, pieces),
         )
 
-    def _send_for_one_use(self, number: int) -> _UnitOnGpu:
+    def _send_for_one_use(self, use: int) -> _UnitOnGpu:
         """For a unit that is lent, or for which an operation's other units leave no room."""
-        if number in self._arena.offsets:
-            memory = self._memory[self._arena.offsets[number] :]
+        if use in self._arena.offsets:
+            memory = self._memory[self._arena.offsets[use] :]
         else:
             with plain_mode():
-                memory = empty_bytes(self._gpu, self._sizes[number])
-        slot = self._send(number, memory)
+                memory = empty_bytes(self._gpu, self._sizes[use])
+        slot = self._send(use, memory)
         slot.wait()
-        if self._is_lent(number):
+        if self._unit_of(use).is_lent_on_host:
             self._gpu.synchronize()
         return slot
 
     def _empty_arena(self) -> None:
         self._arena.offsets.clear()
         self._slots.clear()
+        self._cache.clear()
         self.link.stop()
 
     def __del__(self) -> None:
         """The arena and the pinned memory must outlast the copies that run ahead."""
-        if self._slots and not sys.is_finalizing():
+        if (self._slots or self._cache.arrivals) and not sys.is_finalizing():
             self.link.stop()
+
+
+def _phase() -> int:
+    if torch._C._current_graph_task_id() == -1:
+        return _FORWARD
+    return _RECOMPUTING if torch.is_grad_enabled() else _BACKWARD

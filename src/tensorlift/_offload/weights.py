@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,14 +10,16 @@ import torch
 
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.torch import addresses_of, bytes_of
-from tensorlift._frameworks.torch.plain import is_bytes, is_plain
+from tensorlift._frameworks.torch.plain import is_bytes
 from tensorlift._offload.fingerprint import fingerprint, is_unchanged
-from tensorlift._offload.home import Home, plain_mode, repoint, tensor_over
+from tensorlift._offload.home import Home, as_plain, plain_mode, repoint, tensor_over
+from tensorlift._offload.members import attached_to, inner_of
 from tensorlift._plan.batches import gpu_aligned
-from tensorlift._text import quoted
 
 # One kernel of these reads the weights of several of their children.
 FUSED = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
+# An attached tensor up to this size stays on the GPU. Many layers may share such a table.
+_TABLE_BYTES = 4096
 _VERSION = operator.attrgetter("_version")  # torch's count of the writes into a tensor.
 _LOST_WRITE = (
     "a write into a parameter that was taken before offload(pack=True) had no effect, since that "
@@ -26,10 +28,11 @@ _LOST_WRITE = (
 
 
 class Weight:
-    """The memory of a parameter. Its home is on the GPU while it is resident, and else on the host.
+    """The memory of a parameter, or of one of the tensors that a quantised parameter consists of.
 
-    Every write goes to the home. The host copy of a resident weight is brought up to date when the
-    weight leaves the GPU, if its fingerprint has changed.
+    Its home is on the GPU while it is resident, and else on the host. Every write goes to the
+    home. The host copy of a resident weight is brought up to date when the weight leaves the GPU,
+    if its fingerprint has changed.
     """
 
     def __init__(self, parameter: torch.Tensor, unit: int, offset: int) -> None:
@@ -48,11 +51,12 @@ class Weight:
         self._fingerprint: torch.Tensor | None = None
         self.originals: list[torch.Tensor] = []  # The model's own parameters, on the host.
         self._counted: list[torch.Tensor] = []
-        self.add_original(parameter)
         self._writes = 0  # Counts our own writes into the host copy.
         self._fingerprinted_version = self._released_version = 0
 
     def add_original(self, parameter: torch.Tensor) -> None:
+        if any(it is parameter for it in self.originals):
+            return
         self.originals.append(parameter)
         if not parameter.is_inference():
             self._counted.append(parameter)
@@ -67,6 +71,11 @@ class Weight:
     def host_version(self) -> int:
         """Grows with each write into the host copy, but for those through a lent tensor."""
         return self._writes + sum(map(_VERSION, self._counted))
+
+    @property
+    def is_plain_on_host(self) -> bool:
+        """Whether `host` exists without being unpacked."""
+        return self._unpack is None
 
     @property
     def is_lent_on_host(self) -> bool:
@@ -186,6 +195,10 @@ class Unit:
     def weight_bytes(self) -> int:
         return sum(weight.nbytes for weight in self.weights)
 
+    @property
+    def is_lent_on_host(self) -> bool:
+        return any(weight.is_lent_on_host for weight in self.weights)
+
     def pieces(self, memory: torch.Tensor) -> list[torch.Tensor]:
         return [memory[it.offset : it.offset + it.nbytes] for it in self.weights]
 
@@ -202,52 +215,40 @@ def components_of(model: Any) -> dict[str, torch.nn.Module]:
     return {name: it for name, it in components.items() if isinstance(it, torch.nn.Module)}
 
 
-def check_movable(components: Mapping[str, torch.nn.Module]) -> None:
-    for name, root in components.items():
-        for module in root.modules():
-            hooks = getattr(getattr(module, "_diffusers_hook", None), "hooks", ())
-            if hasattr(module, "_hf_hook") or "group_offloading" in hooks:
-                raise ValueError(
-                    "cannot offload a model that accelerate or diffusers already places or "
-                    "offloads. Load it without a device_map, and enable no other offloading."
-                )
-        for path, tensor in (*root.named_parameters(name), *root.named_buffers(name)):
-            if problem := _problem(tensor):
-                raise ValueError(f"cannot offload tensor {quoted(path)}: {problem}")
-
-
-def _problem(tensor: torch.Tensor) -> str | None:
-    if getattr(tensor, "is_offloaded", False):
-        return "it is already offloaded. Call resize() or remove() on that Offload."
-    if tensor.is_meta:
-        return "it is on the meta device, and holds no data. Load the weights first."
-    if not is_plain(tensor):
-        return f"this {type(tensor).__name__} is a tensor subclass, sparse or quantised."
-    if (device := adapter.device_of(tensor)).kind != "host":
-        return f"it is on {device.name}. Move the model to the CPU first."
-    return None
-
-
-def find_units(components: Mapping[str, torch.nn.Module]) -> list[Unit]:
-    """One for each module that has parameters of its own. Tied ones go with their first module."""
+def find_units(
+    components: Mapping[str, torch.nn.Module], staying: Sequence[torch.Tensor]
+) -> list[Unit]:
+    """One for each module that has weights of its own. Tied ones go with their first module."""
     units: list[Unit] = []
     by_view: dict[object, Weight] = {}
+    left_out = set(map(id, staying))
     for name, root in components.items():
         for path, module in root.named_modules():
             if isinstance(module, torch.nn.RNNBase):  # cuDNN lays these weights out itself.
                 continue
             unit = Unit(name, path)
-            for it in module.parameters(recurse=isinstance(module, FUSED)):
-                view = (it.data_ptr(), it.dtype, it.shape, it.stride())
-                if view in by_view:
-                    by_view[view].add_original(it)
-                elif it.nbytes and is_bytes(it):
-                    by_view[view] = weight = Weight(it, len(units), unit.nbytes)
-                    unit.weights.append(weight)
-                    unit.nbytes += gpu_aligned(weight.nbytes)
+            for it in _candidates(module):
+                plain = as_plain(it)
+                if id(it) in left_out or not (plain.nbytes and is_bytes(plain)):
+                    continue
+                view = (plain.data_ptr(), plain.dtype, plain.shape, plain.stride())
+                if view not in by_view:
+                    by_view[view] = Weight(plain, len(units), unit.nbytes)
+                    unit.weights.append(by_view[view])
+                    unit.nbytes += gpu_aligned(plain.nbytes)
+                by_view[view].add_original(it)
             if unit.weights:
                 units.append(unit)
     return units
+
+
+def _candidates(module: torch.nn.Module) -> Iterator[torch.Tensor]:
+    for parameter in module.parameters(recurse=isinstance(module, FUSED)):
+        yield from [it for _, _, it in inner_of(parameter)] or [parameter]
+    for _, _, it in attached_to(module):
+        is_alias = any(it.data_ptr() == own.data_ptr() for own in module.parameters(recurse=False))
+        if it.nbytes > _TABLE_BYTES or is_alias:
+            yield it
 
 
 def separate(weights: Sequence[Weight]) -> None:

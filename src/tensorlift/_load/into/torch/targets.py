@@ -47,6 +47,8 @@ def describe_target(tensor: torch.Tensor) -> TargetTensor:
 
 
 def _describe_any(tensor: torch.Tensor) -> TargetTensor:
+    if with_memory := getattr(type(tensor), "with_memory", None):  # It is offloaded.
+        return describe_target(with_memory(tensor))
     if is_sharded(tensor):
         local, box = local_part(tensor)
         found = replace(describe_target(local), part_of=(tuple(tensor.shape), box))

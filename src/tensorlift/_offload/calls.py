@@ -1,0 +1,155 @@
+"""Opening a module's loan for its call, and again for each step of its backward pass."""
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from tensorlift._offload.loan import Loan, Room, Routed
+from tensorlift._offload.scopes import Reason
+
+CANNOT_COPY = (
+    "cannot copy or pickle an offloaded model. Save its state_dict, or call remove() on its "
+    "Offload first."
+)
+_RESIZED = "the offload was resized or removed between this backward pass and its forward pass"
+# From so many choices for each expert on, nearly all are needed, and are copied ahead unasked.
+_CHOICES_FOR_ALL = 4
+
+
+class LentCall:
+    """Takes the place of a module's `forward`, or of its compiled call."""
+
+    def __init__(self, loan: Loan, room: Room, lock: AbstractContextManager[Any]) -> None:
+        self._loan, self._room, self._lock = loan, room, lock
+        self._module: Any = loan.scope.modules[0]
+        attributes, name = vars(self._module()), loan.scope.attribute
+        self.replaced = attributes.get(name)
+        attributes[name] = self
+
+    def remove(self) -> None:
+        """If someone has wrapped it since, it stays, and only passes their calls on."""
+        self._loan.end()
+        module, name = self._module(), self._loan.scope.attribute
+        if module is not None and vars(module).get(name) is self:
+            del vars(module)[name]
+            if self.replaced:
+                vars(module)[name] = self.replaced
+
+    @property
+    def __wrapped__(self) -> Any:
+        module = self._module()
+        return self.replaced or type(module).forward.__get__(module)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._loan.has_ended:
+            return self.__wrapped__(*args, **kwargs)
+        routed = self._routed(args, kwargs) if self._loan.is_routed else None
+        if not torch.is_grad_enabled():
+            return self._call(routed, args, kwargs)
+        first_node = torch._C._autograd._get_sequence_nr()
+        decodes = self._loan.scope.reason in (Reason.QUANTISED, Reason.CAST)
+        if decodes and any(it.requires_grad for it in _tensors((args, kwargs))):
+            # Autograd would hold the decoded weights. Only the decoding is repeated, since a
+            # recomputation stops at the last tensor that was saved.
+            call = functools.partial(self._recompute, routed, kwargs)
+            result = checkpoint(call, *args, use_reentrant=False)
+        else:
+            result = self._call(routed, args, kwargs)
+        outputs = [*_tensors(result), *_tensors(vars(self._module()).values(), deep=False)]
+        for node in _nodes_since(first_node, outputs):
+            self._open_for(node, routed)
+        return result
+
+    def _recompute(self, routed: Routed, kwargs: dict[str, Any], *args: Any) -> Any:
+        return self._call(routed, args, kwargs)
+
+    def _call(self, routed: Routed, args: Any, kwargs: dict[str, Any]) -> Any:
+        with self._lock:
+            try:
+                self._open(routed)
+                result = self.__wrapped__(*args, **kwargs)
+                if isinstance(result, torch.Tensor):
+                    return self._own(result)
+                if any(map(self._loan.holds, _tensors(result))):
+                    return tree_map_only(torch.Tensor, self._own, result)
+                return result
+            finally:
+                self._loan.close()
+
+    def _open(self, routed: Routed) -> None:
+        if self._loan.has_ended:
+            raise RuntimeError(_RESIZED)
+        self._loan.open(routed, self._room)
+
+    def _own(self, result: torch.Tensor) -> torch.Tensor:
+        return result.clone() if self._loan.holds(result) else result
+
+    def _routed(self, args: Any, kwargs: dict[str, Any]) -> Routed:
+        count = self._loan.scope.experts
+        choices = args[1] if len(args) > 1 else kwargs.get("top_k_index")
+        if choices is None or choices.is_floating_point():
+            return None
+        if choices.numel() >= _CHOICES_FOR_ALL * count:
+            return None
+        # A number past the end stands for no expert, and some kernels read the last for it.
+        return sorted({min(it, count - 1) % count for it in choices.flatten().tolist()})
+
+    def _open_for(self, node: Any, routed: Routed) -> None:
+        closers: list[Callable[[], object]] = []
+
+        def close() -> None:
+            with self._lock:
+                self._loan.close()
+
+        def before(_: object) -> None:
+            # After an error no hook runs, but the engine still drops its callbacks.
+            torch.autograd.Variable._execution_engine.queue_callback(token := lambda: None)
+            closers.append(weakref.finalize(token, close))
+            with self._lock:
+                self._open(routed)
+
+        def after(*_: object) -> None:
+            closers.pop()()
+
+        node.register_prehook(before)
+        node.register_hook(after)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """The copy of a module has real tensors, and calls what this one has replaced."""
+        return copy.deepcopy(self.__wrapped__, memo)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(CANNOT_COPY)
+
+
+def _tensors(values: Any, deep: bool = True) -> list[torch.Tensor]:
+    return [it for it in (tree_leaves(values) if deep else values) if isinstance(it, torch.Tensor)]
+
+
+def _nodes_since(first: int, outputs: Iterable[torch.Tensor]) -> Iterator[Any]:
+    """The steps of the backward pass that a call has added, and that may use a weight."""
+    waiting: list[Any] = [it.grad_fn for it in outputs]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen or node._sequence_nr() < first:
+            continue
+        seen.add(node)
+        waiting += [it for it, _ in node.next_functions]
+        if _saves_tensors(type(node)):
+            yield node
+
+
+@functools.cache
+def _saves_tensors(kind: Any) -> bool:
+    """An extension's node does not say."""
+    names = dir(kind)
+    return kind.__name__ == "CppFunction" or any(it.startswith("_raw_saved") for it in names)
