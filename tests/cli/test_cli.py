@@ -60,6 +60,18 @@ def test_folded_tree_accounts_for_every_parameter(tmp_path, cli, sizes):
     assert sum(int(line.split()[-3]) for line in tops) == sum(sizes.values())
 
 
+def test_inspect_takes_no_quantised_values_for_parameters(tmp_path, cli):
+    tensors = {
+        "up.weight": torch.zeros(64, 1, dtype=torch.uint8),
+        "up.weight.absmax": torch.ones(2),
+    }
+    path = write_file(tmp_path / "w.safetensors", tensors)
+    shown = cli("inspect", path).out
+    assert "66 stored values" in shown
+    assert "arameter" not in shown.replace(str(path), "")
+    assert cli("inspect", path, "--json").json["quantised"]
+
+
 def test_inspect_as_json(tmp_path, tensors, cli):
     write_sharded(tmp_path, tensors, variant=".fp16")
     shown = cli("inspect", tmp_path, "--variant", "fp16", "--json").json

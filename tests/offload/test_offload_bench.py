@@ -1,21 +1,19 @@
-"""The benchmark's offload job runs each kind of model, and notices a wrong output."""
+"""The benchmark's offload jobs run each kind of model, and notice a wrong output."""
 
 import pytest
 import torch
-from support.files import assert_same
 from support.libraries import GPU
+from test_offload_experts import qwen
 
-import tensorlift
-from tensorlift._bench import offloading
-from tensorlift._bench.contenders import Task
-from tensorlift._bench.jobs import make_job
+from tensorlift._bench.offload import cases
+from tensorlift._bench.offload.run import OffloadBench
 
 
 def llama():
     import transformers
 
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=100, num_hidden_layers=4, **sizes)
+    config = transformers.LlamaConfig(vocab_size=100, num_hidden_layers=8, **sizes)
     return transformers.LlamaForCausalLM(config).bfloat16()
 
 
@@ -28,22 +26,45 @@ def flux():
     return model.bfloat16()
 
 
-@pytest.mark.parametrize("make", [llama, flux])
-@pytest.mark.parametrize(("setting", "share"), [("least", 1), ("half", 0.5)])
-def test_job_measures_and_checks(cuda, tmp_path, monkeypatch, make, setting, share):
-    for name in ("_LONG_PROMPT", "_IMAGE_TOKENS", "_TEXT_TOKENS"):
-        monkeypatch.setattr(offloading, name, 16)
-    make().save_pretrained(tmp_path)
-    expected = tensorlift.load(tmp_path)
-    task = Task(str(tmp_path), [], GPU, sum(it.nbytes for it in expected.values()))
-    field = {it.name: it for it in make_job("offload", gpu=True).contenders}
-    ours = field[f"tensorlift.offload, {setting}"]
-    ours.start(task)
-    ours.prepare(task)
-    result, details = ours.run(task), task.state["details"]
-    assert share <= details["Streamed GB"] * 1e9 / task.nbytes + 1e-6 < share + 0.25
-    assert ("16 tokens s" in details, "Set-up s" in details) == (make is llama, True)
-    assert_same(ours.collect(task, result), expected)
-    with pytest.raises(RuntimeError, match="differs"):
-        ours.collect(task, {"output": torch.zeros_like(result["output"])})
-    task.state.clear()
+@pytest.fixture
+def run(cuda, tmp_path, monkeypatch):
+    for name in ("LONG_PROMPT", "CHECKED_PROMPT", "IMAGE_TOKENS", "TEXT_TOKENS", "ROUTED_TOKENS"):
+        monkeypatch.setattr(cases, name, 4)
+    monkeypatch.setattr(cases, "LORA_BYTES", 250_000)
+
+    def rows(job, make, setting):
+        make().save_pretrained(tmp_path)
+        with torch.enable_grad():
+            bench = OffloadBench(str(tmp_path), GPU, 1, print)
+            return bench.run(job, lambda it: it.name == f"tensorlift.offload, {setting}")["rows"]
+
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("job", "make", "setting"),
+    [
+        ("offload", llama, "least"),
+        ("offload", flux, "half"),
+        pytest.param("offload-4bit", llama, "a quarter", marks=pytest.mark.gpu),
+        pytest.param("offload-fp8", llama, "a quarter", marks=pytest.mark.gpu),
+        ("offload-experts", qwen, "a quarter of the experts"),
+        ("offload-lora", llama, "4 GiB"),
+    ],
+)
+def test_job_measures_and_checks(run, job, make, setting):
+    resident, ours = run(job, make, setting)[-2:]
+    assert (ours["error"], ours["bytes_correct"], len(ours["seconds"])) == (None, True, 1)
+    assert ours["details"]["Streamed GB"] > resident["details"]["Streamed GB"] == 0
+    assert ("Long prompt s" in ours["details"]) == (make is not flux and "lora" not in job)
+
+
+def test_wrong_result_gets_no_figure(run, monkeypatch):
+    def spoil(model, *_, **__):
+        model.lm_head.weight.data.neg_()
+        return offload(model, *_, **__)
+
+    offload = cases.tensorlift.offload
+    monkeypatch.setattr(cases.tensorlift, "offload", spoil)
+    ours = run("offload", llama, "half")[-1]
+    assert (ours["median_seconds"], ours["bytes_correct"]) == (None, False)

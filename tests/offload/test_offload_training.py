@@ -105,9 +105,9 @@ class Matrices(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        if type(result) is torch.Tensor and result.numel() >= 128 * 128 and not func.is_view:
-            if not func._schema.is_mutable:
-                self.made.append(StorageWeakRef(result.untyped_storage()))
+        is_new = type(result) is torch.Tensor and not (func.is_view or func._schema.is_mutable)
+        if is_new and result.numel() >= 128 * 128:
+            self.made.append(StorageWeakRef(result.untyped_storage()))
         return result
 
     def held(self):

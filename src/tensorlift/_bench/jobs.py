@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal
 
 from tensorlift._bench import contenders as ours
-from tensorlift._bench import downloads, drop_in, libraries, models, offloading, peers, remote, vllm
+from tensorlift._bench import downloads, drop_in, libraries, models, peers, remote, vllm
 from tensorlift._bench.contenders import Contender
 from tensorlift._bench.saving import SAVERS
 
@@ -110,11 +110,8 @@ def make_job(name: str, gpu: bool) -> BenchJob:
             return cached(
                 f"save_pretrained from {place}", contenders=libraries.SAVING, makes="nothing"
             )
-        case "move" | "move-back" | "offload" if not gpu:
+        case "move" | "move-back" if not gpu:
             raise ValueError(f"the job {name} needs a GPU")
-        case "offload":
-            field = [*link, *offloading.CONTENDERS]
-            return cached("one pass of an offloaded model", contenders=field, makes="nothing")
         case "move":
             return cached("moving a model to the GPU", contenders=[*link, *models.movers(False)])
         case "move-back":

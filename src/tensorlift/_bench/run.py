@@ -6,9 +6,10 @@ import itertools
 import platform
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,12 @@ from tensorlift._bench import checkpoints, downloads, remote, training
 from tensorlift._bench.contenders import LOAD, LOAD_AGAIN, Contender, Task
 from tensorlift._bench.digest import expected_of_files
 from tensorlift._bench.jobs import BenchJob, make_job
+from tensorlift._bench.offload.cases import CASES
+from tensorlift._bench.offload.run import OffloadBench
 from tensorlift._bench.peers import installed_versions
 from tensorlift._bench.rounds import Rounds
 from tensorlift._bench.update import run as update
+from tensorlift._load.checkpoint import Checkpoint
 from tensorlift._os import page_cache
 from tensorlift._os.machine import (
     CAN_RESTRICT_CPUS,
@@ -86,6 +90,17 @@ def run_benchmark(
             bench = update.UpdateBench(shapes, device, Path(output), repeats, announce)
             found = bench.run(dict.fromkeys(jobs), loaders, minio, link)
         return {"machine": _machine(gpu), **found}
+    if CASES.keys() & jobs:
+        if set(jobs) - CASES.keys() or cpus or variant or len(locations) > 1:
+            raise ValueError("the offload jobs run with no others, on one folder and on all CPUs")
+        if not gpu:
+            raise ValueError(f"the job {jobs[0]} needs a GPU")
+        name = locations[0] if locations else shape or CASES[jobs[0]].shape
+        given = nullcontext(name) if locations else _written(name, scratch, gpu, announce)
+        with given as location, tensorlift.open(location) as checkpoint:
+            offload = OffloadBench(location, "cuda:0", repeats, announce)
+            tables = [offload.run(it, partial(_is_wanted, loaders)) for it in dict.fromkeys(jobs)]
+            return _results(gpu, {}, name, checkpoint, tables)
     import_from = str(prefetch_from.resolve()) if prefetch_from else None
     versions = installed_versions(import_from)
     has_url = any(map(is_url, locations))
@@ -157,16 +172,26 @@ def run_benchmark(
             facts = {"job": job.name, "title": title, "device": job.device, "bytes": kept}
             results.append(facts | {"cpus": count or usable_cpus(), "rows": rows})
 
+    return _results(gpu, versions, name, checkpoint, results)
+
+
+def _results(
+    gpu: bool,
+    versions: Mapping[str, str | None],
+    name: str,
+    checkpoint: Checkpoint,
+    jobs: list[Any],
+) -> dict[str, Any]:
     return {
         "machine": _machine(gpu),
         "versions": {"tensorlift": package_version(), "torch": torch.__version__, **versions},
         "checkpoint": {
             "name": name,
-            "bytes": nbytes,
+            "bytes": sum(info.nbytes for info in checkpoint.values()),
             "tensors": len(checkpoint),
-            "files": len(files),
+            "files": len(checkpoint.files),
         },
-        "jobs": results,
+        "jobs": jobs,
     }
 
 
@@ -183,13 +208,14 @@ def _can_run(job: BenchJob) -> bool:
 def _field(
     job: BenchJob, patterns: Sequence[str], versions: dict[str, str | None]
 ) -> list[Contender]:
-    def wanted(contender: Contender) -> bool:
-        if not patterns or contender.loader in _PROBES or contender.oracle:
-            return True
-        name = (LOAD if contender is LOAD_AGAIN else contender).name.lower()
-        return any(fnmatch.fnmatchcase(name, f"{pattern.lower()}*") for pattern in patterns)
+    return [c for c in job.contenders if versions.get(c.loader, "ours") and _is_wanted(patterns, c)]
 
-    return [c for c in job.contenders if versions.get(c.loader, "ours") and wanted(c)]
+
+def _is_wanted(patterns: Sequence[str], contender: Contender) -> bool:
+    if not patterns or contender.loader in _PROBES or contender.oracle:
+        return True
+    name = (LOAD if contender is LOAD_AGAIN else contender).name.lower()
+    return any(fnmatch.fnmatchcase(name, f"{pattern.lower()}*") for pattern in patterns)
 
 
 def _one_or_list(locations: Sequence[str]) -> str | list[str]:

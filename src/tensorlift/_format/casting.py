@@ -42,6 +42,11 @@ def never_cast(tensors: Mapping[str, Described]) -> set[str]:
     return _beside_quantised(tensors) | _beside_narrower_weight(tensors)
 
 
+def is_quantised(tensors: Mapping[str, Described]) -> bool:
+    """Whether there are scales, beside which a stored value may hold several weights."""
+    return bool(_beside_quantised(tensors))
+
+
 def never_narrowed(tensors: Mapping[str, Described]) -> set[str]:
     """A second bias of a matrix, in float32. A router ranks its experts by its last digits."""
     found = set()

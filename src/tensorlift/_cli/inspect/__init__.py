@@ -10,6 +10,7 @@ import typer
 import tensorlift
 from tensorlift._cli.options import AsJson, Locations, MovedBase, Stem, Variant
 from tensorlift._cli.output import cause_of, count, drawable, say, say_json, say_rows, warn
+from tensorlift._format.casting import is_quantised
 from tensorlift._format.checksums import CHECKSUM_KEY, CHECKSUM_KEYS, SEAL_KEY
 from tensorlift._text import size
 from tensorlift.errors import ChecksumError, FormatError
@@ -69,8 +70,14 @@ def inspect(
         whole = {"location": repository.top.name, **totals}
         say_json((shown[members[0].path] if repository.choice else whole) | {"checkpoints": shown})
     else:
-        amounts = f"{count(totals['parameters'], 'parameter')}, {size(totals['bytes'])}"
+        noun = _noun(any(it["quantised"] for it in shown.values()))
+        amounts = f"{count(totals['parameters'], noun)}, {size(totals['bytes'])}"
         say(f"{repository.top.name}: {count(len(shown), 'checkpoint')}, {amounts}")
+
+
+def _noun(quantised: bool) -> str:
+    """Only its library knows how many parameters a quantised tensor holds."""
+    return "stored value" if quantised else "parameter"
 
 
 def _look_over(stored: "RawCheckpoint") -> "Chain | None":
@@ -103,6 +110,7 @@ def _as_json(stored: "RawCheckpoint", chain: "Chain | None") -> dict[str, Any]:
     dtypes = _by_dtype(checkpoint.values())
     whole: dict[str, Any] = {"location": stored.name}
     whole |= {key: sum(it[key] for it in dtypes.values()) for key in ("parameters", "bytes")}
+    whole["quantised"] = is_quantised(checkpoint)
     whole["stored_bytes"] = sum(it.stored_nbytes for it in checkpoint.values())
     whole |= {"dtypes": dtypes, "metadata": checkpoint.metadata, "files": checkpoint.files}
     if chain:
@@ -122,7 +130,8 @@ def _show(stored: "RawCheckpoint", chain: "Chain | None", flat: bool) -> None:
     dtypes = _by_dtype(tensors)
     parameters, nbytes = (sum(it[key] for it in dtypes.values()) for key in ("parameters", "bytes"))
     unfolded = (Line("", it.name, it, math.prod(it.shape), it.nbytes) for it in tensors)
-    rows = [("Name", "Dtype", "Shape", "Parameters", "Size")]
+    noun = _noun(is_quantised(checkpoint))
+    rows = [("Name", "Dtype", "Shape", f"{noun.capitalize()}s", "Size")]
     for line in unfolded if flat else tree_lines(tensors):
         dtype, shape = (line.tensor.dtype, list(line.tensor.shape)) if line.tensor else ("", "")
         totals_shown = (f"{line.parameters:,}", size(line.nbytes))
@@ -131,10 +140,10 @@ def _show(stored: "RawCheckpoint", chain: "Chain | None", flat: bool) -> None:
     say()
     say(
         f"{name}: {count(len(tensors), 'tensor')} in {count(len(shards), 'file')}, "
-        f"{count(parameters, 'parameter')}, {size(nbytes)}"
+        f"{count(parameters, noun)}, {size(nbytes)}"
     )
     for dtype, it in sorted(dtypes.items(), key=lambda item: -item[1]["bytes"]):
-        amounts = (count(it["tensors"], "tensor"), count(it["parameters"], "parameter"))
+        amounts = (count(it["tensors"], "tensor"), count(it["parameters"], noun))
         say(f"  {dtype}: {', '.join(amounts)}, {size(it['bytes'])}")
     if packed := sum(map(stored.is_packed, checkpoint)):
         in_files = sum(it.stored_nbytes for it in tensors)
