@@ -144,7 +144,7 @@ def _nodes_since(first: int, outputs: Iterable[torch.Tensor]) -> Iterator[Any]:
             continue
         seen.add(node)
         waiting += [it for it, _ in node.next_functions]
-        if _saves_tensors(type(node)):
+        if _saves_tensors(node.__class__):
             yield node
 
 

@@ -50,7 +50,7 @@ def inner_of(tensor: Any) -> list[Place]:
 
 def attached_to(module: torch.nn.Module) -> list[Place]:
     """What a module with a subclass of `Parameter` holds beside its members."""
-    holders = [vars(it) for it in module._parameters.values() if _has_attachments(type(it))]
+    holders = [vars(it) for it in module._parameters.values() if _has_attachments(type(it))]  # type: ignore[arg-type]
     if not holders:
         return []
     holders.append(vars(module))
@@ -59,7 +59,7 @@ def attached_to(module: torch.nn.Module) -> list[Place]:
         helpers = []
         for holder in holders:
             for name, value in holder.items():
-                if (role := _role(type(value))) is torch.Tensor:
+                if (role := _role(value.__class__)) is torch.Tensor:
                     found.append((holder, name, value))
                 elif role and id(value) not in seen:
                     seen.add(id(value))
@@ -103,7 +103,7 @@ def is_quantised(module: torch.nn.Module) -> bool:
 
 
 @functools.cache
-def _has_attachments(kind: type) -> bool:
+def _has_attachments(kind: Any) -> bool:
     kind = getattr(kind, "stands_for", kind)
     return kind is not torch.nn.Parameter and issubclass(kind, torch.nn.Parameter)
 

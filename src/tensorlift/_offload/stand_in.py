@@ -253,7 +253,7 @@ def _dressed(made: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     else:  # One dictionary, since the library changes what is attached.
         made.__dict__ = vars(like)
     if made.is_floating_point() or made.is_complex():
-        made.requires_grad_(True).register_hook(_refuse_gradient)
+        made.requires_grad_(True).register_hook(_refuse_gradient)  # type: ignore[no-untyped-call]
     return made.requires_grad_(False)
 
 
