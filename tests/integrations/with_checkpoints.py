@@ -9,6 +9,7 @@ import shutil
 import signal
 import threading
 import time
+import warnings
 import zipfile
 from pathlib import Path
 from unittest import mock
@@ -35,7 +36,7 @@ from transformers import Trainer, integrations, trainer_utils
 import tensorlift
 from tensorlift._bench import training
 from tensorlift._integrations.checkpoints import deferred, parts, ranks, staged
-from tensorlift._save import snapshot
+from tensorlift._save import background, snapshot
 
 SCENARIOS = []
 IS_OLDEST = transformers.__version__.startswith("4.")
@@ -241,6 +242,37 @@ def a_subclass_may_swap_weights_and_use_the_folder(folder):
 
 
 @scenario
+def what_a_subclass_or_a_hook_saves_beside_the_folder_is_kept(folder):
+    def save_beside(to):
+        os.makedirs(f"{to}-ema", exist_ok=True)
+        Path(f"{to}-ema", "weights").touch()
+        Path(to).with_name("latest").write_text(Path(to).name)
+
+    class Averaging(Trainer):
+        def save_model(self, output_dir, **options):
+            super().save_model(output_dir, **options)
+            save_beside(output_dir)
+
+    accelerator = Loop().accelerator
+    accelerator.register_save_state_pre_hook(lambda _, __, to: save_beside(to))
+    with checkpoints():
+        trained(folder, kind=Averaging, max_steps=1)
+        (folder / "last").mkdir()  # So the save is staged inside it.
+        accelerator.save_state(folder / "last")
+    assert names_in(folder) == ["checkpoint-1", "checkpoint-1-ema", "last", "last-ema", "latest"]
+    assert len(list(folder.glob("*-ema/weights"))) == 2
+    assert (folder / "latest").read_text() == "last"
+
+
+@scenario
+def a_callback_that_fails_costs_no_older_checkpoint(folder):
+    failing = on(save=lambda state, _: 1 / (4 - state.global_step))
+    with checkpoints(), pytest.raises(ZeroDivisionError):
+        trained(folder, failing, save_total_limit=1)
+    assert names_in(folder) == ["checkpoint-2", "checkpoint-4"]
+
+
+@scenario
 def a_save_on_sigterm_is_complete_when_it_returns(folder):
     def terminate(state, _):
         if state.global_step == 3:
@@ -296,10 +328,11 @@ def without_room_for_a_snapshot_the_save_waits(folder):
 
 
 @scenario
-def one_snapshot_serves_every_save(folder):
+def one_snapshot_serves_every_save_and_goes_with_the_run(folder):
     allocate = mock.Mock(wraps=snapshot.memory.allocate)
     with checkpoints(), mock.patch.object(snapshot.memory, "allocate", allocate):
         trained(folder, save_steps=1)
+    assert not background._saver._idle
     sizes = [it.args[0] for it in allocate.call_args_list]
     assert len(sizes) == 1
     assert 3 <= sizes[0] / weight_bytes(small_model()) < 3.3
@@ -502,3 +535,21 @@ def accelerate_saves_on_the_first_rank_alone_too(folder):
         accelerator.load_state(folder / "alone")
     assert loop.progress.step == 2
     assert names_in(folder) == ["alone"]
+
+
+@scenario(ranks=2)
+def accelerate_asks_each_rank_for_a_state_once_and_only_to_save(folder):
+    """A `state_dict` may gather from the ranks, or start a data loader, which draws a seed."""
+    accelerator = Loop().accelerator
+    objects = [mock.Mock(["state_dict", "load_state_dict"]) for _ in range(2)]
+    for it, value in zip(objects, (1, 1j), strict=True):  # The second stays a pickle.
+        it.state_dict.return_value = {"value": value}
+    accelerator.register_for_checkpointing(*objects)
+    warnings.filterwarnings("ignore", ".*stays a pickle")
+    with checkpoints():
+        accelerator.save_state(folder)
+        assert [it.state_dict.call_count for it in objects] == [1, 1]
+        accelerator.load_state(folder)
+    for it in objects:
+        it.state_dict.assert_called_once()
+        it.load_state_dict.assert_called_once_with(it.state_dict.return_value)

@@ -35,14 +35,16 @@ if TYPE_CHECKING:
 def restore(
     checkpoint: Checkpoint,
     *,
-    select: Iterable[Any] | None,
-    into: Any,
-    device: object,
-    strict: bool,
-    verify: bool | None,
-    progress: Progress,
+    select: Iterable[Any] | None = None,
+    into: Any = None,
+    device: object = None,
+    strict: bool = True,
+    verify: bool | None = None,
+    progress: Progress = False,
     rank: Rank | None = None,
+    sharded: bool = True,
 ) -> Any:
+    """`sharded=False` says that `into` has no DTensor, so its objects need not be asked."""
     checkpoint._check_records(verify)
     location = checkpoint._shards.name
     saved = parse_tree(checkpoint, location, rank or _rank_in_the_world())
@@ -50,7 +52,7 @@ def restore(
         into = _select(saved.tree, into, select, location)
     reading = Reading(checkpoint, strict=strict, verify=verify)
     values = TreeValues(reading, location, device)
-    pairing = _Pairing(saved, values, strict)
+    pairing = _Pairing(saved, values, strict, sharded and bool(_rank_in_the_world()))
     state = pairing.pair_all(into)
     values.raise_problems()
     with reading.showing(progress), ExitStack() as undoing:
@@ -91,8 +93,9 @@ def _select(saved: Any, into: Any, select: Iterable[Any], location: str) -> Any:
 
 
 class _Pairing:
-    def __init__(self, saved: Saved, values: TreeValues, strict: bool) -> None:
-        self._saved, self._values, self._strict = saved, values, strict
+    def __init__(self, saved: Saved, values: TreeValues, strict: bool, sharded: bool) -> None:
+        self._saved, self._values = saved, values
+        self._strict, self._sharded = strict, sharded
         self._objects: list[tuple[Any, Any, KeyPath]] = []
         self._tensors: list[tuple[KeyPath, Any]] = []  # Those that `into` holds outside of modules.
         self.modules: list[ModuleLoad] = []
@@ -177,7 +180,7 @@ class _Pairing:
             return self._values.problem(path, str(error))
         current = None
         # Only the object can say how its tensors are sharded, and of which classes its values are.
-        if (self._saved.needs_classes or _rank_in_the_world()) and hasattr(target, "state_dict"):
+        if (self._saved.needs_classes or self._sharded) and hasattr(target, "state_dict"):
             current = target.state_dict()
         state = self._values.new(saved, path, current, for_object=True)
         self._values.handovers.append((path, lambda: _hand_over(target, state)))

@@ -132,7 +132,7 @@ def _save_parts(theirs: _Function, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(theirs).bind(*args, **kwargs)
     if (save := current_save.get()) and save.path == Path(call.arguments["output_dir"]):
         for name, part in _take_parts(call.arguments).items():
-            save.add_part(name, part)
+            _add_part(save, name, part)
     return theirs(*call.args, **call.kwargs)
 
 
@@ -167,9 +167,16 @@ def _take_parts(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _save_custom(theirs: _Function, obj: Any, path: Any, index: int = 0, **options: Any) -> None:
     if (save := current_save.get()) and save.path == Path(path):
-        save.add_part(f"custom_checkpoint_{index}.pkl", obj)
+        _add_part(save, f"custom_checkpoint_{index}.pkl", obj)
     else:
         theirs(obj, path, index, **options)
+
+
+def _add_part(save: FolderSave, name: str, part: Any) -> None:
+    if save.writes:
+        save.add_part(name, part)
+    else:
+        part.state_dict()  # As accelerate does, so the writer's call may wait for this one.
 
 
 def _load_custom(theirs: _Function, obj: Any, path: Any, index: int = 0) -> None:

@@ -12,6 +12,8 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.nn import Module
+from torch.optim import Optimizer
 
 from tensorlift._integrations.checkpoints import parts
 from tensorlift._integrations.checkpoints.deferred import DeferredFiles
@@ -57,12 +59,15 @@ class FolderSave:
             return
         pickle, part = self.path / name, parts.unwrapped(part)
         files = self._files if _has_plain_callers() else DeferredFiles(str(self.final))
+        # A state notes more of these than their dict says. Others are asked only once, since they
+        # may gather from the ranks.
+        state = part if isinstance(part, Module | Optimizer) else part.state_dict()
         try:
-            files.add_state(parts.state_file(pickle), part)
+            files.add_state(parts.state_file(pickle), state)
         except (TypeError, ValueError) as error:
             cause = str(error).removeprefix(f"{parts.state_file(pickle)}: ")
             warn_once(f"{name} stays a pickle, as tensorlift {cause}")
-            torch.save(part.state_dict(), pickle)
+            torch.save(part.state_dict() if state is part else state, pickle)
             return
         parts.leave_note(pickle)
         if files is not self._files:

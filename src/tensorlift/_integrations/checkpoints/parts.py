@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from tensorlift._frameworks import is_instance
-from tensorlift._state.api import load_state
+from tensorlift._load import api as loading
+from tensorlift._state import restore as restoring
 
 # No pickle starts with this character.
 _NOTE_START = b"# Saved by tensorlift"
@@ -47,7 +48,8 @@ def is_note(pickle: Path) -> bool:
 def restore(pickle: Path, target: Any, device: object, **options: Any) -> None:
     """The options are `torch.load`'s, for a state that could be stored in no other way."""
     if is_note(pickle):
-        load_state(state_file(pickle), into=unwrapped(target), device=device)
+        with loading.open(state_file(pickle)) as checkpoint:
+            restoring.restore(checkpoint, into=unwrapped(target), device=device, sharded=False)
     else:
         options.setdefault("weights_only", True)
         options.setdefault("map_location", "cpu")

@@ -64,16 +64,22 @@ class StagedFolder:
 
     @property
     def is_empty(self) -> bool:
-        return not any(self.path.iterdir())
+        return not any(self.path.iterdir()) and not self._beside()
 
     def commit(self) -> None:
-        sync_tree(self.path)
+        sync_tree(self.workspace.path)
+        for path in self._beside():
+            _move(path, self._final.parent, self._last)
         if not os.path.lexists(self._final) and _rename(self.path, self._final):
             return
         self._final.mkdir(exist_ok=True)
         ready = self._final / f"{_READY}{self._rank}"
         _move_up(ready, self._final, self._last)  # An earlier save's, which must not land later.
         _move_up(ready if _rename(self.path, ready) else self.path, self._final, self._last)
+
+    def _beside(self) -> list[Path]:
+        """What a hook has saved under a name made from the folder's, such as `f"{folder}-ema"`."""
+        return [it for it in self.workspace.path.iterdir() if it != self.path]
 
 
 def finish_commit(folder: Path, last: str) -> None:
@@ -118,14 +124,18 @@ def _move_up(source: Path, target: Path, last: str) -> None:
         return
     for path in paths:
         with contextlib.suppress(FileNotFoundError):  # Another rank has moved it.
-            if path.is_dir() and not path.is_symlink():
-                (target / path.name).mkdir(exist_ok=True)
-                _move_up(path, target / path.name, last)
-            else:
-                _move_file(path, target / path.name)
+            _move(path, target, last)
     sync_folder(str(target))
     with contextlib.suppress(FileNotFoundError):
         source.rmdir()
+
+
+def _move(path: Path, into: Path, last: str) -> None:
+    if path.is_dir() and not path.is_symlink():
+        (into / path.name).mkdir(exist_ok=True)
+        _move_up(path, into / path.name, last)
+    else:
+        _move_file(path, into / path.name)
 
 
 def _move_file(source: Path, target: Path) -> None:

@@ -22,6 +22,7 @@ from tensorlift._integrations.checkpoints.ranks import PATIENCE_SECONDS
 from tensorlift._integrations.checkpoints.run_folder import TRAINER_STATE
 from tensorlift._integrations.checkpoints.staged import sync_tree
 from tensorlift._os.signals import deferring_signals
+from tensorlift._save.background import release_snapshot
 from tensorlift._save.outcome import Outcome
 
 
@@ -29,6 +30,7 @@ class TrainingRun:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._training = False
+        self._has_snapshot = False
         self._background: Outcome | None = None
         self._failure: BaseException | None = None  # Of a background save, and not yet raised.
         self._unfinished: FolderSave | None = None
@@ -41,9 +43,13 @@ class TrainingRun:
 
         def finishing_on_save(*args: Any, **kwargs: Any) -> Any:
             try:
-                return on_save(*args, **kwargs)
-            finally:
-                self._finish_marked()
+                control = on_save(*args, **kwargs)
+            except BaseException:
+                # A callback may raise to stop the run, so the folder counts. It may lack a file.
+                self._finish_marked(remove_old=False)
+                raise
+            self._finish_marked()
+            return control
 
         with (
             # The end of training asks for the folder before it clears up or calls a callback.
@@ -57,6 +63,8 @@ class TrainingRun:
                 yield
             finally:
                 self._training = False
+                if self._has_snapshot:
+                    release_snapshot()
                 self._wait()
 
     def save(self, library_save: Callable[..., None], model: Any, trial: Any) -> None:
@@ -88,6 +96,7 @@ class TrainingRun:
                 self._unfinished = save
             else:
                 self._background = save.commit_in_background(self._tidying(save.final))
+                self._has_snapshot = True
             undoing.pop_all()
         if trainer.args.push_to_hub:
             trainer._push_from_checkpoint(folder)
@@ -128,7 +137,7 @@ class TrainingRun:
 
         return tidy
 
-    def _finish_marked(self) -> None:
+    def _finish_marked(self, remove_old: bool = True) -> None:
         if not self._unfinished:
             return
         with deferring_signals(ctrl_c=False):
@@ -138,8 +147,9 @@ class TrainingRun:
             if save and save.writes:
                 sync_tree(save.final)
                 run_folder.mark_finished(save.final)
-                tidy = partial(clear_up, self._tidying(save.final))
-                self._background = Outcome(str(save.final), tidy, lambda _: None)
+                if remove_old:
+                    tidy = partial(clear_up, self._tidying(save.final))
+                    self._background = Outcome(str(save.final), tidy, lambda _: None)
 
     def _join(self) -> None:
         if outcome := self._background:

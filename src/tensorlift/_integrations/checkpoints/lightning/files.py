@@ -136,15 +136,7 @@ def read(source: Any, map_location: Any) -> Any:
                 f"{printable(name)}: map_location must leave its devices as they are, or map "
                 "them all to one."
             )
-        state = restore(
-            checkpoint,
-            select=None,
-            into=None,
-            device=None if stays else next(iter(moves.values())),
-            strict=True,
-            verify=None,
-            progress=False,
-        )
+        state = restore(checkpoint, device=None if stays else next(iter(moves.values())))
     return decode(state, name, _mover(_device_for("cpu", map_location)))
 
 
