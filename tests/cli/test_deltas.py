@@ -107,6 +107,14 @@ def test_verify_a_history_with_its_side_deltas(run, cli, tmp_path):
     assert "the side delta of another save" in cli("verify", run).out
 
 
+def test_verify_checks_a_base_once_under_a_relative_name(run, cli, monkeypatch):
+    history = tensorlift.History(run, full_every=3, durable=False)
+    for step in range(2):
+        history.save(weights(), step)
+    monkeypatch.chdir(run.parent)
+    assert len(cli("verify", run.name, "--json").json["files"]) == 2
+
+
 def test_verify_finite_and_diff_see_the_real_values(run, cli):
     old = {"w": torch.ones(100_000), "f4": torch.ones(99_999, dtype=torch.uint8)}
     new = {name: it.clone() for name, it in old.items()}

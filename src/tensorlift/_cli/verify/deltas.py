@@ -1,5 +1,6 @@
 """Checking a checkpoint together with its chain of bases, and with its side delta."""
 
+import os
 from contextlib import closing
 
 from tensorlift._cli.output import cause_of
@@ -28,8 +29,8 @@ class DeltaChecks:
     def check_with_chain(self, stored: RawCheckpoint) -> list[Findings]:
         """Returns the findings in the checkpoint's own files."""
         found = check(stored, finite=self._finite, progress=self._progress)
-        self._asked.update(it.file for it in found)
-        self._seen |= {it.file: it for it in found}
+        self._asked.update(_key(it.file) for it in found)
+        self._seen |= {_key(it.file): it for it in found}
         return self._rebuilt(stored, found) if stored.link else found
 
     def other_bases(self) -> list[Findings]:
@@ -62,15 +63,20 @@ class DeltaChecks:
     def _rebuilt(self, stored: RawCheckpoint, found: list[Findings]) -> list[Findings]:
         try:
             for base in stored.bases():
-                if any(shard.source.name not in self._seen for shard in base.files):
+                if any(_key(shard.source.name) not in self._seen for shard in base.files):
                     own = check(RawCheckpoint(base), finite=False, progress=self._progress)
-                    self._seen |= {it.file: it for it in own}
+                    self._seen |= {_key(it.file): it for it in own}
             if any(it.damaged for it in found):
                 return found
             return check(stored, finite=self._finite, progress=self._progress, rebuild=True)
         except _FAULTS as error:
             self.faults.append(cause_of(error))
             return found
+
+
+def _key(file: str) -> str:
+    """A base has an absolute name, also where the command was given a relative one."""
+    return os.path.realpath(file) if os.path.exists(file) else file
 
 
 def _not_leading_to(full: RawCheckpoint, side: RawCheckpoint) -> list[str]:
