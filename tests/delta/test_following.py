@@ -6,9 +6,10 @@ import threading
 import pytest
 import torch
 from support.chains import trained, weights
+from support.damage import flip_bit
 from support.files import assert_same
 
-from tensorlift import History
+from tensorlift import ChecksumError, History
 from tensorlift._load.plan import Planner
 
 
@@ -31,6 +32,19 @@ def test_wait_returns_only_what_is_newer_than_the_last_load(tmp_path):
     shutil.rmtree(tmp_path / "run")
     History(tmp_path / "run", durable=False).save({"w": torch.ones(3)}, 0)
     assert follower.wait(0) == 0
+
+
+@pytest.mark.parametrize("full_every", [1, 3])
+def test_wait_notices_a_new_run_that_has_got_as_far(tmp_path, full_every):
+    follower = History(tmp_path / "run")
+    for value in (1, 2):
+        shutil.rmtree(tmp_path / "run", ignore_errors=True)
+        trainer = History(tmp_path / "run", full_every=full_every, durable=False)
+        for step in range(2):
+            trainer.save({"w": torch.full((3,), value)}, step)
+        assert follower.wait(0) == 1
+        assert follower.load(1)["w"].tolist() == [value] * 3
+        assert follower.wait(0) is None
 
 
 class Run:
@@ -107,6 +121,42 @@ def test_side_delta_of_another_save_is_ignored(tmp_path, reports):
     reports.clear()
     run.update()
     assert {it.unchanged_bytes for it in reports} == {0}
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "steps"),
+    [
+        ("step-00000002/model.safetensors.delta", "count", 2),
+        ("step-00000002/model.safetensors.delta", "matrix", 2),
+        ("step-00000002/model.safetensors.delta", "matrix", 3),
+        ("step-00000001/model.safetensors", "matrix", 2),
+    ],
+)
+def test_damage_that_a_step_does_not_rest_on_does_not_stop_its_load(
+    tmp_path, place, caplog, file, name, steps
+):
+    run = Run(tmp_path, place, full_every=2, durable=False)
+    run.train(steps)
+    flip_bit(tmp_path / file, name)
+    run.update()
+    assert str(tmp_path / file) in caplog.text
+
+    resumed = place({name: torch.zeros_like(it) for name, it in run.values.items()})
+    History(tmp_path).load(into=resumed)
+    assert_same(resumed, run.values)
+
+
+def test_follower_gets_a_sound_step_back_after_a_damaged_one(tmp_path):
+    run = Run(tmp_path, full_every=9, durable=False)
+    first = run.values
+    run.train(2)
+    flip_bit(tmp_path / "step-00000001/model.safetensors", "matrix")
+    for step in (2, 1):
+        assert run.follower.wait(0) == step
+        with pytest.raises(ChecksumError, match="it or a step that it rests on is damaged"):
+            run.follower.load(step, into=run.target)
+    run.step, run.values = 0, first
+    run.update()
 
 
 def test_load_after_wait_puts_nothing_on_the_wire(s3, reports):

@@ -2,11 +2,12 @@
 
 import time
 
+from tensorlift._encodings.delta.record import MARK_KEY
 from tensorlift._load.deltas.ahead import bytes_ahead, fetch_ahead
 from tensorlift._os.machine import available_memory
 from tensorlift._pump import IO
 from tensorlift._state.timeline import SavedStep, Timeline, order_in
-from tensorlift._storage.chain import DeltaShard
+from tensorlift._storage.chain import DeltaShard, seal_of
 from tensorlift._storage.series import Series
 from tensorlift._storage.shards import Shards
 from tensorlift.errors import SafetensorError
@@ -19,7 +20,8 @@ _MOST_SHARE_OF_MEMORY = 1 / 4
 class Follower:
     def __init__(self, series: Series, timeline: Timeline, io: IO) -> None:
         self._series, self._timeline, self._io = series, timeline, io
-        self._loaded: tuple[int, int] | None = None  # The rank of that step.
+        self._loaded: tuple[int, int] | None = None  # The rank of that step,
+        self._loaded_save: object = None  # and what tells its save from any other.
         self._fetched: tuple[SavedStep, Shards] | None = None
 
     def wait(self, timeout: float | None) -> int | None:
@@ -41,7 +43,14 @@ class Follower:
         return self._series.open(number, self._io, with_side=in_place)
 
     def note_loaded(self, number: int, shards: Shards) -> None:
-        self._loaded = order_in(shards.files[0].header.metadata or {}), number
+        header = shards.files[0].header
+        metadata = header.metadata or {}
+        self._loaded = order_in(metadata), number
+        self._loaded_save = metadata.get(MARK_KEY) or seal_of(header) or ()
+
+    def note_damage(self) -> None:
+        """The target may hold parts of two steps, so even the one last loaded is new to it."""
+        self._loaded = None
 
     def forget(self) -> None:
         """Drops what was fetched ahead, which a save may have outdated."""
@@ -54,7 +63,8 @@ class Follower:
         if not steps or not self._loaded or steps[0].rank > self._loaded:
             return next(iter(steps), None)
         # A run that has started anew counts from the beginning again.
-        return None if any(it.number == self._loaded[1] for it in steps) else steps[0]
+        saves = [(it.rank, it.mark or it.seal) for it in steps]
+        return None if (self._loaded, self._loaded_save) in saves else steps[0]
 
     def _fetch(self, step: SavedStep) -> bool:
         """False where the step has gone meanwhile."""

@@ -22,6 +22,7 @@ from tensorlift._state.format import ORDER_KEY, STEP_KEY
 from tensorlift._state.publisher import Publisher
 from tensorlift._state.restore import restore
 from tensorlift._state.timeline import Timeline
+from tensorlift._storage.chain import link_of
 from tensorlift._storage.destination import find_destination
 from tensorlift._storage.resolve import Path
 from tensorlift._storage.series import Series
@@ -134,10 +135,9 @@ class History:
                 # No other step is loaded in its place: the caller may have asked `latest` already.
                 if all(CHECKSUM_KEY in (it or {}) for it in checkpoint.files.values()):
                     self._timeline.note_damage(found, error)
-                    error.add_note(
-                        f"Step {found} is damaged. To resume from the one before it, remove "
-                        f"{self._series.name_of(found)!r}, or pass that step to load."
-                    )
+                    error.add_note(self._advice_on_damage(found, shards))
+                if into is not None:
+                    self._follower.note_damage()
                 raise
         self._follower.note_loaded(found, shards)
         if self._publisher:
@@ -154,6 +154,18 @@ class History:
             timeout: The seconds after which to return None. By default it waits for ever.
         """
         return self._follower.wait(timeout)
+
+    def _advice_on_damage(self, step: int, shards: Shards) -> str:
+        if link_of(shards):
+            return (
+                f"Step {step} is a delta, and it or a step that it rests on is damaged. "
+                f"`tensorlift verify` on {self._series.name!r} tells which. To resume from the one "
+                "before that, remove the damaged step's folder, or pass that earlier step to load."
+            )
+        return (
+            f"Step {step} is damaged. To resume from the one before it, remove "
+            f"{self._series.name_of(step)!r}, or pass that step to load."
+        )
 
     def _raise_earlier_failure(self) -> None:
         if background := self._background:

@@ -9,11 +9,15 @@
 
 Values that cannot be made in their tensor, such as for a cast, take steps 3 and 4 in scratch
 memory, a piece at a time.
+
+A side delta, or a delta from before a full step, only spares reading. If one of those is damaged,
+steps 2 to 5 are taken again without them.
 """
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from typing import cast
 
 from msgspec.structs import replace
@@ -41,6 +45,7 @@ from tensorlift._plan.batches import in_batches
 from tensorlift._progress import Reporter
 from tensorlift._pump import CopyTable
 from tensorlift._storage.chain import DeltaShard
+from tensorlift.errors import ChecksumError, SafetensorError
 
 _SCRATCH_BYTES = 32 << 20
 
@@ -75,18 +80,44 @@ class DerivedCopies:
             if not read.straight
             for piece in pieces_for_scratch(read, self._scratch_device(read), _SCRATCH_BYTES)
         ]
+        results = {read: it[0] for read, it in tensors.items()}
+        # The plan has counted the real tensors. What is read for them is added as that happens.
+        self._plan.tally.bytes_read -= sum(it.nbytes for it in straight + staged)
+        before = self._done, self._plan.tally.unchanged_bytes
         try:
             self._trace([it for it in reads if it.into], straight)
-            self._prove_bases(reads)
-            self._patches = {piece: self._patches_of(piece) for piece in straight + staged}
-            with ExitStack() as held:
-                if any(read.into for read in reads):
-                    self._fetch_newest(held)
-                self._fill_straight(straight)
-                self._fill_staged(staged, {read: it[0] for read, it in tensors.items()})
+            try:
+                self._fill(straight, staged, results)
+            except ChecksumError as error:
+                if not self._drop_shortcuts():
+                    raise
+                self._done, self._plan.tally.unchanged_bytes = before
+                self._fill(straight, staged, results)
+                logging.getLogger("tensorlift").warning("The load did without a file: %s", error)
         finally:
             self._lineages, self._patches = {}, {}
-        return [(read, it[0]) for read, it in tensors.items()]
+        return list(results.items())
+
+    def _fill(
+        self, straight: list[Piece], staged: list[Piece], tensors: dict[Read, Tensor]
+    ) -> None:
+        """Steps 2 to 5."""
+        self._prove_bases(self._lineages)
+        self._patches = {piece: self._patches_of(piece) for piece in straight + staged}
+        with ExitStack() as held:
+            if any(read.into for read in self._lineages):
+                self._fetch_newest(held)
+            self._fill_straight(straight)
+            self._fill_staged(staged, tensors)
+
+    def _drop_shortcuts(self) -> bool:
+        """Starts each tensor from its origin, if that does without a file which was to be read."""
+        with suppress(OSError, SafetensorError):
+            plain = {it: from_origin(_shard(it), it.name, use_side=False) for it in self._lineages}
+            if any(self._lineages[read].files - it.files for read, it in plain.items()):
+                self._lineages = plain
+                return True
+        return False
 
     def _trace(self, existing: Sequence[Read], straight: Sequence[Piece]) -> None:
         uncast = [it for it in straight if it.read.into and not _is_cast(it.read)]
@@ -121,7 +152,7 @@ class DerivedCopies:
     def _patches_of(self, piece: Piece) -> list[blocks.Patch]:
         deltas = self._lineages[piece.read].deltas
         patches = [patch for shard in deltas for patch in blocks.patches_for(piece, shard)]
-        self._plan.tally.bytes_read += sum(it.nbytes for it in patches) - piece.nbytes
+        self._plan.tally.bytes_read += sum(it.nbytes for it in patches)
         return patches
 
     def _fetch_newest(self, held: ExitStack) -> None:

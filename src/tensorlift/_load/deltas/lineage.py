@@ -38,17 +38,24 @@ class Lineage(NamedTuple):
     origin: Origin | None  # None where the tensor's memory holds the values to start from.
     deltas: list[DeltaShard]  # Those that change it from there on, the oldest first.
 
+    @property
+    def files(self) -> set[Shard]:
+        return {*self.deltas, *([self.origin.shard] if self.origin else [])}
 
-def from_origin(shard: DeltaShard, name: str) -> Lineage:
-    """Opens the chain as far as the tensor's last whole copy."""
+
+def from_origin(shard: DeltaShard, name: str, use_side: bool = True) -> Lineage:
+    """Opens the chain as far as the tensor's last whole copy.
+
+    A side delta's copy of a tensor comes before the full step's, since it may have been fetched.
+    """
     deltas: list[DeltaShard] = []
     while True:
         delta, link = shard.delta_entry(name).delta, shard.link
+        if link.full and not (use_side and delta.before is None):
+            origin = _origin(_holder(link.full, link, name, delta), name, delta.after, None)
+            break
         if delta.before is None:
             origin = _origin(shard, name, delta.after, None)
-            break
-        if link.full:
-            origin = _origin(_holder(link.full, link, name, delta), name, delta.after, None)
             break
         if delta.blocks:
             deltas.append(shard)
