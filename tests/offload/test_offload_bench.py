@@ -12,7 +12,7 @@ from tensorlift._bench.offload.run import OffloadBench
 def llama():
     import transformers
 
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=100, num_hidden_layers=8, **sizes)
     return transformers.LlamaForCausalLM(config).bfloat16()
 
@@ -30,7 +30,7 @@ def flux():
 def run(cuda, tmp_path, monkeypatch):
     for name in ("LONG_PROMPT", "CHECKED_PROMPT", "IMAGE_TOKENS", "TEXT_TOKENS", "ROUTED_TOKENS"):
         monkeypatch.setattr(cases, name, 4)
-    monkeypatch.setattr(cases, "LORA_BYTES", 250_000)
+    monkeypatch.setattr(cases, "LORA_BYTES", 4 << 20)
 
     def rows(job, make, setting):
         make().save_pretrained(tmp_path)

@@ -17,7 +17,6 @@ from support.offloading import (
     resident,
     same_bits,
 )
-from support.versions import needs_torch
 from torch import nn
 
 import tensorlift
@@ -114,15 +113,17 @@ def test_result_that_is_a_view_of_a_weight(cuda):
     same_bits(torch.cat(found), torch.cat([it(None)["rows"] for it in expected.layers]))
 
 
-@pytest.mark.gpu
-@needs_torch("2.6")
-def test_view_that_is_kept_raises_between_calls(cuda):
-    views = []
-    model = extended(Extension, lambda it: views.append(it.weight.t()))
+def test_view_that_is_kept_holds_its_weight_until_it_goes(cuda, weight_bytes):
+    model, views = extended(), []
+    expected = resident(model)
     with tensorlift.offload(model, cuda, gpu_bytes=2 * LAYER_BYTES):
+        model.layers[1].also = lambda it: views.append(it.weight.t())
         model(inputs())
-        with pytest.raises(RuntimeError, match="only while its module runs"):
-            views[0].sum()
+        assert weight_bytes() == 3 * LAYER_BYTES
+        same_bits(views.pop(), expected.layers[1].weight.t())
+        model.layers[1].also = None
+        model(inputs()), weight_bytes(), model(inputs())
+        assert weight_bytes() == 2 * LAYER_BYTES
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.files import assert_same
 from support.offloading import EVERYTHING, INPUTS, least, same_bits
-from support.quantised import MAKERS, run
+from support.quantised import MAKERS, on_gpu, run
 
 import tensorlift
 
@@ -27,7 +27,7 @@ def stored(model):
 
 @pytest.mark.parametrize("kind", MAKERS)
 def test_every_budget(cuda, tmp_path, weight_bytes, sent, kind):
-    model, expected = MAKERS[kind](tmp_path / "a"), MAKERS[kind](tmp_path / "b").to(INPUTS)
+    model, expected = MAKERS[kind](tmp_path / "a"), on_gpu(MAKERS[kind](tmp_path / "b"))
     output = run(expected)
     with tensorlift.offload(model, cuda, gpu_bytes=EVERYTHING) as offload:
         whole = offload.resident_bytes
@@ -52,12 +52,12 @@ def test_every_budget(cuda, tmp_path, weight_bytes, sent, kind):
         assert all(a == b or b == "Parameter" for a, b in zip(*classes, strict=True))
     assert [type(it) for it in model.parameters()] == [type(it) for it in expected.parameters()]
     assert all(it.is_cpu for it in stored(model).values())
-    same_bits(run(model.to(INPUTS)), output)
+    same_bits(run(on_gpu(model)), output)
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8", "torchao int8"])
 def test_least_budget_and_packing(cuda, tmp_path, weight_bytes, kind):
-    model, expected = MAKERS[kind](tmp_path / "a"), MAKERS[kind](tmp_path / "b").to(INPUTS)
+    model, expected = MAKERS[kind](tmp_path / "a"), on_gpu(MAKERS[kind](tmp_path / "b"))
     with tensorlift.offload(model, cuda, gpu_bytes=(budget := least(model))):
         same_bits(run(model), run(expected))
         assert weight_bytes() <= budget

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.files import assert_same
 from support.offloading import INPUTS, LAYER_BYTES, Stack, inputs, least, resident, same_bits
-from support.quantised import MAKERS, llama, run
+from support.quantised import MAKERS, llama, on_gpu, run
 from test_offload_experts import budget_for, qwen
 from test_offload_loans import Block, by_method, extended
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -122,7 +122,7 @@ class Matrices(TorchDispatchMode):
 def test_quantised_base(cuda, tmp_path, weight_bytes, kind, reentrant):
     pytest.importorskip("bitsandbytes"), pytest.importorskip("torchao")
     model, expected = (adapt(recompute(MAKERS[kind](tmp_path / it), reentrant)) for it in "ab")
-    ours, theirs = optimizer_of(model), optimizer_of(expected.to(INPUTS))
+    ours, theirs = optimizer_of(model), optimizer_of(on_gpu(expected))
     with tensorlift.offload(model, cuda, gpu_bytes=(budget := least(model))):
         for _ in range(2):
             assert_same(step(model, ours), step(expected, theirs))
@@ -176,6 +176,16 @@ class Own(torch.nn.Linear):
 
     def forward(self, x):
         return x @ self.weight
+
+
+def test_gradient_of_a_gradient(cuda):
+    model, x, found = extended(Own).requires_grad_(False), inputs().requires_grad_(), []
+    expected = resident(model)
+    with tensorlift.offload(model, cuda, gpu_bytes=2 * LAYER_BYTES):
+        for it in (model, expected):
+            [slope] = torch.autograd.grad(it(x).sum(), x, create_graph=True)
+            found += torch.autograd.grad(slope.square().sum(), x)
+    same_bits(*found)
 
 
 def test_error_in_a_backward_pass_or_a_resize_before_it(cuda):

@@ -20,7 +20,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import tensorlift
 
 DEVICE, KILLS = sys.argv[1], int(sys.argv[2])
-MANUAL = (Path(__file__).parents[2] / "docs/training.md").read_text()
+MANUAL = (
+    (Path(__file__).parents[2] / "docs/training.md").read_text().partition("## Your own loop")[2]
+)
 LOOP = re.search("```python\n(.*?)```", MANUAL, re.DOTALL)[1].replace('"cuda"', repr(DEVICE))
 STEPS = int(re.search("steps = ([0-9]+)", LOOP)[1])
 

@@ -35,6 +35,15 @@ def run(model):
     return model(inputs(2, 4, 8, 8).bfloat16(), labels, labels).sample
 
 
+def on_gpu(model):
+    """`Module.to` leaves the scales of bitsandbytes' 8 bits behind."""
+    for module in model.to(INPUTS).modules():
+        for holder in (module.weight, module.state) if hasattr(module, "init_8bit_state") else ():
+            if holder.CB is not None:
+                holder.CB, holder.SCB = module.weight.data, holder.SCB.to(INPUTS)
+    return model
+
+
 def _pretrained(folder, quantization, **options):
     import transformers
 

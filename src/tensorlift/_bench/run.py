@@ -96,9 +96,9 @@ def run_benchmark(
         if not gpu:
             raise ValueError(f"the job {jobs[0]} needs a GPU")
         name = locations[0] if locations else shape or CASES[jobs[0]].shape
-        folder_of = nullcontext(name) if locations else _written(name, scratch, gpu, announce)
-        with folder_of as location, tensorlift.open(location) as checkpoint:
-            offload = OffloadBench(location, "cuda:0", repeats, announce)
+        source = nullcontext(name) if locations else _written(name, scratch, gpu, announce)
+        with source as model, tensorlift.open(model) as checkpoint:
+            offload = OffloadBench(model, "cuda:0", repeats, announce)
             tables = [offload.run(it, partial(_is_wanted, loaders)) for it in dict.fromkeys(jobs)]
             return _results(gpu, {}, name, checkpoint, tables)
     import_from = str(prefetch_from.resolve()) if prefetch_from else None

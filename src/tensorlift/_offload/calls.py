@@ -55,8 +55,9 @@ class LentCall:
         if not torch.is_grad_enabled():
             return self._call(routed, args, kwargs)
         first_node = torch._C._autograd._get_sequence_nr()
+        inputs = _tensors((args, kwargs))
         decodes = self._loan.scope.reason in (Reason.QUANTISED, Reason.CAST)
-        if decodes and any(it.requires_grad for it in _tensors((args, kwargs))):
+        if decodes and any(it.requires_grad for it in inputs):
             # Autograd would hold the decoded weights. Only the decoding is repeated, since a
             # recomputation stops at the last tensor that was saved.
             call = functools.partial(self._recompute, routed, kwargs)
@@ -64,7 +65,7 @@ class LentCall:
         else:
             result = self._call(routed, args, kwargs)
         outputs = [*_tensors(result), *_tensors(vars(self._module()).values(), deep=False)]
-        for node in _nodes_since(first_node, outputs):
+        for node in _nodes_between(inputs, outputs, first_node):
             self._open_for(node, routed)
         return result
 
@@ -72,25 +73,29 @@ class LentCall:
         return self._call(routed, args, kwargs)
 
     def _call(self, routed: Routed, args: Any, kwargs: dict[str, Any]) -> Any:
+        loan = self._loan
         with self._lock:
             try:
                 self._open(routed)
-                result = self.__wrapped__(*args, **kwargs)
-                if isinstance(result, torch.Tensor):
-                    return self._own(result)
-                if any(map(self._loan.holds, _tensors(result))):
-                    return tree_map_only(torch.Tensor, self._own, result)
-                return result
+                users = loan.count_users()
+                result = self._with_own_memory(self.__wrapped__(*args, **kwargs))
             finally:
-                self._loan.close()
+                loan.close()
+            if loan.count_users() > users and not any(it.requires_grad for it in _tensors(result)):
+                loan.most_users = min(loan.most_users, users)
+        return result
 
     def _open(self, routed: Routed) -> None:
         if self._loan.has_ended:
             raise RuntimeError(_RESIZED)
         self._loan.open(routed, self._room)
 
-    def _own(self, result: torch.Tensor) -> torch.Tensor:
-        return result.clone() if self._loan.holds(result) else result
+    def _with_own_memory(self, result: Any) -> Any:
+        if isinstance(result, torch.Tensor):
+            return result.clone() if self._loan.holds(result) else result
+        if any(map(self._loan.holds, _tensors(result))):
+            return tree_map_only(torch.Tensor, self._with_own_memory, result)
+        return result
 
     def _routed(self, args: Any, kwargs: dict[str, Any]) -> Routed:
         count = self._loan.scope.experts
@@ -115,6 +120,8 @@ class LentCall:
             closers.append(weakref.finalize(token, close))
             with self._lock:
                 self._open(routed)
+                if torch.is_grad_enabled():  # The gradient gets a graph, which has no such hooks.
+                    self._loan.most_users = 0
 
         def after(*_: object) -> None:
             closers.pop()()
@@ -134,10 +141,15 @@ def _tensors(values: Any, deep: bool = True) -> list[torch.Tensor]:
     return [it for it in (tree_leaves(values) if deep else values) if isinstance(it, torch.Tensor)]
 
 
-def _nodes_since(first: int, outputs: Iterable[torch.Tensor]) -> Iterator[Any]:
-    """The steps of the backward pass that a call has added, and that may use a weight."""
+def _nodes_between(
+    inputs: Iterable[torch.Tensor], outputs: Iterable[torch.Tensor], first: int
+) -> Iterator[Any]:
+    """The steps of the backward pass that a call has added, and that may use a weight.
+
+    Each thread numbers its own, so an input's step may have a number from `first` on.
+    """
     waiting: list[Any] = [it.grad_fn for it in outputs]
-    seen = set()
+    seen = {it.grad_fn for it in inputs}
     while waiting:
         node = waiting.pop()
         if node is None or node in seen or node._sequence_nr() < first:

@@ -42,7 +42,7 @@ def add_pass_hooks(
 def add_state_hooks(
     components: Mapping[str, torch.nn.Module], fixed: FixedTensors
 ) -> Iterator[Any]:
-    roots = components.values()
+    roots = list(components.values())
     for _, module in modules_of(components):
         if module._parameters or module._buffers or module in roots:
             hook = partial(_make_state_follow, fixed, module in roots)

@@ -1,10 +1,11 @@
 """`Loan`: real tensors in a module, in place of its stand-ins, for as long as it is open.
 
 A streamed weight is copied from the arena into a storage of its own. That is emptied afterwards and
-filled again for the next use, so autograd or a library may keep a view of it, and hold no memory.
-Such a view raises an error between two uses. It never shows the bytes of another weight.
+filled again for the next use, so autograd may keep a view of it, and hold no memory. While anything
+else keeps a view, the storage stays. So no view ever shows the bytes of another weight.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,10 +22,6 @@ from tensorlift._offload.weights import Weight
 Routed: TypeAlias = Sequence[int] | None  # The experts that a call needs. None is all weights.
 
 _COMPARED_AT_ONCE = 32 << 20  # The comparison takes as many bytes.
-_EMPTIED = "this is a view of an offloaded weight, and has its bytes only while its module runs"
-# Only torch's builds for CUDA and ROCm, from 2.6 on, can make an emptied storage raise.
-_forbid_use = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", lambda *_: None)
-_allow_use = getattr(torch._C, "_clear_storage_data_ptr_access_error_msg", lambda *_: None)
 
 
 class _Copy:
@@ -34,14 +31,11 @@ class _Copy:
         self.storage, self._nbytes = self.bytes.untyped_storage(), weight.nbytes
 
     def allocate(self) -> None:
-        _allow_use(self.storage._cdata)
         if not self.storage.nbytes():
             self.storage.resize_(self._nbytes)
 
     def free(self) -> None:
-        if self.storage.nbytes():
-            self.storage.resize_(0)
-            _forbid_use(self.storage._cdata, _EMPTIED)
+        self.storage.resize_(0)
 
 
 class _Real(NamedTuple):
@@ -77,6 +71,7 @@ class Loan:
         self._reals: dict[int, _Real] = {}  # By the ids of both of its tensors.
         self._depth = 0
         self._filled_for: object = None
+        self.most_users = math.inf  # With more, someone has a view that may be used at any time.
         # torch counts only its own writes. A kernel that repacks weights does so on its first call.
         self._compares = not self.is_routed and scope.reason is not Reason.COMPILED
 
@@ -109,12 +104,19 @@ class Loan:
         self.empty()
 
     def empty(self) -> bool:
-        """Frees its memory, unless it is open."""
-        if not self._depth:
-            self._filled_for = None
-            for copy in self._copies.values():
-                copy.free()
-        return not self._depth
+        """Frees its memory, unless that is in use."""
+        if self._depth or (self.most_users < math.inf and self.count_users() > self.most_users):
+            return False
+        self._filled_for, self.most_users = None, math.inf
+        for copy in self._copies.values():
+            copy.free()
+        return True
+
+    def count_users(self) -> int:
+        """Of the tensors that lie in its memory, less its own."""
+        counts = (torch._C._storage_Use_Count(it.storage._cdata) for it in self._copies.values())
+        own = sum(it.stand_in._weight in self._copies for it in self._reals.values()) // 2
+        return sum(counts) - own
 
     def holds(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor lies in memory that will be emptied."""

@@ -73,6 +73,8 @@ class OffloadBench:
         if streamed is not None:
             row.details["Streamed GB"] = [streamed / 1e9]
         found = self._rounds(partial(case.timed, model, inputs), row)
+        if torch.cuda.is_available():
+            row.details["On the GPU GB"] = [torch.cuda.memory_allocated() / 1e9]
         for name, work in case.also_timed.items() if hasattr(model.config, "vocab_size") else ():
             other = Row(row.contender)
             found[name] = self._rounds(partial(work, model, inputs), other)["output"]
