@@ -5,8 +5,9 @@ operations that run at once, so a stream that waits for something blocks its cal
 """
 
 import ctypes
+import threading
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -18,6 +19,11 @@ class FakeTorchCuda:
     def __init__(self, gpu):
         self.gpu = gpu
         self._side_streams = {}  # From a pool, as in torch: each keeps a thread for good.
+        self._of_thread = threading.local()
+
+    @property
+    def _current(self):
+        return vars(self._of_thread).setdefault("stack", ExitStack())
 
     def Stream(self, ordinal, priority):  # noqa: N802
         if ordinal not in self._side_streams:
@@ -32,6 +38,12 @@ class FakeTorchCuda:
     def stream(self, stream):
         with torch._C._EnableTorchFunction(), _CopiesOn(stream):
             yield
+
+    def set_stream(self, stream):
+        if stream in self._side_streams.values():
+            self._current.enter_context(self.stream(stream))
+        else:
+            self._current.close()
 
     def device(self, ordinal):
         return nullcontext()
@@ -76,13 +88,17 @@ class Stream:
     def wait_stream(self, other):
         other.synchronize()
 
-    def record_event(self):
-        event = _Event(self)
-        self.call("cuEventCreate", ctypes.byref(event.handle), 0)
+    def record_event(self, event=None):
+        if event is None:
+            event = _Event(self)
+            self.call("cuEventCreate", ctypes.byref(event.handle), 0)
+        event.stream = self
         self.call("cuEventRecord", event.handle, self.handle)
         return event
 
     def wait_event(self, event):
+        if event.stream.cuda_stream == self.gpu.stream:
+            event.stream.synchronize()
         while not event.query():
             time.sleep(50e-6)
 

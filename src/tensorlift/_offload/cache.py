@@ -83,19 +83,20 @@ class ExpertCache:
         self._versions: dict[int, list[int]] = {}  # Of each unit's host copies.
         self.arrivals: list[Arrival] = []
 
-    def whole_units(self, numbers: Sequence[int]) -> dict[Weight, Tensor]:
+    def whole_units(self, numbers: Sequence[int]) -> dict[int, Tensor]:
         """The bytes of as many of these as fit, where each is one expert."""
         present = self._fetch([(number, 0) for number in numbers])
-        return {weight: it for expert in present for weight, it in self._pieces(expert)}
+        return {number: self._whole(number) for number, _ in present}
 
-    def parts(self, number: int, experts: Sequence[int]) -> Iterator[tuple[Weight, slice, Tensor]]:
-        """These experts' bytes, each with its place in a weight. Use one before asking for more."""
+    def copy_out(self, number: int, experts: Sequence[int], target: Tensor) -> None:
+        """Puts these experts in their places in a fused unit's memory, as many at a time as fit."""
         wanted = [(number, it) for it in experts]
+        places = {weight: weight.part_of(target) for weight in self._units[number].weights}
         while wanted:
             present = self._fetch(wanted)
             for expert in present:
                 for weight, piece in self._pieces(expert):
-                    yield weight, _rows(expert, piece), piece
+                    places[weight][_rows(expert, piece)].copy_(piece)
             wanted = sorted(set(wanted).difference(present))
 
     def copy_ahead(self, number: int, step: int) -> None:
@@ -118,16 +119,16 @@ class ExpertCache:
             self._drop_if_changed(number)
         for number, added in itertools.groupby(self.slots.take(wanted), lambda it: it[0]):
             source = self._sources[self._units[number]]
-            pieces = [(expert, *it) for expert in added for it in self._pieces(expert)]
             if number in self._fused:
+                pieces = [(expert, *it) for expert in added for it in self._pieces(expert)]
                 pairs = [(it, weight.host[_rows(expert, it)]) for expert, weight, it in pieces]
                 self.arrivals.append(source.copy(self._link, pairs))
             else:
-                self.arrivals.append(source.send(self._link, [it for _, _, it in pieces]))
+                self.arrivals.append(source.fill(self._link, self._whole(number)))
 
     def _drop_if_changed(self, number: int) -> None:
         unit = self._units[number]
-        versions = [] if unit.is_lent_on_host else [it.host_version for it in unit.weights]
+        versions = [] if unit.is_lent_on_host else unit.host_versions
         if not versions or versions != self._versions.get(number):
             for at in range(self.layout.experts[number]):
                 if (number, at) in self.slots.of:
@@ -137,6 +138,10 @@ class ExpertCache:
     def _wait(self) -> None:
         while self.arrivals:
             self.arrivals.pop(0)()
+
+    def _whole(self, number: int) -> Tensor:
+        start = self.slots.of[number, 0] * self.layout.slot_bytes
+        return self._memory[start : start + self._units[number].nbytes]
 
     def _pieces(self, expert: _Expert) -> Iterator[tuple[Weight, Tensor]]:
         start = self.slots.of[expert] * self.layout.slot_bytes

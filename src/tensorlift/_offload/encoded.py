@@ -64,7 +64,7 @@ class EncodedUnit:
         """Raises MemoryError or OSError where the system refuses, and then changes nothing."""
         memory = allocate(self.pinned_bytes, huge_pages=True)
         free, weights = bytes_over(memory), self._unit.weights
-        self._versions = [weight.host_version for weight in weights]
+        self._versions = self._unit.host_versions
         self._stored: list[_PinnedParts] = [[] for _ in weights]
         for weight, spans, stored in zip(weights, self._spans, self._stored, strict=True):
             for span in spans:
@@ -80,7 +80,7 @@ class EncodedUnit:
     def is_outdated(self) -> bool:
         """Whether a weight has been written to since it was encoded, or may be at any time."""
         weights = self._unit.weights
-        if self._versions != [weight.host_version for weight in weights]:
+        if self._versions != self._unit.host_versions:
             return True
         for weight, stored in zip(weights, self._stored, strict=True):
             if weight.is_lent_on_host:
@@ -105,6 +105,9 @@ class EncodedUnit:
                     work = _decoding(span, landing.data_ptr(), part.data_ptr())
                     self._codec.decode(_WHERE, work, kernels, wait=False)
         return link.stream.arrival()
+
+    def fill(self, link: Link, memory: Tensor) -> Arrival:
+        return self.send(link, self._unit.pieces(memory))
 
     def copy(self, link: Link, pairs: Sequence[tuple[Tensor, Tensor]]) -> Arrival:
         return link.pump(pairs)

@@ -1,6 +1,6 @@
 """`Loan`: real tensors in a module, in place of its stand-ins, for as long as it is open.
 
-A streamed weight is copied from the arena into a storage of its own. That is emptied afterwards and
+A streamed unit is copied from the arena into a storage of its own. That is emptied afterwards and
 filled again for the next use, so autograd may keep a view of it, and hold no memory. While anything
 else keeps a view, the storage stays. So no view ever shows the bytes of another weight.
 """
@@ -25,10 +25,10 @@ _COMPARED_AT_ONCE = 32 << 20  # The comparison takes as many bytes.
 
 
 class _Copy:
-    def __init__(self, weight: Weight, device: torch.device) -> None:
+    def __init__(self, nbytes: int, device: torch.device) -> None:
         with plain_mode():
-            self.bytes = torch.empty(weight.nbytes, dtype=torch.uint8, device=device)
-        self.storage, self._nbytes = self.bytes.untyped_storage(), weight.nbytes
+            self.bytes = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        self.storage, self._nbytes = self.bytes.untyped_storage(), nbytes
 
     def allocate(self) -> None:
         if not self.storage.nbytes():
@@ -62,13 +62,13 @@ class Loan:
     ) -> None:
         self.scope, self.has_ended = scope, False
         self._streamer, self._device, self._weights = streamer, device, set(scope.weights)
-        self._streamed: dict[int, list[Weight]] = {}
-        for weight in scope.weights:
-            if weight not in resident:
-                self._streamed.setdefault(weight.unit, []).append(weight)
+        self._streamed = list(dict.fromkeys(it.unit for it in scope.weights if it not in resident))
         self.is_routed = bool(scope.experts) and scope.weights[0].unit in streamer.cached_units
-        self._copies: dict[Weight, _Copy] = {}
+        self._copies: dict[int, _Copy] = {}
         self._reals: dict[int, _Real] = {}  # By the ids of both of its tensors.
+        # Where the reals went last time, which saves searching a module that has not changed.
+        self._swaps: list[tuple[Any, str, _Real]] = []
+        self._swapped_in: list[int] = []
         self._depth = 0
         self._filled_for: object = None
         self.most_users = math.inf  # With more, someone has a view that may be used at any time.
@@ -88,9 +88,7 @@ class Loan:
             self._filled_for = backward, routed
         if self._depth == 1:
             with torch._C.DisableTorchFunction():
-                for holder, name, held in self._places():
-                    if isinstance(held, StandIn) and held._weight in self._weights:
-                        holder[name] = self._real_for(held)
+                self._put_in()
 
     def close(self) -> None:
         self._depth -= 1
@@ -100,7 +98,7 @@ class Loan:
     def end(self) -> None:
         self._take_back()
         self.has_ended, self._depth = True, 0
-        self._reals.clear()
+        self._reals, self._swaps = {}, []
         self.empty()
 
     def empty(self) -> bool:
@@ -115,7 +113,7 @@ class Loan:
     def count_users(self) -> int:
         """Of the tensors that lie in its memory, less its own."""
         counts = (torch._C._storage_Use_Count(it.storage._cdata) for it in self._copies.values())
-        own = sum(it.stand_in._weight in self._copies for it in self._reals.values()) // 2
+        own = sum(it.stand_in._weight.unit in self._copies for it in self._reals.values()) // 2
         return sum(counts) - own
 
     def holds(self, tensor: torch.Tensor) -> bool:
@@ -125,57 +123,74 @@ class Loan:
         storage = torch._C._storage_id(tensor)  # type: ignore[attr-defined]
         return any(storage == it.storage._cdata for it in self._copies.values())
 
+    def _modules(self) -> list[torch.nn.Module]:
+        return [module for it in self.scope.modules if (module := it()) is not None]
+
     def _places(self) -> list[Place]:
-        modules = (reference() for reference in self.scope.modules)
-        return [it for module in modules if module is not None for it in places_of(module)]
+        return [it for module in self._modules() for it in places_of(module)]
 
     def _fill(self, routed: Routed) -> None:
-        copies = self._copies
-        for unit, weights in self._streamed.items():
-            for weight in weights:
-                if weight not in copies:
-                    copies[weight] = _Copy(weight, self._device)
-                copies[weight].allocate()
-            if self.is_routed:
-                with self._streamer.lend_experts(unit, routed) as parts:
-                    for weight, rows, part in parts:
-                        copies[weight].bytes[rows].copy_(part)
-            else:
-                with self._streamer.lend(weights) as memories:
-                    for weight, memory in zip(weights, memories, strict=True):
-                        copies[weight].bytes.copy_(memory)
+        for number in self._streamed:
+            if number not in self._copies:
+                self._copies[number] = _Copy(self._streamer.units[number].nbytes, self._device)
+            self._copies[number].allocate()
+            self._streamer.copy_out(number, self._copies[number].bytes, routed)
 
-    def _memory_of(self, weight: Weight) -> torch.Tensor:
-        return copy.bytes if (copy := self._copies.get(weight)) else weight.home.memory
+    def _put_in(self) -> None:
+        # A wrapper gets another dictionary when it is moved, even to where it is.
+        members = (it for module in self._modules() for it in module._parameters.values())
+        holders = [id(vars(it)) for it in members if it is not None]
+        if holders != self._swapped_in or not all(
+            holder.get(name) is real.stand_in for holder, name, real in self._swaps
+        ):
+            self._swaps = [
+                (holder, name, self._real_for(held))
+                for holder, name, held in self._places()
+                if isinstance(held, StandIn) and held._weight in self._weights
+            ]
+            self._swapped_in = holders
+        for holder, name, (tensor, stand_in, _) in self._swaps:
+            if tensor.requires_grad != stand_in.requires_grad:
+                tensor.requires_grad_(stand_in.requires_grad)
+            holder[name] = tensor
 
-    def _real_for(self, stand_in: StandIn) -> torch.Tensor:
+    def _real_for(self, stand_in: StandIn) -> _Real:
         if (real := self._reals.get(id(stand_in))) is None:
-            storage = self._memory_of(stand_in._weight).untyped_storage()
+            weight = stand_in._weight
+            copy = self._copies.get(weight.unit)
             with plain_mode():
-                tensor = real_tensor_for(stand_in, tensor_over(storage, stand_in._layout))
+                view = stand_in._over(weight.part_of(copy.bytes) if copy else weight.home.memory)
+                tensor = real_tensor_for(stand_in, tensor_over(view.untyped_storage(), view))
             real = _Real(tensor, stand_in, _state_of(tensor))
             self._reals[id(stand_in)] = self._reals[id(tensor)] = real
-        if real.tensor.requires_grad != stand_in.requires_grad:
-            real.tensor.requires_grad_(stand_in.requires_grad)
-        return real.tensor
+        return real
 
     def _take_back(self) -> None:
-        changed: dict[int, _Real] = {}
         with torch._C.DisableTorchFunction():
-            for holder, name, held in self._places():
-                real = self._reals.get(id(held))
-                if real is None or real.tensor is not held:
-                    self._leave(held)
-                elif _state_of(held) == real.state and not self._compares:
+            if self._compares or not all(
+                holder.get(name) is real.tensor and _state_of(real.tensor) == real.state
+                for holder, name, real in self._swaps
+            ):
+                self._take_back_changed()
+            else:
+                for holder, name, real in self._swaps:
                     holder[name] = real.stand_in
-                elif _layout_of(held) == _layout_of(real.stand_in._layout):
-                    changed[id(held)] = real
-                    holder[name] = real.stand_in
-                else:  # A new weight, such as a bias that was cast for good.
-                    self._leave(held)
-                    self._forget(real)
-            for real in changed.values():
-                self._keep_write(real)
+
+    def _take_back_changed(self) -> None:
+        changed: dict[int, _Real] = {}
+        self._swaps, self._swapped_in = [], []
+        for holder, name, held in self._places():
+            real = self._reals.get(id(held))
+            if real is None or real.tensor is not held:
+                self._leave(held)
+            elif _layout_of(held) == _layout_of(real.stand_in._layout):
+                changed[id(held)] = real
+                holder[name] = real.stand_in
+            else:  # A new weight, such as a bias that was cast for good.
+                self._leave(held)
+                self._forget(real)
+        for real in changed.values():
+            self._keep_write(real)
         if changed and self.scope.reason in (Reason.QUANTISED, Reason.CAST):
             self._compares = False
 
@@ -195,7 +210,7 @@ class Loan:
         weight, is_same = real.stand_in._weight, _state_of(real.tensor) == real.state
         if not is_same:
             self._forget(real)
-        if is_same and weight not in self._copies:
+        if is_same and not (self._compares and weight.unit in self._copies):
             return
         if self.is_routed:
             raise RuntimeError("offloaded experts cannot change their own weights in a call")

@@ -8,7 +8,6 @@ from tensorlift._offload.cache import CacheLayout, expert_bytes
 from tensorlift._offload.schedule import least_budget, place
 from tensorlift._offload.scopes import Reason, Scope
 from tensorlift._offload.weights import Unit
-from tensorlift._plan.batches import gpu_aligned
 
 # The components of a pipeline that run at every step, where the others run once.
 _DENOISERS = ("transformer", "unet", "controlnet", "prior")
@@ -58,7 +57,8 @@ class _Way:
         return Plan(resident, _in_use(self._scopes, resident), arena_bytes, cache)
 
     def _room(self, resident: Collection[int]) -> int:
-        return max((_streamed_bytes(it, resident) for it in self._scopes), default=0)
+        loans = (_streamed(it, resident) for it in self._scopes)
+        return max((sum(self._units[it].nbytes for it in loan) for loan in loans), default=0)
 
 
 def least_bytes(units: Sequence[Unit], scopes: list[Scope]) -> int:
@@ -103,12 +103,12 @@ def _outermost(scopes: list[Scope]) -> list[Scope]:
 def _in_use(scopes: list[Scope], resident: Collection[int]) -> list[Scope]:
     """If one compiled block streams, all get the same kind of tensor, and so share their code."""
     blocks = [it for it in scopes if it.reason is Reason.COMPILED]
-    lends_blocks = any(it.covers_needed or _streamed_bytes(it, resident) for it in blocks)
+    lends_blocks = any(it.covers_needed or _streamed(it, resident) for it in blocks)
     return [
         it
         for it in scopes
         if (lends_blocks and it.reason is Reason.COMPILED)
-        or _streamed_bytes(it, resident)
+        or _streamed(it, resident)
         or not it.is_only_for_streaming
     ]
 
@@ -121,8 +121,8 @@ def _cached(units: Sequence[Unit], scopes: list[Scope]) -> dict[int, int]:
     return {number: 1 for number, nbytes in single.items() if nbytes > half} | fused
 
 
-def _streamed_bytes(scope: Scope, resident: Collection[int]) -> int:
-    return sum(gpu_aligned(it.nbytes) for it in scope.weights if it.unit not in resident)
+def _streamed(scope: Scope, resident: Collection[int]) -> set[int]:
+    return {it.unit for it in scope.weights if it.unit not in resident}
 
 
 def _priority(unit: Unit) -> int:

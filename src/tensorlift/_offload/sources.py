@@ -1,13 +1,14 @@
 """How a unit gets from host memory to the GPU. Each form that it has there is a `HostCopy`."""
 
 import ctypes
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Protocol, TypeAlias
 
 from tensorlift._frameworks import Tensor
-from tensorlift._frameworks.torch import TorchGpu, addresses_of
+from tensorlift._frameworks.torch import TorchGpu, addresses_of, bytes_over
 from tensorlift._move.run import Move, MoveRun
 from tensorlift._offload.streams import CopyStream
 from tensorlift._offload.weights import Unit
@@ -58,6 +59,9 @@ class HostCopy(Protocol):
     def send(self, link: Link, targets: Sequence[Tensor]) -> Arrival:
         """Starts to fill a flat tensor of bytes on the GPU for each of the unit's weights."""
 
+    def fill(self, link: Link, memory: Tensor) -> Arrival:
+        """The same for one tensor that holds each weight at its offset."""
+
     def copy(self, link: Link, pairs: Sequence[tuple[Tensor, Tensor]]) -> Arrival:
         """Starts to fill each first tensor from the second, a part of a weight's host copy."""
 
@@ -76,6 +80,9 @@ class Unpinned:
     def send(self, link: Link, targets: Sequence[Tensor]) -> Arrival:
         return self.copy(link, list(zip(targets, _host_bytes(self._unit), strict=True)))
 
+    def fill(self, link: Link, memory: Tensor) -> Arrival:
+        return self.send(link, self._unit.pieces(memory))
+
     def copy(self, link: Link, pairs: Sequence[tuple[Tensor, Tensor]]) -> Arrival:
         return link.pump(pairs)
 
@@ -86,9 +93,16 @@ class Unpinned:
 class Pinned(Unpinned):
     """The weights have moved into pinned memory, which the GPU reads by itself."""
 
-    def __init__(self, unit: Unit, pin: Pin) -> None:
-        self._unit, self._pin = unit, pin
+    def __init__(self, unit: Unit, memory: object, pin: Pin) -> None:
+        self._unit, self._bytes, self._pin = unit, bytes_over(memory)[: unit.nbytes], pin
+        self._hosts = _host_bytes(unit)
         self.pinned_bytes = unit.weight_bytes
+
+    def fill(self, link: Link, memory: Tensor) -> Arrival:
+        """In one copy, unless `share_memory_` has moved a weight."""
+        if all(map(operator.is_, _host_bytes(self._unit), self._hosts)):
+            return self.copy(link, [(memory, self._bytes)])
+        return super().fill(link, memory)
 
     def copy(self, link: Link, pairs: Sequence[tuple[Tensor, Tensor]]) -> Arrival:
         return link.stream.copy(pairs)
@@ -125,7 +139,7 @@ def pin_units(units: Sequence[Unit], gpu: int) -> Iterator[tuple[Unit, HostCopy]
                 unit, memory, pin = copied
                 for weight in unit.weights:
                     weight.move_host(memory)
-                yield unit, Pinned(unit, pin)
+                yield unit, Pinned(unit, memory, pin)
     finally:
         threads.shutdown(cancel_futures=True)
 

@@ -14,10 +14,9 @@ Four rules keep a kernel from reading wrong bytes:
 import sys
 import threading
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import repeat
 
 import torch
 
@@ -39,8 +38,8 @@ _FEW_ROWS = 1 / 8  # Up to this share of a table, the CPU picks rows faster than
 
 @dataclass
 class _UnitOnGpu:
-    pieces: dict[Weight, Tensor]
-    versions: dict[Weight, int]  # Of the host copies, when they were sent.
+    memory: Tensor
+    versions: list[int]  # Of the host copies, when they were sent.
     arrival: Arrival | None
 
     def wait(self) -> None:
@@ -53,7 +52,7 @@ class Streamer:
     """The `Lender` of one model's stand-ins. It holds no module, and so goes with the model."""
 
     def __init__(self, units: Sequence[Unit], on_demand: Collection[int], gpu: TorchGpu) -> None:
-        self._units, self._gpu = units, gpu
+        self.units, self._gpu = units, gpu
         self._sizes = [unit.nbytes for unit in units] * len(_PHASES)
         self._on_demand = {it + phase * len(units) for it in on_demand for phase in _PHASES}
         self._weights = [weight for unit in units for weight in unit.weights]
@@ -85,7 +84,7 @@ class Streamer:
     def _allocate(self, arena_bytes: int, cache: CacheLayout) -> None:
         self._memory = empty_bytes(self._gpu, arena_bytes)
         self._arena = Arena(self._sizes, arena_bytes, self._on_demand)
-        self._cache = ExpertCache(cache, self._units, self.sources, self.link)
+        self._cache = ExpertCache(cache, self.units, self.sources, self.link)
 
     def begin_pass(self) -> None:
         with self.lock:
@@ -128,34 +127,37 @@ class Streamer:
         with self.lock:
             self._check()
             try:
-                pieces = self._fetch([it for it in weights if not it.is_resident])
-                yield [it.home.memory if it.is_resident else pieces[it] for it in weights]
+                units = self._fetch(dict.fromkeys(it.unit for it in weights if not it.is_resident))
+                yield [
+                    it.home.memory if it.is_resident else it.part_of(units[it.unit])
+                    for it in weights
+                ]
             except BaseException:
                 self._empty_arena()  # The operation may have written into half of a weight.
                 raise
 
-    @contextmanager
-    def lend_experts(
-        self, unit: int, routed: Sequence[int] | None
-    ) -> Iterator[Iterable[tuple[Weight, slice, Tensor]]]:
-        """Parts of a fused unit, for the caller to copy. None means all, here and in the next."""
-        weights, cache = self._units[unit].weights, self._cache
-        if any(it.is_resident for it in weights):  # Somebody holds a view of it.
-            with self.lend(weights) as memories:
-                yield zip(weights, repeat(slice(None)), memories)
-            return
-        with self.lock:
-            self._check()
-            try:
+    def copy_out(self, number: int, target: Tensor, experts: Sequence[int] | None) -> None:
+        """Copies a unit to other memory on the GPU. The caller holds the lock.
+
+        Of a fused unit, only these `experts` are copied. None means all, here and in the next.
+        """
+        unit, count = self.units[number], self._cache.layout.experts.get(number, 1)
+        self._check()
+        try:
+            if any(it.is_resident for it in unit.weights):  # Somebody holds a view of one.
+                with self.lend(unit.weights) as memories:
+                    for piece, memory in zip(unit.pieces(target), memories, strict=True):
+                        piece.copy_(memory)
+            elif count == 1:
+                target.copy_(self._fetch([number])[number])
+            else:
                 self.link.stream.follow_caller()
-                yield cache.parts(
-                    unit, range(cache.layout.experts[unit]) if routed is None else routed
-                )
-                if routed is None:
-                    cache.copy_ahead(unit, 1 if _phase() == _FORWARD else -1)
-            except BaseException:
-                self._empty_arena()
-                raise
+                self._cache.copy_out(number, range(count) if experts is None else experts, target)
+                if experts is None:
+                    self._cache.copy_ahead(number, 1 if _phase() == _FORWARD else -1)
+        except BaseException:
+            self._empty_arena()
+            raise
 
     def rows(self, weight: Weight, numbers: Tensor) -> Tensor | None:
         with self.lock:
@@ -175,54 +177,52 @@ class Streamer:
                 "cannot capture an offloaded model in a CUDA graph, since its weights move."
             )
 
-    def _fetch(self, weights: Sequence[Weight]) -> dict[Weight, Tensor]:
-        if not weights:
+    def _fetch(self, numbers: Collection[int]) -> dict[int, Tensor]:
+        """The bytes of each of these units."""
+        if not numbers:
             return {}
         self.link.stream.follow_caller()
-        units = dict.fromkeys(weight.unit for weight in weights)
-        cached = [unit for unit in units if self._cache.layout.experts.get(unit) == 1]
-        first = _phase() * len(self._units)
-        if any(self._is_stale(first + weight.unit, weight) for weight in weights):
+        first = _phase() * len(self.units)
+        if any(self._is_stale(first + it) for it in numbers):
             self._empty_arena()
-        pieces = self._cache.whole_units(cached) if cached else {}
-        if needed := [first + it for it in units if self._units[it].weights[0] not in pieces]:
-            pieces |= self._advance(needed)
-        return pieces
+        cached = [it for it in numbers if self._cache.layout.experts.get(it) == 1]
+        found = self._cache.whole_units(cached) if cached else {}
+        if needed := [it for it in numbers if it not in found]:
+            found.update(zip(needed, self._advance([first + it for it in needed]), strict=True))
+        return found
 
-    def _advance(self, needed: Sequence[int]) -> dict[Weight, Tensor]:
+    def _advance(self, needed: Sequence[int]) -> list[Tensor]:
         dropped, added = self._arena.advance(needed)
         for use in dropped:
             if slot := self._slots.pop(use, None):
                 slot.wait()
         for use in added:
             if not self._unit_of(use).is_lent_on_host:
-                self._slots[use] = self._send(use, self._memory[self._arena.offsets[use] :])
-        pieces = {}
-        for slot in [self._slots.get(use) or self._send_for_one_use(use) for use in needed]:
+                self._slots[use] = self._send(use, self._place_of(use))
+        slots = [self._slots.get(use) or self._send_for_one_use(use) for use in needed]
+        for slot in slots:
             slot.wait()
-            pieces.update(slot.pieces)
-        return pieces
+        return [slot.memory for slot in slots]
+
+    def _place_of(self, use: int) -> Tensor:
+        start = self._arena.offsets[use]
+        return self._memory[start : start + self._sizes[use]]
 
     def _unit_of(self, use: int) -> Unit:
-        return self._units[use % len(self._units)]
+        return self.units[use % len(self.units)]
 
-    def _is_stale(self, use: int, weight: Weight) -> bool:
+    def _is_stale(self, use: int) -> bool:
         slot = self._slots.get(use)
-        return slot is not None and slot.versions[weight] != weight.host_version
+        return slot is not None and slot.versions != self._unit_of(use).host_versions
 
     def _send(self, use: int, memory: Tensor) -> _UnitOnGpu:
         unit = self._unit_of(use)
-        pieces = unit.pieces(memory)
-        return _UnitOnGpu(
-            pieces=dict(zip(unit.weights, pieces, strict=True)),
-            versions={weight: weight.host_version for weight in unit.weights},
-            arrival=self.sources[unit].send(self.link, pieces),
-        )
+        return _UnitOnGpu(memory, unit.host_versions, self.sources[unit].fill(self.link, memory))
 
     def _send_for_one_use(self, use: int) -> _UnitOnGpu:
         """For a unit that is lent, or for which an operation's other units leave no room."""
         if use in self._arena.offsets:
-            memory = self._memory[self._arena.offsets[use] :]
+            memory = self._place_of(use)
         else:
             with plain_mode():
                 memory = empty_bytes(self._gpu, self._sizes[use])

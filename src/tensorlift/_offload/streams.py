@@ -21,6 +21,7 @@ class CopyStream:
         # Unpacking must not wait for long kernels.
         self._copies = gpu.calls.Stream(gpu.ordinal, priority=-1)
         self._compute = gpu.calls.current_stream(gpu.ordinal)
+        self._spare_events: list[Any] = []  # Making one takes as long as queueing a copy.
 
     def follow_caller(self) -> None:
         """Comes before the other calls. A caller's new stream waits for the one before it."""
@@ -40,14 +41,26 @@ class CopyStream:
     def queueing(self) -> Iterator[Any]:
         """Makes this stream torch's current one, and gives it."""
         # Kernels that are already queued may still read what the targets hold now.
-        self._copies.wait_stream(self._compute)
-        with self._calls.stream(self._copies):
-            yield self._copies
+        self._wait(self._copies, self._record(self._compute))
+        # torch's context for a stream would look up what `follow_caller` knows already.
+        with self._calls.device(self._gpu):
+            try:
+                self._calls.set_stream(self._copies)
+                yield self._copies
+            finally:
+                self._calls.set_stream(self._compute)
 
     def arrival(self) -> Callable[[], None]:
-        """The result makes the caller's stream wait for all that has been queued here."""
-        done = self._copies.record_event()
-        return lambda: self._compute.wait_event(done)
+        """The result makes the caller's stream wait for all that has been queued here, once."""
+        done = self._record(self._copies)
+        return lambda: self._wait(self._compute, done)
+
+    def _record(self, stream: Any) -> Any:
+        return stream.record_event(self._spare_events.pop() if self._spare_events else None)
+
+    def _wait(self, stream: Any, event: Any) -> None:
+        stream.wait_event(event)
+        self._spare_events.append(event)
 
     def synchronize(self) -> None:
         """Waits for the copies, and for every kernel that may read them."""

@@ -59,7 +59,10 @@ class Weight:
             return
         self.originals.append(parameter)
         if not parameter.is_inference():
-            self._counted.append(parameter)
+            # This shares its count of writes, which a subclass would be slow to report.
+            counter = as_plain(parameter)
+            counter.data = torch.empty(0, device="cpu")
+            self._counted.append(counter)
 
     @property
     def host(self) -> torch.Tensor:
@@ -86,6 +89,9 @@ class Weight:
     def is_held_on_host(self) -> bool:
         """Whether it must stay in the host memory that it has now."""
         return not self.is_resident and self.home.is_held
+
+    def part_of(self, unit_memory: torch.Tensor) -> torch.Tensor:
+        return unit_memory[self.offset : self.offset + self.nbytes]
 
     def lend(self, layout: torch.Tensor) -> torch.Tensor:
         """A view of its home, for anyone to keep and to write to."""
@@ -199,8 +205,12 @@ class Unit:
     def is_lent_on_host(self) -> bool:
         return any(weight.is_lent_on_host for weight in self.weights)
 
+    @property
+    def host_versions(self) -> list[int]:
+        return [weight.host_version for weight in self.weights]
+
     def pieces(self, memory: torch.Tensor) -> list[torch.Tensor]:
-        return [memory[it.offset : it.offset + it.nbytes] for it in self.weights]
+        return [it.part_of(memory) for it in self.weights]
 
 
 def components_of(model: Any) -> dict[str, torch.nn.Module]:
