@@ -113,14 +113,15 @@ def test_result_that_is_a_view_of_a_weight(cuda):
     same_bits(torch.cat(found), torch.cat([it(None)["rows"] for it in expected.layers]))
 
 
-def test_view_that_is_kept_holds_its_weight_until_it_goes(cuda, weight_bytes):
+@pytest.mark.parametrize("view", [torch.t, lambda it: it])
+def test_view_that_is_kept_holds_its_weight_until_it_goes(cuda, weight_bytes, view):
     model, views = extended(), []
     expected = resident(model)
     with tensorlift.offload(model, cuda, gpu_bytes=2 * LAYER_BYTES):
-        model.layers[1].also = lambda it: views.append(it.weight.t())
+        model.layers[1].also = lambda it: views.append(view(it.weight))
         model(inputs())
         assert weight_bytes() == 3 * LAYER_BYTES
-        same_bits(views.pop(), expected.layers[1].weight.t())
+        same_bits(views.pop().clone(), view(expected.layers[1].weight))
         model.layers[1].also = None
         model(inputs()), weight_bytes(), model(inputs())
         assert weight_bytes() == 2 * LAYER_BYTES

@@ -1,6 +1,7 @@
 """An adapter on an offloaded model trains as it does on a resident one."""
 
 import gc
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -178,13 +179,61 @@ class Own(torch.nn.Linear):
         return x @ self.weight
 
 
-def test_gradient_of_a_gradient(cuda):
+def into_its_input(module, x):
+    return x.mul_(module.weight[0])
+
+
+def into_a_view(module, x):
+    x = x.sin()
+    x[:, :9] *= module.weight[0, :9]
+    return x
+
+
+def into_a_list(module, x):
+    module.losses = [x @ module.weight]
+    return x + 1
+
+
+def into_an_object(module, x):
+    return SimpleNamespace(value=x @ module.weight)
+
+
+@pytest.mark.parametrize("use", [into_its_input, into_a_view, into_a_list, into_an_object])
+def test_backward_pass_finds_its_weight_wherever_the_result_went(cuda, use):
+    model = extended(type("Using", (Own,), {"forward": use})).requires_grad_(False)
+    expected, x, found = resident(model), inputs().requires_grad_(), []
+    with tensorlift.offload(model, cuda, gpu_bytes=2 * LAYER_BYTES):
+        for it in (model, expected):
+            y = x.clone()
+            for layer in it.layers:
+                y = getattr(result := layer(y), "value", result)
+            loss = y + sum(sum(getattr(layer, "losses", ())) for layer in it.layers)
+            found += torch.autograd.grad(loss.sum(), x)
+    same_bits(*found)
+
+
+def test_view_that_a_layer_keeps_from_a_training_pass(cuda):
+    class Keeping(Own):
+        def forward(self, x):
+            self.transposed = self.weight.t()
+            return x @ self.transposed
+
+    model = extended(Keeping).requires_grad_(False)
+    expected = resident(model)
+    with tensorlift.offload(model, cuda, gpu_bytes=2 * LAYER_BYTES):
+        model(inputs().requires_grad_())
+        same_bits(model.layers[1].transposed, expected.layers[1].weight.t())
+
+
+def test_gradient_of_a_gradient(cuda, weight_bytes):
     model, x, found = extended(Own).requires_grad_(False), inputs().requires_grad_(), []
     expected = resident(model)
     with tensorlift.offload(model, cuda, gpu_bytes=2 * LAYER_BYTES):
         for it in (model, expected):
             [slope] = torch.autograd.grad(it(x).sum(), x, create_graph=True)
             found += torch.autograd.grad(slope.square().sum(), x)
+        model(x), weight_bytes(), model(x)
+        assert weight_bytes() == 2 * LAYER_BYTES
     same_bits(*found)
 
 

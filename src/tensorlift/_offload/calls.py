@@ -56,6 +56,7 @@ class LentCall:
             return self._call(routed, args, kwargs)
         first_node = torch._C._autograd._get_sequence_nr()
         inputs = _tensors((args, kwargs))
+        earlier = {it.grad_fn for it in inputs}  # Now, since the call may write into an input.
         decodes = self._loan.scope.reason in (Reason.QUANTISED, Reason.CAST)
         if decodes and any(it.requires_grad for it in inputs):
             # Autograd would hold the decoded weights. Only the decoding is repeated, since a
@@ -64,8 +65,8 @@ class LentCall:
             result = checkpoint(call, *args, use_reentrant=False)
         else:
             result = self._call(routed, args, kwargs)
-        outputs = [*_tensors(result), *_tensors(vars(self._module()).values(), deep=False)]
-        for node in _nodes_between(inputs, outputs, first_node):
+        outputs = _tensors((result, args, kwargs)) + self._attributes()
+        for node in _nodes_between(earlier, outputs, first_node):
             self._open_for(node, routed)
         return result
 
@@ -75,15 +76,22 @@ class LentCall:
     def _call(self, routed: Routed, args: Any, kwargs: dict[str, Any]) -> Any:
         loan = self._loan
         with self._lock:
+            users = loan.count_users()
             try:
                 self._open(routed)
-                users = loan.count_users()
                 result = self._with_own_memory(self.__wrapped__(*args, **kwargs))
             finally:
                 loan.close()
-            if loan.count_users() > users and not any(it.requires_grad for it in _tensors(result)):
-                loan.most_users = min(loan.most_users, users)
+            if loan.count_users() > users:
+                has_graph = any(it.requires_grad for it in _tensors(result))
+                loan.has_escaped |= not has_graph or any(map(loan.holds, self._attributes()))
         return result
+
+    def _attributes(self) -> list[torch.Tensor]:
+        """Where a module keeps an auxiliary loss, or a view of a weight."""
+        values = vars(self._module()).values()
+        groups = (it if type(it) in (list, tuple) else [it] for it in values)
+        return [it for group in groups for it in group if isinstance(it, torch.Tensor)]
 
     def _open(self, routed: Routed) -> None:
         if self._loan.has_ended:
@@ -121,7 +129,7 @@ class LentCall:
             with self._lock:
                 self._open(routed)
                 if torch.is_grad_enabled():  # The gradient gets a graph, which has no such hooks.
-                    self._loan.most_users = 0
+                    self._loan.has_escaped = True
 
         def after(*_: object) -> None:
             closers.pop()()
@@ -137,19 +145,19 @@ class LentCall:
         raise TypeError(CANNOT_COPY)
 
 
-def _tensors(values: Any, deep: bool = True) -> list[torch.Tensor]:
-    return [it for it in (tree_leaves(values) if deep else values) if isinstance(it, torch.Tensor)]
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [it for it in tree_leaves(values) if isinstance(it, torch.Tensor)]
 
 
 def _nodes_between(
-    inputs: Iterable[torch.Tensor], outputs: Iterable[torch.Tensor], first: int
+    earlier: Iterable[Any], outputs: Iterable[torch.Tensor], first: int
 ) -> Iterator[Any]:
     """The steps of the backward pass that a call has added, and that may use a weight.
 
-    Each thread numbers its own, so an input's step may have a number from `first` on.
+    Each thread numbers its own, so an `earlier` step may have a number from `first` on.
     """
     waiting: list[Any] = [it.grad_fn for it in outputs]
-    seen = {it.grad_fn for it in inputs}
+    seen = set(earlier)
     while waiting:
         node = waiting.pop()
         if node is None or node in seen or node._sequence_nr() < first:
@@ -162,6 +170,6 @@ def _nodes_between(
 
 @functools.cache
 def _saves_tensors(kind: Any) -> bool:
-    """An extension's node does not say."""
-    names = dir(kind)
-    return kind.__name__ == "CppFunction" or any(it.startswith("_raw_saved") for it in names)
+    """An extension's node does not say, nor does that of a write into a view."""
+    is_silent = kind.__name__ in ("CppFunction", "CopySlices")
+    return is_silent or any(it.startswith("_raw_saved") for it in dir(kind))

@@ -5,14 +5,14 @@ filled again for the next use, so autograd may keep a view of it, and hold no me
 else keeps a view, the storage stays. So no view ever shows the bytes of another weight.
 """
 
-import math
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from tensorlift._frameworks.torch import bytes_of
-from tensorlift._offload.home import as_plain, plain_mode, repoint, tensor_over
+from tensorlift._offload.home import as_plain, plain_mode, references_to, repoint, tensor_over
 from tensorlift._offload.members import Place, places_of
 from tensorlift._offload.scopes import Reason, Scope
 from tensorlift._offload.stand_in import StandIn, real_tensor_for
@@ -37,11 +37,19 @@ class _Copy:
     def free(self) -> None:
         self.storage.resize_(0)
 
+    def count_tensors(self) -> int:
+        """Of those that lie in it. `bytes` and `storage` are two more users."""
+        return int(torch._C._storage_Use_Count(self.storage._cdata)) - 2
+
 
 class _Real(NamedTuple):
     tensor: torch.Tensor
     stand_in: StandIn
     state: object  # Of the tensor, when it was made.
+
+    def count_holders(self) -> int:
+        """Of this very tensor. Python also counts this tuple and the argument."""
+        return references_to(self.tensor) + sys.getrefcount(self.tensor) - 2
 
 
 class Room:
@@ -71,7 +79,7 @@ class Loan:
         self._swapped_in: list[int] = []
         self._depth = 0
         self._filled_for: object = None
-        self.most_users = math.inf  # With more, someone has a view that may be used at any time.
+        self.has_escaped = False  # Whether someone took a view that may be used at any time.
         # torch counts only its own writes. A kernel that repacks weights does so on its first call.
         self._compares = not self.is_routed and scope.reason is not Reason.COMPILED
 
@@ -83,6 +91,8 @@ class Loan:
         is_fresh = self._depth > 1 or backward != -1
         if self._streamed and not (is_fresh and self._filled_for == (backward, routed)):
             room.take(self)
+            if self._depth == 1:  # torch's allocator guards only the stream that asked for memory.
+                self._free_unless_viewed()
             self._filled_for = None
             self._fill(routed)
             self._filled_for = backward, routed
@@ -98,23 +108,28 @@ class Loan:
     def end(self) -> None:
         self._take_back()
         self.has_ended, self._depth = True, 0
-        self._reals, self._swaps = {}, []
         self.empty()
+        self._reals, self._swaps = {}, []
 
     def empty(self) -> bool:
         """Frees its memory, unless that is in use."""
-        if self._depth or (self.most_users < math.inf and self.count_users() > self.most_users):
+        return not self._depth and self._free_unless_viewed()
+
+    def _free_unless_viewed(self) -> bool:
+        if self.has_escaped and self.count_users():
             return False
-        self._filled_for, self.most_users = None, math.inf
+        self._filled_for, self.has_escaped = None, False
         for copy in self._copies.values():
             copy.free()
         return True
 
     def count_users(self) -> int:
-        """Of the tensors that lie in its memory, less its own."""
-        counts = (torch._C._storage_Use_Count(it.storage._cdata) for it in self._copies.values())
-        own = sum(it.stand_in._weight.unit in self._copies for it in self._reals.values()) // 2
-        return sum(counts) - own
+        """Of the views of its memory, and of whatever holds one of its own tensors there."""
+        count = sum(it.count_tensors() for it in self._copies.values())
+        for key, real in self._reals.items():
+            if key == id(real.stand_in) and real.stand_in._weight.unit in self._copies:
+                count += real.count_holders() - 1
+        return count
 
     def holds(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor lies in memory that will be emptied."""
