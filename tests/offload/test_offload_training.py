@@ -12,6 +12,7 @@ from test_offload_experts import budget_for, qwen
 from test_offload_loans import Block, by_method, extended
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import tensorlift
 
@@ -162,6 +163,42 @@ def test_base_with_experts(cuda, reentrant, tokens):
     assert_same(*({n: it.grad for n, it in trained(m).items()} for m in (model, expected)))
 
 
+@pytest.mark.parametrize("reentrant", [None, False])
+@pytest.mark.parametrize("names", [["down_proj"], ["gate_up_proj", "down_proj"]], ids=len)
+def test_adapter_on_fused_experts(cuda, reentrant, names):
+    def adapted():
+        targets = [f"experts.{it}" for it in names]
+        options = {"target_modules": [], "target_parameters": targets, "init_lora_weights": False}
+        return peft.get_peft_model(recompute(qwen(), reentrant), peft.LoraConfig(r=1, **options))
+
+    model, expected = adapted().train(), adapted().train().to(INPUTS)
+    with tensorlift.offload(model, cuda, gpu_bytes=budget_for(model, 20)) as offload:
+        assert offload.streamed_bytes
+        for tokens in (3, 50):
+            prompt = torch.arange(tokens, device=INPUTS)[None]
+            for it in (model, expected):
+                it(prompt, use_cache=False).logits.float().square().mean().backward()
+    assert_same(*({n: it.grad for n, it in trained(m).items()} for m in (model, expected)))
+
+
+def test_autocast_that_begins_between_a_forward_and_its_backward_pass(cuda, monkeypatch):
+    from tensorlift._offload.manager import Manager
+
+    model, x, resizes = extended(Own).requires_grad_(False), inputs().requires_grad_(), []
+    expected, resize = resident(model), Manager.resize
+    with tensorlift.offload(model, cuda, gpu_bytes=2 * LAYER_BYTES):
+        monkeypatch.setattr(Manager, "resize", lambda *it: resizes.append(resize(*it)))
+        for step in range(3):
+            found = []
+            for it in (expected, model):
+                first = it(x)
+                with torch.autocast(INPUTS, torch.bfloat16):
+                    second = it(x)
+                found += torch.autograd.grad((first + second).sum(), x)
+            same_bits(*found)
+            assert len(resizes) == (step > 0)
+
+
 def test_compiled_blocks(cuda):
     model, x = extended(Block).requires_grad_(False), inputs().requires_grad_()
     expected = torch.autograd.grad(resident(model)(x).sum(), x)[0]
@@ -209,6 +246,19 @@ def test_backward_pass_finds_its_weight_wherever_the_result_went(cuda, use):
                 y = getattr(result := layer(y), "value", result)
             loss = y + sum(sum(getattr(layer, "losses", ())) for layer in it.layers)
             found += torch.autograd.grad(loss.sum(), x)
+    same_bits(*found)
+
+
+def test_recomputation_that_uses_a_weight_outside_its_layer(cuda):
+    def block(layers, x):
+        return layers[1](layers[0](x @ layers[1].weight))
+
+    model, x, found = extended(Own).requires_grad_(False), inputs().requires_grad_(), []
+    expected = resident(model)
+    with tensorlift.offload(model, cuda, gpu_bytes=2 * LAYER_BYTES):
+        for it in (model, expected):
+            output = checkpoint(block, it.layers, x, use_reentrant=False)
+            found += torch.autograd.grad(output.sum(), x)
     same_bits(*found)
 
 

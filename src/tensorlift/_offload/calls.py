@@ -93,10 +93,10 @@ class LentCall:
         groups = (it if type(it) in (list, tuple) else [it] for it in values)
         return [it for group in groups for it in group if isinstance(it, torch.Tensor)]
 
-    def _open(self, routed: Routed) -> None:
+    def _open(self, routed: Routed, in_module: bool = True) -> None:
         if self._loan.has_ended:
             raise RuntimeError(_RESIZED)
-        self._loan.open(routed, self._room)
+        self._loan.open(routed, self._room, in_module)
 
     def _with_own_memory(self, result: Any) -> Any:
         if isinstance(result, torch.Tensor):
@@ -116,26 +116,32 @@ class LentCall:
         return sorted({min(it, count - 1) % count for it in choices.flatten().tolist()})
 
     def _open_for(self, node: Any, routed: Routed) -> None:
+        """The step may start a recomputation, in which any module can take the loan's tensors."""
+        loan = self._loan
+        in_module = not loan.is_routed  # Those tensors would lack most experts.
         closers: list[Callable[[], object]] = []
 
-        def close() -> None:
+        def close(users: int) -> None:
             with self._lock:
-                self._loan.close()
+                loan.close(in_module)
+                loan.has_escaped |= loan.count_users() > users
 
         def before(_: object) -> None:
             # After an error no hook runs, but the engine still drops its callbacks.
             torch.autograd.Variable._execution_engine.queue_callback(token := lambda: None)
-            closers.append(weakref.finalize(token, close))
             with self._lock:
-                self._open(routed)
+                closers.append(weakref.finalize(token, close, loan.count_users()))
+                self._room.awaited.discard(after)
+                self._open(routed, in_module)
                 if torch.is_grad_enabled():  # The gradient gets a graph, which has no such hooks.
-                    self._loan.has_escaped = True
+                    loan.has_escaped = True
 
         def after(*_: object) -> None:
             closers.pop()()
 
         node.register_prehook(before)
         node.register_hook(after)
+        self._room.awaited.add(after)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """The copy of a module has real tensors, and calls what this one has replaced."""

@@ -8,6 +8,7 @@ else keeps a view, the storage stays. So no view ever shows the bytes of another
 import sys
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakSet
 
 import torch
 
@@ -57,6 +58,7 @@ class Room:
 
     def __init__(self) -> None:
         self._filled: list[Loan] = []
+        self.awaited: WeakSet[object] = WeakSet()  # The steps of a backward pass that are to come.
 
     def take(self, loan: "Loan") -> None:
         self._filled = [it for it in self._filled if it is not loan and not it.empty()] + [loan]
@@ -77,15 +79,16 @@ class Loan:
         # Where the reals went last time, which saves searching a module that has not changed.
         self._swaps: list[tuple[Any, str, _Real]] = []
         self._swapped_in: list[int] = []
-        self._depth = 0
+        self._depth = self._depth_in_module = 0
         self._filled_for: object = None
         self.has_escaped = False  # Whether someone took a view that may be used at any time.
         # torch counts only its own writes. A kernel that repacks weights does so on its first call.
         self._compares = not self.is_routed and scope.reason is not Reason.COMPILED
 
-    def open(self, routed: Routed, room: Room) -> None:
+    def open(self, routed: Routed, room: Room, in_module: bool = True) -> None:
         """Call `close` once for each call of this, also if it raises."""
         self._depth += 1
+        self._depth_in_module += in_module
         # In one backward pass, a recomputation and the gradient can share a copy.
         backward = torch._C._current_graph_task_id()
         is_fresh = self._depth > 1 or backward != -1
@@ -96,13 +99,14 @@ class Loan:
             self._filled_for = None
             self._fill(routed)
             self._filled_for = backward, routed
-        if self._depth == 1:
+        if in_module and self._depth_in_module == 1:
             with torch._C.DisableTorchFunction():
                 self._put_in()
 
-    def close(self) -> None:
+    def close(self, in_module: bool = True) -> None:
         self._depth -= 1
-        if not (self._depth or self.has_ended):
+        self._depth_in_module -= in_module
+        if in_module and not (self._depth_in_module or self.has_ended):
             self._take_back()
 
     def end(self) -> None:

@@ -55,6 +55,7 @@ class Manager:
         self._autocast: torch.dtype | None = None  # Its dtype, once the model was trained under it.
         self._compiling = CompileWatch(components)
         self._counted_fixed: int | None = None  # Their bytes, until a training pass has checked.
+        self._training_has_changed = False
 
     @property
     def pinned_bytes(self) -> int:
@@ -117,6 +118,10 @@ class Manager:
         """Whether the model is now compiled or trained in a way that needs other room."""
         if self._compiling.has_changed:
             return True
+        self._training_has_changed |= self._trains_differently(module)
+        return self._training_has_changed and not self._model.awaits_backward
+
+    def _trains_differently(self, module: torch.nn.Module) -> bool:
         if not torch.is_grad_enabled():
             return False
         device = self._model.device.type
@@ -134,6 +139,7 @@ class Manager:
     def _arrange(self, budget: int, returning: bool) -> None:
         """What leaves the GPU goes first, so the weights never take more than the larger budget."""
         self._model.end_loans()
+        self._training_has_changed = False
         self._streamer.stop()
         scopes, self._compiling = self._scopes(), CompileWatch(self._model.components)
         self._model.hook(self._begin_pass, scopes)

@@ -55,6 +55,7 @@ class OffloadedModel:
         self._state_hooks: list[Any] = []
         self._pass_hooks: list[Any] = []
         self._calls: list[LentCall] = []
+        self._room = Room()
         # One that is taken out of the model must still get its parameters back.
         self._first_modules = [weakref.ref(it) for _, it in modules_of(components)]
 
@@ -76,13 +77,19 @@ class OffloadedModel:
         _remove(self._state_hooks)
 
     def begin_loans(self, scopes: Sequence[Scope], resident: Collection[Weight]) -> None:
-        room, streamer = Room(), self._streamer
+        streamer = self._streamer
         for scope in scopes:
             loan = Loan(scope, resident, streamer, self.device)
-            self._calls.append(LentCall(loan, room, streamer.lock))
+            self._calls.append(LentCall(loan, self._room, streamer.lock))
 
     def end_loans(self) -> None:
         _remove(self._calls)
+        self._room = Room()
+
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether ending the loans would make a backward pass fail."""
+        return bool(self._room.awaited)
 
     def swap_parameters(self, resident: Collection[Weight]) -> None:
         """Gives the model a `Resident` for each of these, and a `StandIn` for each other weight."""

@@ -136,6 +136,8 @@ class StandIn(_Offloaded):
         if traits.only_views and isinstance(args[0], StandIn):
             return _map(args[0]._view, func(args[0]._layout, *args[1:], **kwargs))
         if traits.reshapes_in_place:
+            if func is torch.ops.aten.set_.source_Tensor and args[0] is args[1]:
+                return args[0]  # As `parametrize` does, with which peft adapts fused experts.
             raise RuntimeError(f"cannot apply {func} to an offloaded weight; call remove() first")
         if func.namespace in _COLLECTIVES:  # They go on after the call, when the bytes are gone.
             raise RuntimeError(f"cannot apply {func}: {_NO_ADDRESS}")
