@@ -91,6 +91,23 @@ def test_long_prompt_copies_each_layer_ahead_and_keeps_what_fits(cuda, sent):
         assert sum(sent) <= first - UNIT_BYTES
 
 
+def test_needless_copy_ends_before_its_slot_is_used_again(fake_gpu):
+    """The first layers are pinned and the last are not, so their copies take different streams."""
+
+    def call(model, layer, tokens):
+        choices = torch.arange(tokens * CHOSEN).view(tokens, CHOSEN) % EXPERTS
+        x, shares = inputs(tokens, 64).bfloat16(), torch.ones(tokens, CHOSEN).bfloat16()
+        return model.model.layers[layer].mlp.experts(x, choices, shares)
+
+    model = qwen()
+    expected, budget = call(resident(model), 0, 1), budget_for(model, EXPERTS)
+    with tensorlift.offload(model, "cuda", gpu_bytes=budget, host_bytes=2 * UNIT_BYTES):
+        fake_gpu.slow_down(3000)
+        call(model, 1, 50)  # Layer 2 follows it into the cache, slowly.
+        fake_gpu.slow_down(0)
+        same_bits(call(model, 0, 1), expected)
+
+
 def test_experts_of_a_state_that_is_held_are_never_stale(cuda):
     model = qwen()
     expected = resident(model)
