@@ -251,7 +251,7 @@ def test_backward_pass_finds_its_weight_wherever_the_result_went(cuda, use):
 
 def test_recomputation_that_uses_a_weight_outside_its_layer(cuda):
     def block(layers, x):
-        return layers[1](layers[0](x @ layers[1].weight))
+        return layers[2](layers[1](layers[0](x @ layers[2].weight)))
 
     model, x, found = extended(Own).requires_grad_(False), inputs().requires_grad_(), []
     expected = resident(model)
