@@ -287,6 +287,21 @@ def test_gradient_of_a_gradient(cuda, weight_bytes):
     same_bits(*found)
 
 
+def test_layer_that_takes_a_gradient_through_earlier_ones(cuda):
+    x, threads = inputs().requires_grad_(), []
+
+    class Force(Own):
+        def forward(self, hidden):
+            threads.append(torch.autograd.is_multithreading_enabled())
+            return torch.autograd.grad((hidden @ self.weight).sum(), x)[0]
+
+    model = torch.nn.Sequential(Stack(3), Force()).requires_grad_(False)
+    expected = resident(model)(x)
+    with tensorlift.offload(model, cuda, gpu_bytes=2 * LAYER_BYTES):
+        same_bits(model(x), expected)
+    assert threads == [True, False]  # Only a real GPU has the thread that would hang.
+
+
 def test_error_in_a_backward_pass_or_a_resize_before_it(cuda):
     model, x = extended(Own).requires_grad_(False), inputs().requires_grad_()
     expected = resident(model)

@@ -202,7 +202,7 @@ def test_any_selections_one_after_another(served, tmp_path_factory, data):
 def test_new_version_is_fetched_and_a_vanished_one_is_not_served(served, folder):
     served.wire()
     changed = WEIGHTS | {"w07": WEIGHTS["w07"] + 1}
-    os.utime(write_file(served.path, changed, shift=3), (1, 1))
+    os.utime(write_file(served.path, changed, shift=3), (2e9, 2e9))
     assert_same(tensorlift.load(served.url), changed)
     served.path.unlink()
     with pytest.raises(FileNotFoundError):
@@ -215,7 +215,7 @@ def test_object_that_changes_in_the_middle_is_never_mixed(served, folder, vanish
 
     def fault(request):
         if len(served.proxy.requests) == 6:
-            os.utime(write_file(served.path, changed, shift=3), (1, 1))
+            os.utime(write_file(served.path, changed, shift=3), (2e9, 2e9))
             return vanishes and 404
 
     served.proxy.fault = fault
@@ -358,7 +358,7 @@ def test_damage_under_an_open_checkpoint_raises(served, folder):
 def test_file_that_fails_its_checksums_is_fetched_again(served, folder, monkeypatch, on_the_way):
     def flip_unnoticed():
         flip(served.path, 1 << 20)
-        os.utime(served.path, (1, 1))
+        os.utime(served.path, (2e9, 2e9))
 
     tensorlift.save(WEIGHTS, served.path, checksums=True)
     if on_the_way:

@@ -75,7 +75,8 @@ class LentCall:
 
     def _call(self, routed: Routed, args: Any, kwargs: dict[str, Any]) -> Any:
         loan = self._loan
-        with self._lock:
+        # A gradient that the module takes itself would wait for the lock on the GPU's own thread.
+        with self._lock, torch.autograd.set_multithreading_enabled(False):
             users = loan.count_users()
             try:
                 self._open(routed)

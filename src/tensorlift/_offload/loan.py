@@ -15,8 +15,9 @@ import torch
 from tensorlift._frameworks.torch import bytes_of
 from tensorlift._offload.home import as_plain, plain_mode, references_to, repoint, tensor_over
 from tensorlift._offload.members import Place, places_of
+from tensorlift._offload.parameters import real_tensor_for
 from tensorlift._offload.scopes import Reason, Scope
-from tensorlift._offload.stand_in import StandIn, real_tensor_for
+from tensorlift._offload.stand_in import StandIn
 from tensorlift._offload.streamer import Streamer
 from tensorlift._offload.weights import Weight
 

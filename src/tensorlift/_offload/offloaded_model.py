@@ -25,8 +25,9 @@ from tensorlift._offload.members import (
     places_of,
     rebuilt,
 )
+from tensorlift._offload.parameters import resident_for, stand_in_for
 from tensorlift._offload.scopes import Reason, Scope
-from tensorlift._offload.stand_in import Resident, StandIn, resident_for, stand_in_for
+from tensorlift._offload.stand_in import Resident, StandIn
 from tensorlift._offload.streamer import Streamer
 from tensorlift._offload.weights import Unit, Weight, empty_bytes
 

@@ -15,10 +15,8 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorlift._frameworks.torch.data_assignment import watch_data_assignments
-from tensorlift._frameworks.torch.plain import PLAIN_TYPES
 from tensorlift._offload.fingerprint import fingerprint, is_unchanged
 from tensorlift._offload.home import bounded, forbid_writes, has_outgrown, plain_mode, repoint
-from tensorlift._offload.members import own_type
 from tensorlift._offload.weights import Weight
 
 
@@ -42,7 +40,7 @@ _NO_RESIZE = "cannot resize an offloaded weight; call remove() first"
 _RESOLVES_SIGNS = torch.__version__ >= "2.6"
 _COLLECTIVES = ("c10d", "_c10d_functional")
 # Not in the parameters' own attributes, which are pickled with them.
-_resident_weights: Any = WeakIdKeyDictionary()
+resident_weights: Any = WeakIdKeyDictionary()
 
 
 class _Offloaded(torch.Tensor):
@@ -76,7 +74,7 @@ class Resident(_Offloaded, torch.nn.Parameter):
     def detach(self) -> torch.Tensor:
         """The result follows the weight, so it does not keep it on the GPU."""
         detached = super().detach()
-        if not torch.compiler.is_compiling() and (weight := _resident_weights.get(self)):
+        if not torch.compiler.is_compiling() and (weight := resident_weights.get(self)):
             weight.home.follow(detached)
         return detached
 
@@ -88,7 +86,7 @@ class Resident(_Offloaded, torch.nn.Parameter):
 
     def become_plain_if_changed(self) -> bool:
         """Whether it is no longer the view of its weight that it was made as."""
-        weight = _resident_weights[self]
+        weight = resident_weights[self]
         if has_outgrown(self):
             repoint(self, self.untyped_storage(), weight.layout)
         if _view_of(self) == _view_of(weight.lend(weight.layout)):
@@ -206,66 +204,6 @@ def _with_signs(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 watch_data_assignments()
 
 
-@functools.cache
-def _stand_in_class(kind: type) -> Any:
-    """Libraries know a subclass of `Parameter` by its type or its name, so this has both."""
-    if kind in PLAIN_TYPES:
-        return StandIn
-
-    def refuse(self: Any, _: Any) -> NoReturn:
-        raise TypeError(f"cannot copy or pickle an offloaded {kind.__name__}; call remove() first")
-
-    moves = {name: getattr(torch.Tensor, name) for name in ("to", "cpu", "cuda", "xpu")}
-    own = {
-        "stands_for": kind,
-        "__module__": kind.__module__,
-        "__deepcopy__": refuse,
-        "__reduce_ex__": refuse,
-    }
-    return type(kind.__name__, (StandIn, kind), moves | own)
-
-
-def stand_in_for(
-    original: torch.Tensor, weight: Weight, lender: Lender, device: torch.device
-) -> torch.Tensor:
-    """What a model holds in place of a tensor that has no memory on the GPU. It comes frozen."""
-    layout = _layout_like(weight.layout, 0, weight.nbytes)
-    made = _stand_in_class(type(original))(weight, lender, layout, device)
-    if type(original) is torch.nn.Parameter:
-        made._is_param = True
-    return _dressed(made, original)
-
-
-def resident_for(original: torch.Tensor, weight: Weight) -> torch.Tensor:
-    made = weight.home.follow(Resident(weight.lend(weight.layout), requires_grad=False))
-    _resident_weights[made] = weight
-    return _dressed(made, original)
-
-
-def real_tensor_for(stand_in: StandIn, plain: torch.Tensor) -> torch.Tensor:
-    """A tensor of the kind that the model had, with the memory of `plain`."""
-    if not isinstance(stand_in, torch.nn.Parameter):
-        return plain
-    return _dressed(torch.Tensor._make_subclass(stand_in.stands_for, plain), stand_in)
-
-
-def _dressed(made: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    if own_type(like) in PLAIN_TYPES:
-        vars(made).update(vars(like))
-    else:  # One dictionary, since the library changes what is attached.
-        made.__dict__ = vars(like)
-    if made.is_floating_point() or made.is_complex():
-        made.requires_grad_(True).register_hook(_refuse_gradient)  # type: ignore[no-untyped-call]
-    return made.requires_grad_(False)
-
-
-def _refuse_gradient(_: torch.Tensor) -> None:
-    raise RuntimeError(
-        "an offloaded weight cannot be trained. Freeze it with requires_grad_(False). What is to "
-        "be trained must be added after offload(), or be all that needs a gradient by then."
-    )
-
-
 def _look_up(table: Any, numbers: torch.Tensor) -> torch.Tensor | None:
     if type(table) is not StandIn or isinstance(numbers, StandIn):
         return None
@@ -368,14 +306,14 @@ def _safe_to_keep(traits: _Traits, operands: Sequence[_Operand], result: Any) ->
         if result is real:
             return stand_in
         if 0 <= (start := result.data_ptr() - memory.data_ptr()) < memory.numel():
-            view = stand_in._view(_layout_like(result, start, memory.numel()))
+            view = stand_in._view(layout_like(result, start, memory.numel()))
             return (
                 view.requires_grad_() if result.requires_grad and not traits.tracks_views else view
             )
     return result
 
 
-def _layout_like(tensor: torch.Tensor, start: int, storage_bytes: int) -> torch.Tensor:
+def layout_like(tensor: torch.Tensor, start: int, storage_bytes: int) -> torch.Tensor:
     flat = torch.empty(storage_bytes // tensor.itemsize, dtype=tensor.dtype, device="meta")
     layout = flat.as_strided(tensor.shape, tensor.stride(), start // tensor.itemsize)
     return _with_signs(layout, tensor)
