@@ -306,3 +306,17 @@ def test_options_and_marks(tmp_path):
         tensorlift.save(step.load(), tmp_path / "copy", metadata=step.metadata)
         with tensorlift.open(tmp_path / "copy") as copy:
             assert step.metadata.keys() - copy.metadata == {"tensorlift.side", "tensorlift.mark"}
+
+
+def test_step_is_not_saved_again_while_the_steps_cannot_be_listed(tmp_path, monkeypatch):
+    for step in range(2):
+        History(tmp_path, full_every=9).save(VERSIONS[step], step)
+
+    def fail(_):
+        raise TransferError("no answer")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Series, "listing", fail)
+        with pytest.raises(TransferError, match="no answer"):
+            History(tmp_path, full_every=9).save(VERSIONS[5], 0)
+    assert_same(History(tmp_path).load(1), VERSIONS[1])

@@ -45,7 +45,7 @@ def _model_in(state: Any, location: str) -> dict[str, str]:
     return {name: stored.name for name, stored in model.items()}
 
 
-class Publisher:
+class PretrainedForm:
     """Does to stored tensors what `save_pretrained` does, such as splitting fused experts."""
 
     def __init__(self, config: Any) -> None:

@@ -11,7 +11,7 @@ import torch
 from tensorlift._encodings.delta.record import SIDE_KEY
 from tensorlift._format.names import Naming
 from tensorlift._format.state import STATE_KEY
-from tensorlift._integrations.trained import Publisher, weights_in
+from tensorlift._integrations.trained import PretrainedForm, weights_in
 from tensorlift._pump import IO
 from tensorlift._record.recording import Recording
 from tensorlift._record.replay import ModelMap, Replay, can_replay_into
@@ -25,7 +25,7 @@ Weights: TypeAlias = Iterable[tuple[str, torch.Tensor]]
 _Result = TypeVar("_Result")
 
 _maps: weakref.WeakKeyDictionary[torch.nn.Module, ModelMap] = weakref.WeakKeyDictionary()
-_publishers: dict[int, Publisher] = {}  # By the id of a config, which each keeps alive.
+_forms: dict[int, PretrainedForm] = {}  # By the id of a config, which each keeps alive.
 
 
 def step_of(files: Sequence[Shard], location: str) -> Shards | None:
@@ -52,15 +52,15 @@ def weights_of(step: Shards, recording: Recording, config: Any) -> Iterator[tupl
     tensors: dict[str, torch.Tensor] = {
         name: recording.tensor(files[stored], stored) for name, stored in names.items()
     }
-    tensors = publisher_for(config).published(tensors, names)
+    tensors = form_for(config).published(tensors, names)
     for name in sorted(tensors):
         yield name, tensors.pop(name)
 
 
-def publisher_for(config: Any) -> Publisher:
-    if id(config) not in _publishers:
-        _publishers[id(config)] = Publisher(config)
-    return _publishers[id(config)]
+def form_for(config: Any) -> PretrainedForm:
+    if id(config) not in _forms:
+        _forms[id(config)] = PretrainedForm(config)
+    return _forms[id(config)]
 
 
 def load_in_place(

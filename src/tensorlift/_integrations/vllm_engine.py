@@ -47,7 +47,7 @@ class HistoryEngine(_base.WeightTransferEngine):  # type: ignore[misc]
 
     def init_transfer_engine(self, init_info: FollowInfo) -> None:
         self.shutdown()
-        updates.publisher_for(self.model_config.hf_config)  # Now, since it takes a moment.
+        updates.form_for(self.model_config.hf_config)  # Now, since it takes a moment.
         self._watch = _Watch(init_info.history)
 
     def start_weight_update(self) -> None:

@@ -252,11 +252,11 @@ class History:
 
     def _next_order(self, step: int) -> int:
         """For a save of this step, on which no other may then rest."""
-        order = self._timeline.next_order()
+        order = self._timeline.next_order(has_deltas=self._publisher is not None)
         if resting := self._timeline.resting_on(step):
             for number in resting:
                 self._flatten(number)
-            self._timeline.next_order()  # Sees their new files.
+            self._timeline.next_order(has_deltas=True)  # Sees their new files.
         return order
 
     def _save_state(self, state: Any, to: str, wait: bool, **options: Any) -> Future[None] | None:

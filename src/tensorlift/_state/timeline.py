@@ -90,11 +90,13 @@ class Timeline:
         steps = _sound(_last_first(self._with_chains(self._steps)))
         return [step.number for step in steps if step.base == number]
 
-    def next_order(self) -> int:
+    def next_order(self, *, has_deltas: bool) -> int:
         self._could_list = False
         try:
             steps = self._look(recheck=0)
-        except (OSError, TransferError):
+        except (OSError, TransferError) as error:
+            if has_deltas and not isinstance(error, PermissionError):
+                raise  # The save might replace a step on which an unseen one rests.
             # The right to write does not bring the right to list. This is above any count of saves.
             return time.time_ns()
         self._could_list = True
