@@ -21,6 +21,10 @@ from torch import nn
 
 import tensorlift
 
+pytestmark = pytest.mark.skipif(
+    not hasattr(torch._C, "_storage_Use_Count"), reason="older torch has it only in builds for CUDA"
+)
+
 
 class Extension(nn.Module):
     """Reaches its weight by the address, and does `also` with itself in each call."""

@@ -224,7 +224,7 @@ def test_sparse_momentum(tmp_path):
 
 @pytest.mark.parametrize("name", ["AdamW8bit", "AdamW4bit", "AdamWFp8"])
 def test_torchao(name, tmp_path):
-    from torchao import optim
+    optim = pytest.importorskip("torchao.optim")
 
     def new(**options):
         return new_run("a", lambda it: getattr(optim, name)(it, **options), torch.bfloat16, size=64)
