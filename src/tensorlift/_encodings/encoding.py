@@ -14,7 +14,11 @@ import msgspec
 from tensorlift._encodings.supply import Supply
 from tensorlift._format.dtypes import DTYPES, item_bytes
 from tensorlift._format.entries import Entry, Metadata
+from tensorlift._os.machine import usable_cpus
 from tensorlift._pump import IO, DriverStream
+from tensorlift._pump.settings import pump_enabled
+
+_MOST_THREADS = 16
 
 
 class Frames(msgspec.Struct, gc=False):
@@ -37,6 +41,11 @@ class Decoding(NamedTuple):
     source: int  # On a GPU, a multiple of 16.
     target: int
     capacity: int
+
+
+def codec_threads(io: IO) -> int:
+    """How many threads a codec takes on the CPU."""
+    return (io.threads or min(_MOST_THREADS, usable_cpus())) if pump_enabled(io) else 1
 
 
 class Codec(ABC):

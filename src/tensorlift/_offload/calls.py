@@ -61,17 +61,15 @@ class LentCall:
         if decodes and any(it.requires_grad for it in inputs):
             # Autograd would hold the decoded weights. Only the decoding is repeated, since a
             # recomputation stops at the last tensor that was saved.
-            call = functools.partial(self._recompute, routed, kwargs)
-            result = checkpoint(call, *args, use_reentrant=False)
+            result = checkpoint(
+                lambda *it: self._call(routed, it, kwargs), *args, use_reentrant=False
+            )
         else:
             result = self._call(routed, args, kwargs)
         outputs = _tensors((result, args, kwargs)) + self._attributes()
         for node in _nodes_between(earlier, outputs, first_node):
             self._open_for(node, routed)
         return result
-
-    def _recompute(self, routed: Routed, kwargs: dict[str, Any], *args: Any) -> Any:
-        return self._call(routed, args, kwargs)
 
     def _call(self, routed: Routed, args: Any, kwargs: dict[str, Any]) -> Any:
         loan = self._loan

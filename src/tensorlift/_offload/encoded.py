@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from tensorlift._encodings import Codec, Decoding, Frames
-from tensorlift._format.dtypes import DTYPES
+from tensorlift._format.dtypes import CODES
 from tensorlift._frameworks import Tensor, name_of_dtype
 from tensorlift._frameworks.torch import bytes_over
 from tensorlift._offload.sources import Arrival, Link, Unpinned
@@ -24,7 +24,6 @@ from tensorlift._pump.pinned import Pin
 
 _SPAN_BYTES = 32 << 20  # Of values. Whole frames, of either width.
 _WHERE = "<offloaded model>"
-_CODES = {dtype.name: code for code, dtype in DTYPES.items()}
 
 
 def staging_bytes(units: Sequence[Unit], codec: Codec) -> int:
@@ -45,13 +44,11 @@ class _WeightPart(NamedTuple):
         return self.frames.nbytes if self.frames else self.nbytes
 
 
-_PinnedParts = list[
-    tuple[_WeightPart, Tensor]
-]  # The spans of one weight, each with its pinned bytes.
+_PinnedParts = list[tuple[_WeightPart, Tensor]]  # Of one weight, each with its pinned bytes.
 
 
-class EncodedUnit:
-    """A `HostCopy`. Making one measures the unit, and `pin` then encodes it."""
+class EncodedUnit(Unpinned):
+    """Making one measures the unit, and `pin` then encodes it. Once outdated, it takes the pump."""
 
     def __init__(self, unit: Unit, codec: Codec) -> None:
         self._unit, self._codec = unit, codec
@@ -94,7 +91,7 @@ class EncodedUnit:
 
     def send(self, link: Link, targets: Sequence[Tensor]) -> Arrival:
         if self.is_outdated:
-            return Unpinned(self._unit).send(link, targets)
+            return super().send(link, targets)
         with link.stream.queueing() as stream:
             kernels = DriverStream(link.gpu.ordinal, stream.cuda_stream)
             for target, stored in zip(targets, self._stored, strict=True):
@@ -105,12 +102,6 @@ class EncodedUnit:
                     work = _decoding(span, landing.data_ptr(), part.data_ptr())
                     self._codec.decode(_WHERE, work, kernels, wait=False)
         return link.stream.arrival()
-
-    def fill(self, link: Link, memory: Tensor) -> Arrival:
-        return self.send(link, self._unit.pieces(memory))
-
-    def copy(self, link: Link, pairs: Sequence[tuple[Tensor, Tensor]]) -> Arrival:
-        return link.pump(pairs)
 
     def close(self) -> None:
         self._pin.close()
@@ -143,7 +134,7 @@ class EncodedUnit:
 
 def _code_of(weight: Weight, codec: Codec) -> str | None:
     """Its dtype's code, where encoding may pay."""
-    code = _CODES.get(name_of_dtype(weight.layout.dtype))
+    code = CODES.get(name_of_dtype(weight.layout.dtype))
     return code if code and codec.may_shrink(code, weight.layout.shape) else None
 
 

@@ -11,18 +11,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from tensorlift._encodings.delta.record import ChangeBlock, word_bytes
+from tensorlift._encodings.encoding import codec_threads
 from tensorlift._format.dtypes import item_bytes
-from tensorlift._os.machine import cpus_beyond_binding, usable_cpus
+from tensorlift._os.machine import cpus_beyond_binding
 from tensorlift._pump import IO, DriverStream
 from tensorlift._pump.compiled import NATIVE_PROBLEM, Failure, _native
 from tensorlift._pump.failures import public_error
-from tensorlift._pump.settings import pump_enabled
 from tensorlift._pump.table import Verb
 from tensorlift._text import printable, quoted
 from tensorlift.errors import FormatError, TransferError
 
 _BLOCK_WORDS = 1 << 22
-_MOST_THREADS = 16
 
 
 class WordView(NamedTuple):
@@ -114,9 +113,8 @@ class DeltaCodec:
     """
 
     def __init__(self, io: IO, gpu: DriverStream | None = None) -> None:
-        threads = (io.threads or min(_MOST_THREADS, usable_cpus())) if pump_enabled(io) else 1
         ordinal, stream = gpu or (-1, 0)
-        self._where = (ordinal, stream, threads, cpus_beyond_binding())
+        self._where = (ordinal, stream, codec_threads(io), cpus_beyond_binding())
         self._calls = _native
         if NATIVE_PROBLEM and not TYPE_CHECKING:
             from tensorlift._encodings.delta import numpy_codec

@@ -10,13 +10,14 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 
 from tensorlift._encodings.packed.record import PACKING_KEY
+from tensorlift._encodings.records import decode_record
 from tensorlift._format.checksums import CHECKSUM_KEYS
 from tensorlift._format.dtypes import DTYPES
 from tensorlift._format.entries import MAX_RANK, Entry, Metadata
 from tensorlift._format.header import InvalidRecordError
 from tensorlift._format.layout import Spec
 from tensorlift._os.paths import is_ordinary
-from tensorlift._text import printable, quoted
+from tensorlift._text import quoted
 
 DELTA_KEY = "tensorlift.delta"
 VERSION = 1
@@ -29,6 +30,7 @@ MAX_CHAIN = 256  # Deltas on top of a checkpoint that is none. A reader keeps th
 
 # Under `PACKING_KEY`. Releases from before deltas ignore `DELTA_KEY`, but refuse a newer packing.
 _GUARD = '{"version":2}'
+_INVALID = "invalid delta"
 _MOST_BITS = 1 << 63
 _LEAST_BLOCK_BYTES = 15
 _MOST_U32 = (1 << 32) - 1
@@ -111,10 +113,6 @@ class _Tensor(msgspec.Struct, gc=False, forbid_unknown_fields=True, omit_default
     blocks: tuple[ChangeBlock, ...] = ()
 
 
-class _Versioned(msgspec.Struct):
-    version: int
-
-
 class _StoredRecord(msgspec.Struct, forbid_unknown_fields=True):
     version: int
     base: Base
@@ -146,19 +144,14 @@ def read_record(metadata: Metadata, entries: Mapping[str, Entry]) -> tuple[Metad
 
     Raises `InvalidRecordError`.
     """
-    try:
-        version = msgspec.json.decode(metadata[DELTA_KEY], type=_Versioned).version
-        if version > VERSION:
-            raise InvalidRecordError(
-                "invalid delta",
-                f"it is a delta in version {version} of the format, and this tensorlift reads "
-                f"version {VERSION}. Upgrade tensorlift.",
-            )
-        record = msgspec.json.decode(metadata[DELTA_KEY], type=_StoredRecord)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise _damaged(printable(str(error)[:200])) from None
-    if version != VERSION:
-        raise _damaged(f"there is no version {version}")
+    record = decode_record(
+        metadata[DELTA_KEY],
+        _StoredRecord,
+        VERSION,
+        title=_INVALID,
+        file_is="a delta",
+        damaged=_damaged,
+    )
     if metadata.get(PACKING_KEY) != _GUARD:
         raise _damaged(f"{PACKING_KEY} is not what a delta has")
     if not metadata.keys() >= CHECKSUM_KEYS:
@@ -198,7 +191,7 @@ def _words_of(dtype: str, shape: tuple[int, ...]) -> int | None:
 
 def _damaged(cause: str) -> InvalidRecordError:
     return InvalidRecordError(
-        "invalid delta",
+        _INVALID,
         f"its record of changes, {DELTA_KEY}, is not valid: {cause}. The file is damaged, or was "
         "edited by a program that does not know deltas.",
     )

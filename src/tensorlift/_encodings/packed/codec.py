@@ -6,24 +6,20 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from tensorlift._encodings.encoding import Codec, Decoding
+from tensorlift._encodings.encoding import Codec, Decoding, codec_threads
 from tensorlift._encodings.packed.record import Packed, may_shrink, worth_packing
-from tensorlift._os.machine import cpus_beyond_binding, usable_cpus
+from tensorlift._os.machine import cpus_beyond_binding
 from tensorlift._pump import IO, DriverStream
 from tensorlift._pump.compiled import NATIVE_PROBLEM, Failure, _native
 from tensorlift._pump.failures import public_error
-from tensorlift._pump.settings import pump_enabled
 from tensorlift._pump.table import Verb
 from tensorlift._text import printable, quoted
 from tensorlift.errors import FormatError
 
-_MOST_THREADS = 16
-
 
 class PackingCodec(Codec):
     def __init__(self, io: IO) -> None:
-        threads = io.threads or min(_MOST_THREADS, usable_cpus())
-        self._threads = (threads if pump_enabled(io) else 1, cpus_beyond_binding())
+        self._threads = (codec_threads(io), cpus_beyond_binding())
         self._host = _native
         if NATIVE_PROBLEM and not TYPE_CHECKING:
             from tensorlift._encodings.packed import numpy_codec

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import msgspec
 
-from tensorlift._format.checksums import Versioned
+from tensorlift._encodings.records import decode_record
 from tensorlift._format.entries import MAX_RANK, Entry, Metadata
 from tensorlift._format.header import InvalidRecordError
-from tensorlift._text import printable, quoted
+from tensorlift._text import quoted
 
 PACKING_KEY = "tensorlift.packed"
 VERSION = 1
@@ -62,19 +62,9 @@ def read_record(
     metadata: Metadata, entries: Mapping[str, Entry]
 ) -> tuple[Metadata | None, dict[str, Packed]]:
     """The rest of the metadata, and the record's tensors, checked against the stored ones."""
-    try:
-        version = msgspec.json.decode(metadata[PACKING_KEY], type=Versioned).version
-        if version > VERSION:
-            raise InvalidRecordError(
-                _INVALID,
-                f"it is packed in version {version} of the format, and this tensorlift reads "
-                f"version {VERSION}. Upgrade tensorlift.",
-            )
-        record = msgspec.json.decode(metadata[PACKING_KEY], type=_Record)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise _damaged(printable(str(error)[:200])) from None
-    if version != VERSION:
-        raise _damaged(f"there is no version {version}")
+    record = decode_record(
+        metadata[PACKING_KEY], _Record, VERSION, title=_INVALID, file_is="packed", damaged=_damaged
+    )
     for name, packed in record.tensors.items():
         _check(name, packed, entries.get(name))
     rest = {key: value for key, value in metadata.items() if key != PACKING_KEY}
