@@ -404,7 +404,7 @@ def test_memory_for_tiny_tensors_stays_near_that_of_opening(tmp_path, run_python
             print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
     """
     opening, *others = map(int, run_python(script, source, tmp_path / "out").stdout.split())
-    assert max(others) - opening < 1.1 * count  # In KiB. It is 0.8 to 0.9, by the threads' timing.
+    assert max(others) - opening < 0.9 * count  # In KiB.
 
 
 @pytest.mark.hub

@@ -16,7 +16,7 @@ from tensorlift._pump.settings import IO, choose_write_settings
 from tensorlift._pump.table import Access, CopyTable
 
 _MOST_SCRATCH_BYTES = 32 << 20
-_BYTES_PER_BLOCK = 1024  # Its Python objects, which outweigh a tiny tensor.
+_BYTES_PER_BLOCK = 4096  # Its Python objects outweigh a tiny tensor, so a job takes at most 8,192.
 
 
 class Block(NamedTuple):
