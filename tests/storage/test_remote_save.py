@@ -183,6 +183,26 @@ def test_one_file_that_another_save_has_removed_leaves_that_save(s3):
     assert_same(tensorlift.load(s3.url), numbered(2))
 
 
+@pytest.mark.parametrize(
+    ("slow", "removes"), [("a", "/model.safetensors.index.json"), ("abc", "/model.safetensors")]
+)
+def test_saves_that_remove_each_other_do_not_both_succeed(s3, slow, removes):
+    """The slow one's last request is held up until a save of the other form has ended."""
+
+    def save_meanwhile(request):
+        if request.method == "DELETE" and request.path.endswith(removes):
+            s3.proxy.fault = lambda it: None
+            save(numbered(2, "abc" if slow == "a" else "a"))
+
+    save = partial(tensorlift.save, location=s3.url, max_shard_bytes=1)
+    save(numbered(0))
+    s3.proxy.fault = save_meanwhile
+    with pytest.raises(tensorlift.TransferError, match="have removed each other"):
+        save(numbered(1, slow))
+    save(numbered(1, slow))
+    assert_same(tensorlift.load(s3.url), numbered(1, slow))
+
+
 @pytest.mark.filterwarnings("ignore:.*also holds .extra")
 @pytest.mark.parametrize("old_files", [["model"], ["model", "extra"]])
 @pytest.mark.parametrize(("limit", "files"), [(1, 4), (999, 1)])

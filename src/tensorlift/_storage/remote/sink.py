@@ -12,6 +12,9 @@ be left without the index. So the first new file gets a hidden name that overrul
 committed like a shard. It is then copied to its visible name, where the store allows that.
 
 The shards of the replaced index are then removed. A failure before the commit removes the new ones.
+
+No removal can be made conditional, so a save of one file and a save of shards can each remove what
+the other has just committed. Both look afterwards, so the one that removed last raises.
 """
 
 import contextlib
@@ -138,11 +141,7 @@ class BucketSink(Sink):
                 replaced = self._live_shards(naming)
             self._publish_index(naming, layouts)
         else:
-            try:
-                replaced = self._remove_old_index(naming)
-            except TransferError as error:
-                if naming.index_wins:
-                    self._raise_if_there(naming.index, "file", error)
+            replaced = self._remove_old_index(naming)
         with contextlib.suppress(TransferError):  # The save stands all the same.
             unused = set(replaced) - set(self.names)
             old = sorted(it for it in unused if naming.is_shard(it) or overrules_single([it]))
@@ -165,15 +164,26 @@ class BucketSink(Sink):
     def _remove_old_index(self, naming: Naming) -> list[str]:
         """Returns the shards that it named."""
         try:
+            if (live := self._shards_to_replace(naming)) is None:
+                return []
+            self._remove([naming.index])
+        except TransferError as error:
+            if naming.index_wins:
+                self._raise_if_there(naming.index, "file", error)
+            return []
+        self._check_either_is_left(naming.single, naming.index)
+        return live
+
+    def _shards_to_replace(self, naming: Naming) -> list[str] | None:
+        """None where there is no index, or it is that of a save which removes this one's file."""
+        try:
             live = self._tree.files_of_index(self._key_of(naming.index))
         except FileNotFoundError:
-            return []
+            return None
         except (FormatError, PermissionError):
-            live = []
-        if live and (live != self._old_shards or not self._is_there(naming.single)):
-            return []  # It is that of another save, which removes this one's file.
-        self._remove([naming.index])
-        return live
+            return []
+        is_anothers = live and (live != self._old_shards or not self._is_there(naming.single))
+        return None if is_anothers else live
 
     def _publish_index(self, naming: Naming, layouts: Sequence[Layout]) -> None:
         try:
@@ -185,6 +195,18 @@ class BucketSink(Sink):
             self._remove([naming.single])
         except TransferError as error:
             self._raise_if_there(naming.single, "shards", error)
+        self._check_either_is_left(naming.index, naming.single)
+
+    def _check_either_is_left(self, own: str, removed: str) -> None:
+        try:
+            if any(self._tree.exists(self._key_of(name)) for name in (own, removed)):
+                return
+        except TransferError:  # A save needs no right to read.
+            return
+        raise TransferError(
+            f"{printable(self._tree.name(self._key))}: this save and another, at the same moment, "
+            "have removed each other's checkpoint. Save it again."
+        )
 
     def _raise_if_there(self, old: str, new: str, error: TransferError) -> None:
         if self._is_there(old):
