@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from support.proxy import Server, reply
 from support.served_folders import files_in
 
 import tensorlift
@@ -138,6 +139,44 @@ def test_a_save_that_stops_anywhere_leaves_one_model_or_an_error(s3, mirror, tmp
     assert [it for it, _ in itertools.groupby(outcomes)] == [{"1"}, None, {"2"}]
     assert versions() == {"2"}
     assert not any(it.startswith(".") for it in s3.names())
+
+
+@pytest.fixture
+def website(s3):
+    """The URL of a web server in front of the bucket."""
+
+    def answer(handler):
+        try:
+            found = s3.store.get(handler.path.strip("/"))
+        except FileNotFoundError:
+            return reply(handler, 404)
+        headers, content = {"etag": found.meta["e_tag"]}, bytes(found.bytes())
+        first, last = map(int, handler.headers["range"].removeprefix("bytes=").split("-"))
+        part = content[first : last + 1]
+        headers["content-range"] = f"bytes {first}-{first + len(part) - 1}/{len(content)}"
+        reply(handler, 206, headers, part)
+
+    with Server(answer) as server:
+        yield server.url
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [("", "b"), ("b", ""), ("", "")])
+@pytest.mark.parametrize("over_the_web", [False, True])
+def test_a_mix_is_refused_by_any_url(s3, website, mirror, tmp_path, saved, loaded, over_the_web):
+    old, new = (saved_pipeline(tmp_path / str(it), it) for it in (1, 2))
+    for folder in (old, new):
+        (folder / "model_index.json").write_text('{"b": ["diffusers", "Model"]}')
+    FolderUpload(s3.url).upload(old)
+    url = f"{website if over_the_web else s3.url}/{loaded}"
+    s3.proxy.fault = lambda it: it.method == "PUT" and "b/config.json" in it.path and 403
+    with pytest.raises(PermissionError):
+        FolderUpload(f"{s3.url}/{saved}").upload(new / saved)
+    with pytest.raises(tensorlift.TransferError, match="of two models"):
+        mirror(url)
+    s3.proxy.fault = lambda it: None
+    FolderUpload(s3.url).upload(old)
+    assert (mirror(url) / ("" if loaded else "b") / "config.json").read_text() == "1"
+    assert not any("/." in f"/{it}" for it in s3.names())
 
 
 def test_only_replacing_the_rest_ends_the_refusal(s3, mirror, tmp_path):

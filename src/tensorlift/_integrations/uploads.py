@@ -4,7 +4,7 @@
 2. The other files follow, except those by which a library knows a folder to be a model.
 3. Those go last, from the deepest folder to the top one. A new folder that loads is thus complete.
 
-An old folder has such files already, so a `Replacement` keeps loads from a mix of the two.
+An old folder has such files already, so `replacing` keeps loads from a mix of the two.
 """
 
 import os
@@ -20,7 +20,7 @@ from tensorlift._load.reader import TensorReader
 from tensorlift._save.api import save
 from tensorlift._storage.local.source import LocalTree
 from tensorlift._storage.remote.trees import StoreTree, tree_of
-from tensorlift._storage.replacement import Replacement
+from tensorlift._storage.replacement import replacing
 from tensorlift._storage.resolve import open_shard
 
 # In the order of their upload.
@@ -48,15 +48,15 @@ class FolderUpload:
         others = {it for it in top.rglob("*") if it.is_file()}
         folders = sorted({it.parent for it in others})
         checkpoints = [(folder, *it) for folder in folders for it in _checkpoints_in(folder)]
-        entries = []
+        namings = {}
         for folder, candidate, files in checkpoints:
             others -= {folder / candidate.entry, *files}
-            naming = Naming.checked(candidate.stem, candidate.variant)
-            entries.append([path_of(folder / it) for it in (naming.single, naming.index)])
+            entry = path_of(folder / candidate.entry)
+            namings[entry] = Naming.checked(candidate.stem, candidate.variant)
         markers = [it for it in others if it.name in _MARKERS]
         markers.sort(key=lambda it: (-len(it.parts), _MARKERS.index(it.name)))
 
-        with Replacement(self._tree, self._key).of(entries, {path_of(it): it for it in others}):
+        with replacing(self._tree, self._key, namings, {path_of(it): it for it in others}):
             for folder, candidate, files in checkpoints:
                 self._save(self._key_of(folder, top), candidate, files)
             self._tree.each(put, others.difference(markers))

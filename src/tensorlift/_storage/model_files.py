@@ -15,8 +15,8 @@ from tensorlift._format.index import MAX_INDEX_BYTES, stays_inside
 from tensorlift._format.names import SUFFIX, USUAL_STEMS, Naming, usual_pickles
 from tensorlift._storage.place import Place
 from tensorlift._storage.remote.source import RemoteSource
-from tensorlift._storage.remote.trees import StoreTree
-from tensorlift._storage.replacement import Replacement
+from tensorlift._storage.remote.trees import StoreTree, WebTree
+from tensorlift._storage.replacement import check_not_halfway
 from tensorlift._storage.repository import TRAINING_STEP
 from tensorlift._storage.tree import Source, Tree
 from tensorlift._text import printable, quoted
@@ -87,8 +87,8 @@ class ModelFiles:
             raise self._denied or _os_error(
                 errno.ENOENT, cause, self._tree.name(self._key_of(start))
             )
-        if isinstance(self._tree, StoreTree):
-            Replacement(self._tree, self._key).check_not_halfway(self.sources)
+        if isinstance(self._tree, StoreTree | WebTree):  # A web server may serve a bucket.
+            check_not_halfway(self._tree, self._key, self.sources)
         self._check_not_replaced()
 
     def reopen(self, path: str) -> Source:
