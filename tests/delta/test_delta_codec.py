@@ -126,7 +126,7 @@ def test_large_tensor_has_a_block_for_each_run_with_changes(bench, portable):
     new[BLOCK : 2 * BLOCK] = old[BLOCK : 2 * BLOCK]
     held, wanted = bench.put(old), bench.put(new)
     [found] = bench.find((view_of(held), view_of(wanted)))
-    assert [it[:2] for it in found.blocks] == [(0, BLOCK), (2 * BLOCK, 1000)]
+    assert [(it.first, it.words) for it in found.blocks] == [(0, BLOCK), (2 * BLOCK, 1000)]
     assert [found] == portable.find((view_of(old), view_of(new)))
     assert 8 * len(found.content) < 11.5 * found.changes
     changes = bench.changes(found.blocks, found.content)

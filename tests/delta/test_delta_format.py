@@ -153,6 +153,8 @@ NO_NAMES = ["", ".", "..", ".. ", "../a", "/a", "a/b", "a\\b", "a\0", "a\n", "s3
         ("tensors.new.shape", [2, 3], "does not hold"),
         ("tensors.new.blocks", [[0, 1, 16, 0]], "do not fit"),
         ("tensors.w.blocks", [[0, 600, 15, 0]], "does not hold"),
+        ("tensors.w.blocks", [[0, 600, 15]], "length"),
+        ("tensors.w.blocks", [[0, 600, 15, 0, 0]], "length"),
         ("tensors.w.blocks", [[-1, 600, 15, 0]], "blocks"),
         ("tensors.w.blocks", [[0, 1 << 32, 15, 0]], "blocks"),
     ],

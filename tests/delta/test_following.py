@@ -10,6 +10,7 @@ from support.damage import flip_bit
 from support.files import assert_same
 
 from tensorlift import ChecksumError, History
+from tensorlift._encodings.delta.codec import DeltaCodec
 from tensorlift._load.plan import Planner
 
 
@@ -107,6 +108,19 @@ def test_new_follower_starts_at_a_full_step_that_has_a_side_delta(tmp_path, plac
     for tensor in run.target.values():
         tensor.zero_()
     run.update()
+
+
+def test_new_tensors_are_hashed_only_once_they_are_loaded(tmp_path, device, monkeypatch):
+    def spy(codec, file, views):
+        hashed.extend(views)
+        return real(codec, file, views)
+
+    run = Run(tmp_path, full_every=9, durable=False)
+    run.train(3)
+    hashed, real = [], DeltaCodec.hash
+    monkeypatch.setattr(DeltaCodec, "hash", spy)
+    assert_same(History(tmp_path).load(device=device), run.values)
+    assert len(hashed) == sum(it.numel() > 0 for it in run.values.values())
 
 
 def test_side_delta_of_another_save_is_ignored(tmp_path, reports):

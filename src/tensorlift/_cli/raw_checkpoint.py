@@ -21,7 +21,8 @@ from tensorlift._format.entries import Entry
 from tensorlift._format.header import Header
 from tensorlift._frameworks import open_device
 from tensorlift._load.checkpoint import Checkpoint
-from tensorlift._load.plan import Planner, Read
+from tensorlift._load.plan import Planner
+from tensorlift._load.reads import Read
 from tensorlift._load.run import LoadRun
 from tensorlift._load.verify import mismatch
 from tensorlift._plan.regions import region_of

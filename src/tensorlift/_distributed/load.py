@@ -30,7 +30,8 @@ from tensorlift._frameworks import Device, Tensor
 from tensorlift._frameworks import torch as adapter
 from tensorlift._load.checkpoint import Checkpoint
 from tensorlift._load.finish import allocate
-from tensorlift._load.plan import Into, LoadPlan, Planner, Read
+from tensorlift._load.plan import LoadPlan, Planner
+from tensorlift._load.reads import Into, Read
 from tensorlift._load.run import LoadRun, Run
 from tensorlift._plan import boxes
 from tensorlift._plan.boxes import Box

@@ -5,7 +5,8 @@ from itertools import chain
 
 from tensorlift._distributed.group import Ranks
 from tensorlift._frameworks import Tensor
-from tensorlift._load.plan import LoadPlan, Read
+from tensorlift._load.plan import LoadPlan
+from tensorlift._load.reads import Read
 from tensorlift._load.run import LoadRun
 from tensorlift._load.verify import Verifier
 from tensorlift._progress import Reporter

@@ -9,7 +9,8 @@ from tensorlift._encodings import Codec, Decoding
 from tensorlift._encodings.spans import SPAN_BYTES, Span
 from tensorlift._frameworks import Device, Tensor
 from tensorlift._load.finish import Outputs, allocate
-from tensorlift._load.plan import LoadPlan, Read, Step
+from tensorlift._load.plan import LoadPlan, Step
+from tensorlift._load.reads import Read
 from tensorlift._load.scratch import Slab, Slabs, new_slab
 from tensorlift._pump import IO, CopyTable, DriverStream, prefer_huge_pages
 from tensorlift.errors import ChecksumError, FormatError, _both

@@ -3,7 +3,8 @@
 from typing import Any
 
 from tensorlift._frameworks import PLACING_ERRORS, Device, Tensor, Window, cannot_place
-from tensorlift._load.plan import LoadPlan, Read
+from tensorlift._load.plan import LoadPlan
+from tensorlift._load.reads import Read
 
 
 def allocate(read: Read) -> tuple[Tensor, int, int]:

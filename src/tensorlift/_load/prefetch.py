@@ -14,7 +14,8 @@ from functools import cached_property
 
 from tensorlift._format.entries import Entry
 from tensorlift._frameworks import Device, Tensor
-from tensorlift._load.plan import Planner, Read
+from tensorlift._load.plan import Planner
+from tensorlift._load.reads import Read
 from tensorlift._load.run import LoadRun
 from tensorlift._load.settings import ReadSettings
 from tensorlift._os.process import after_fork

@@ -9,8 +9,9 @@ from tensorlift._format.dtypes import item_bytes
 from tensorlift._frameworks import PLACING_ERRORS, Device, Tensor, cannot_place
 from tensorlift._load.direct import going_direct
 from tensorlift._load.finish import allocate, hand_out
-from tensorlift._load.plan import Into, LoadPlan, Planner, Read
+from tensorlift._load.plan import LoadPlan, Planner
 from tensorlift._load.prefetch import Prefetcher, stop_all
+from tensorlift._load.reads import Into, Read
 from tensorlift._load.request import shape_on, warn_of_narrowing
 from tensorlift._load.run import LoadRun
 from tensorlift._load.settings import ReadSettings

@@ -16,7 +16,8 @@ from tensorlift._frameworks import (
     cast_code,
     device_for,
 )
-from tensorlift._load.plan import Planner, Read
+from tensorlift._load.plan import Planner
+from tensorlift._load.reads import Read
 from tensorlift._plan.regions import Part, Region, index_of_part, region_of
 from tensorlift._storage.shards import Shards
 from tensorlift._storage.tree import Shard

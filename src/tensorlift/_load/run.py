@@ -9,7 +9,8 @@ from tensorlift._frameworks import Tensor
 from tensorlift._load.decode import DecodedCopies
 from tensorlift._load.deltas.landing import DerivedCopies
 from tensorlift._load.finish import Outputs, allocate
-from tensorlift._load.plan import LoadPlan, Read, Step
+from tensorlift._load.plan import LoadPlan, Step
+from tensorlift._load.reads import Read
 from tensorlift._load.scratch import ScratchCopies, Slabs
 from tensorlift._load.verify import Verifier
 from tensorlift._progress import Reporter

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from tensorlift._format.entries import Entry
 from tensorlift._frameworks import PLACING_ERRORS, Device, Tensor, open_device
 from tensorlift._load.finish import Outputs, allocate, placing_error
-from tensorlift._load.plan import LoadPlan, Read, Step
+from tensorlift._load.plan import LoadPlan, Step
+from tensorlift._load.reads import Read
 from tensorlift._pump import CopyTable
 
 # On a GPU, the slabs that wait for the link must outlast the ring and one round of Python.

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing
 
 from tensorlift._format.checksums import LIKELY_CAUSES
-from tensorlift._load.plan import LoadPlan, Read
+from tensorlift._load.plan import LoadPlan
+from tensorlift._load.reads import Read
 from tensorlift._pump import Copy, CopyTable, address_of, extend_checksum
 from tensorlift._text import listed, printable
 from tensorlift.errors import ChecksumError

@@ -16,7 +16,8 @@ from tensorlift._encodings import Decoding, EncodedEntry
 from tensorlift._frameworks import Device
 from tensorlift._frameworks import torch as adapter
 from tensorlift._load.decode import Decoder, frames_table
-from tensorlift._load.plan import Into, Read, Step
+from tensorlift._load.plan import Step
+from tensorlift._load.reads import Into, Read
 from tensorlift._load.scratch import Slab, new_slab, scratch_table
 from tensorlift._plan.views import whole_view
 from tensorlift._pump import CopyTable

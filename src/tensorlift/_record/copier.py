@@ -12,8 +12,9 @@ from tensorlift._format.dtypes import CODES
 from tensorlift._frameworks import Device, name_of_dtype
 from tensorlift._frameworks import torch as adapter
 from tensorlift._load.direct import direct_route
-from tensorlift._load.plan import Into, LoadPlan, Planner, Read
+from tensorlift._load.plan import LoadPlan, Planner
 from tensorlift._load.reader import TensorReader
+from tensorlift._load.reads import Into, Read
 from tensorlift._load.run import LoadRun
 from tensorlift._load.settings import ReadSettings
 from tensorlift._load.verify import Verifier

@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorlift._load.plan import Planner, Read, Step
+from tensorlift._load.plan import Planner, Step
+from tensorlift._load.reads import Read
 from tensorlift._load.settings import ReadSettings
 from tensorlift._load.verify import Verifier
 from tensorlift._pump import CopyTable

@@ -10,7 +10,7 @@ import torch
 
 from tensorlift._frameworks import Device
 from tensorlift._frameworks import torch as adapter
-from tensorlift._load.plan import Read
+from tensorlift._load.reads import Read
 from tensorlift._load.run import straight_table
 from tensorlift._plan.regions import Region
 from tensorlift._pump import Access

@@ -22,7 +22,8 @@ from tensorlift._frameworks import Device
 from tensorlift._frameworks import torch as adapter
 from tensorlift._load.deltas.pieces import codec_on
 from tensorlift._load.deltas.versions import can_hash_on, remember_parts
-from tensorlift._load.plan import Read, Tally
+from tensorlift._load.plan import Tally
+from tensorlift._load.reads import Read
 from tensorlift._plan.regions import Region
 from tensorlift._plan.views import whole_view
 from tensorlift._record.copier import Copier

@@ -13,7 +13,8 @@ from tensorlift._format.dtypes import DTYPES, item_bytes, item_shape
 from tensorlift._format.entries import Entry
 from tensorlift._format.layout import Spec
 from tensorlift._frameworks import Device, open_device
-from tensorlift._load.plan import Into, Planner, Read
+from tensorlift._load.plan import Planner
+from tensorlift._load.reads import Into, Read
 from tensorlift._load.run import LoadRun
 from tensorlift._load.verify import Verifier, mismatch
 from tensorlift._plan.boxes import index_of

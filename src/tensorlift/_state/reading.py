@@ -6,13 +6,15 @@ overwritten. The second fills the caller's own. Every rank of a distributed load
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 
 from tensorlift._frameworks import Device, Tensor, is_instance
 from tensorlift._load.checkpoint import Checkpoint
 from tensorlift._load.deltas.versions import remember_parts
 from tensorlift._load.direct import going_direct
-from tensorlift._load.plan import Into, Planner
+from tensorlift._load.plan import Planner
+from tensorlift._load.reads import Into
 from tensorlift._progress import Progress, Reporter, progress_bar
 from tensorlift._state.stored import StoredDense
 
@@ -56,8 +58,9 @@ class Reading:
         """Fills tensors that take their bytes as stored, without `load_into`'s matching."""
         checkpoint, shards = self._checkpoint, self._checkpoint._shards
         planner, holding, position = Planner(checkpoint._io), shards.holding, shards.position
+        into = partial(Into, is_blank=not overwrites)
         reads = [
-            planner.read(holding[it.name], it.name, device, into=Into(tensor, address))
+            planner.read(holding[it.name], it.name, device, into=into(tensor, address))
             for it, tensor, device, address in sorted(landings, key=lambda it: position(it[0].name))
         ]
         with going_direct(planner.plan(reads, verify=self._verify)) as plan:

@@ -10,6 +10,9 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+from msgspec import Struct
+from msgspec.structs import astuple
+
 from tensorlift._encodings.delta.record import ChangeBlock, word_bytes
 from tensorlift._encodings.encoding import codec_threads
 from tensorlift._format.dtypes import item_bytes
@@ -73,7 +76,7 @@ class WordView(NamedTuple):
         return self.first + (span + 1 if self.words else 0)
 
 
-class Changes(NamedTuple):
+class Changes(Struct, gc=False):
     """Some of a tensor's blocks, which lie end to end at any address."""
 
     file: str
@@ -143,7 +146,10 @@ class DeltaCodec:
         The steps run in order, and the work of one step side by side, so it must change no word
         twice. A damaged block stays in bounds, but may leave wrong values, and may not be noticed.
         """
-        rows = [[(it.source, it.blocks, view) for it, view in step] for step in steps]
+        rows = [
+            [(it.source, list(map(astuple, it.blocks)), view) for it, view in step]
+            for step in steps
+        ]
         with _explaining("load", next((step[0][0].file for step in steps if step), "")):
             added = self._calls.apply_steps(self._where, rows)
         for step, results in zip(steps, added, strict=True):
@@ -173,7 +179,7 @@ class DeltaCodec:
                     "changed while they were being compared."
                 )
             before, after, changes, blocks, content = result
-            kept = None if changes > most else list(map(ChangeBlock._make, blocks))
+            kept = None if changes > most else [ChangeBlock(*it) for it in blocks]
             found.append(Found(before, after, changes, kept, content))
         return found
 

@@ -41,8 +41,10 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 _Digits = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16}\Z")]
 
 
-class ChangeBlock(NamedTuple):
-    """Changes that decode by themselves."""
+class ChangeBlock(
+    msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True, gc=False
+):
+    """Changes that decode by themselves. A chain has too many for the garbage collector."""
 
     first: _Count  # They lie among `words` words from this index on.
     words: Annotated[int, msgspec.Meta(ge=1, le=_MOST_U32)]
@@ -171,8 +173,8 @@ def _checked(name: str, it: _Tensor, entry: Entry) -> TensorDelta:
         raise _damaged(f"it gives {quoted(name)} an impossible shape")
     before = None if it.before is None else int(it.before, 16)
     tensor = TensorDelta(it.dtype, it.shape, int(it.after, 16), before, it.blocks)
-    for first, span, _, _ in it.blocks:
-        if before is None or first + span > words:
+    for block in it.blocks:
+        if before is None or block.first + block.words > words:
             raise _damaged(f"the blocks of {quoted(name)} do not fit it")
     if not it.blocks and before not in (None, tensor.after):
         raise _damaged(f"{quoted(name)} has a new hash, but no changes")

@@ -10,6 +10,8 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import astuple
+
 from tensorlift._encodings.delta.codec import add_hashes
 from tensorlift._encodings.delta.compare import OwnChanges, take_hashes
 from tensorlift._encodings.delta.record import Base, ChangeBlock, TensorDelta, encode_record
@@ -29,7 +31,7 @@ class Difference(NamedTuple):
 def agree(supply: Supply, names: Sequence[str], own: Mapping[str, OwnChanges]) -> Difference:
     """Step 2. `names` are those that the base has too, and are the same on every rank."""
     report = {
-        name: (it.before, it.after, it.blocks) if (it := own.get(name)) else None
+        name: (it.before, it.after, [*map(astuple, it.blocks)]) if (it := own.get(name)) else None
         for name in names
         if supply.own_bytes(name)
     }

@@ -39,7 +39,8 @@ from tensorlift._load.deltas.pieces import (
 from tensorlift._load.deltas.versions import remember, versions_in
 from tensorlift._load.direct import going_direct
 from tensorlift._load.finish import Outputs, allocate
-from tensorlift._load.plan import Into, LoadPlan, Planner, Read, Step
+from tensorlift._load.plan import LoadPlan, Planner, Step
+from tensorlift._load.reads import Into, Read
 from tensorlift._load.verify import mismatch
 from tensorlift._plan.batches import in_batches
 from tensorlift._progress import Reporter
@@ -105,7 +106,7 @@ class DerivedCopies:
         self._prove_bases(self._lineages)
         self._patches = {piece: self._patches_of(piece) for piece in straight + staged}
         with ExitStack() as held:
-            if any(read.into for read in self._lineages):
+            if any(read.overwrites for read in self._lineages):
                 self._fetch_newest(held)
             self._fill_straight(straight)
             self._fill_staged(staged, tensors)
@@ -120,7 +121,7 @@ class DerivedCopies:
         return False
 
     def _trace(self, existing: Sequence[Read], straight: Sequence[Piece]) -> None:
-        uncast = [it for it in straight if it.read.into and not _is_cast(it.read)]
+        uncast = [it for it in straight if it.read.overwrites and not _is_cast(it.read)]
         take_hashes(uncast, self._io)
         for piece in uncast:
             read, held = piece.read, versions_in(piece)

@@ -10,7 +10,7 @@ from tensorlift._encodings.delta.record import word_bytes
 from tensorlift._encodings.spans import strides_of
 from tensorlift._format.dtypes import item_bytes, item_shape
 from tensorlift._frameworks import Device, Tensor, Window
-from tensorlift._load.plan import Read
+from tensorlift._load.reads import Read
 from tensorlift._plan.boxes import windows
 from tensorlift._plan.regions import Region, region_of
 from tensorlift._plan.views import View, region_of_view

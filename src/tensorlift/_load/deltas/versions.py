@@ -15,7 +15,8 @@ from tensorlift._format.state import STATE_KEY
 from tensorlift._frameworks import Device
 from tensorlift._load.deltas.lineage import Version
 from tensorlift._load.deltas.pieces import Piece, piece_in, take_hashes
-from tensorlift._load.plan import LoadPlan, Read
+from tensorlift._load.plan import LoadPlan
+from tensorlift._load.reads import Read
 from tensorlift._load.route import route_to
 from tensorlift._pump import IO
 from tensorlift._pump.compiled import NATIVE_PROBLEM

@@ -13,7 +13,8 @@ from tensorlift._load.into.damage import tell_of_damage
 from tensorlift._load.into.match import Matching
 from tensorlift._load.into.origins import ConvertedPair, Pair
 from tensorlift._load.into.target import Target
-from tensorlift._load.plan import Into, Planner, Read
+from tensorlift._load.plan import Planner
+from tensorlift._load.reads import Into, Read
 from tensorlift._load.request import Request, selected_region
 from tensorlift._load.run import Run
 from tensorlift._plan.boxes import index_of
