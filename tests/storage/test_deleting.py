@@ -8,7 +8,7 @@ import pytest
 import torch
 from obstore.store import LocalStore, MemoryStore, S3Store
 from support.files import assert_same
-from support.proxy import Server, deny_deleting, reply
+from support.proxy import Server, deny_deleting, reply, reply_with_range
 
 import tensorlift
 from tensorlift._storage.remote.trees import tree_of
@@ -58,6 +58,8 @@ def test_google_lets_only_those_who_may_delete_write_over_an_object(
         elif handler.command == "PUT":
             file.write_bytes(content)
             reply(handler, 200, {"etag": '"1"'})
+        elif handler.command == "GET" and file.is_file():
+            reply_with_range(handler, file.read_bytes(), '"1"')
         else:
             reply(handler, 404)
 

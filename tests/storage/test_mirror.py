@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from support.proxy import Server, reply
+from support.proxy import Server, reply, reply_with_range
 from support.served_folders import files_in
 
 import tensorlift
@@ -150,11 +150,7 @@ def website(s3):
             found = s3.store.get(handler.path.strip("/"))
         except FileNotFoundError:
             return reply(handler, 404)
-        headers, content = {"etag": found.meta["e_tag"]}, bytes(found.bytes())
-        first, last = map(int, handler.headers["range"].removeprefix("bytes=").split("-"))
-        part = content[first : last + 1]
-        headers["content-range"] = f"bytes {first}-{first + len(part) - 1}/{len(content)}"
-        reply(handler, 206, headers, part)
+        reply_with_range(handler, bytes(found.bytes()), found.meta["e_tag"])
 
     with Server(answer) as server:
         yield server.url

@@ -49,6 +49,13 @@ def reply(handler, status, headers=(), body=b""):
     handler.wfile.write(body)
 
 
+def reply_with_range(handler, content, etag):
+    first, last = map(int, handler.headers["range"].removeprefix("bytes=").split("-"))
+    part = content[first : last + 1]
+    span = f"bytes {first}-{first + len(part) - 1}/{len(content)}"
+    reply(handler, 206, {"etag": etag, "content-range": span}, part)
+
+
 def deny_deleting(request):
     """A fault. S3 answers a bulk request with 200, and refuses each key in the body."""
     if "?delete" not in request.path:
