@@ -201,17 +201,29 @@ def test_a_capturing_stream_is_refused(model_file, fake_gpu):
 @pytest.mark.parametrize("thread", ["main", "daemon"])
 def test_a_process_may_exit_while_it_copies(model_file, run_python, thread):
     script = """
-        import threading, tensorlift
+        import atexit, threading, tensorlift, torch
         from support.fake_gpu import hide_driver
+
         hide_driver()
-        io, going = tensorlift.IO(chunk_bytes=64 << 10), threading.Event()
+        io = tensorlift.IO(chunk_bytes=64 << 10)
+        going, exiting = threading.Event(), threading.Event()
+
+        # The exit must find it in the load. Outside one, any daemon thread in torch can abort it.
+        def stay_in_torch(done, total):
+            if done and not going.is_set():
+                going.set()
+                exiting.wait()
+                for _ in range(5000):
+                    torch.ones(10_000).sum()
+
         def load():
-            while True:
-                tensorlift.load(sys.argv[1], device="cuda", io=io, progress=lambda *_: going.set())
+            tensorlift.load(sys.argv[1], device="cuda", io=io, progress=stay_in_torch)
+
         if sys.argv[2] == "main":
             next(unfinished := tensorlift.stream(sys.argv[1], device="cuda", io=io))
         else:
             threading.Thread(target=load, daemon=True).start()
             going.wait()
+            atexit.register(exiting.set)  # It runs before tensorlift's handler.
     """
     assert run_python(script, model_file, thread, cuda=True).stderr == ""
