@@ -1,7 +1,8 @@
 """What gets timed: tensorlift's calls, and the bare hardware."""
 
+import fnmatch
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -66,6 +67,11 @@ class Contender:
     @property
     def name(self) -> str:
         return f"{self.loader}, {self.setting}" if self.setting else self.loader
+
+
+def is_chosen(name: str, patterns: Sequence[str]) -> bool:
+    """Whether the name starts like one of the patterns of `--loader`. With none, every name is."""
+    return any(fnmatch.fnmatchcase(name.lower(), f"{it.lower()}*") for it in patterns or ["*"])
 
 
 def by_load_file(module: str, task: Task, **options: Any) -> Tensors:

@@ -1,7 +1,6 @@
 """A whole benchmark, from its options to its results."""
 
 import errno
-import fnmatch
 import itertools
 import platform
 import shutil
@@ -17,7 +16,7 @@ import torch
 
 import tensorlift
 from tensorlift._bench import checkpoints, downloads, remote, training
-from tensorlift._bench.contenders import LOAD, LOAD_AGAIN, Contender, Task
+from tensorlift._bench.contenders import LOAD, LOAD_AGAIN, Contender, Task, is_chosen
 from tensorlift._bench.digest import expected_of_files
 from tensorlift._bench.jobs import BenchJob, make_job
 from tensorlift._bench.offload.cases import CASES
@@ -212,10 +211,8 @@ def _field(
 
 
 def _is_wanted(patterns: Sequence[str], contender: Contender) -> bool:
-    if not patterns or contender.loader in _PROBES or contender.oracle:
-        return True
-    name = (LOAD if contender is LOAD_AGAIN else contender).name.lower()
-    return any(fnmatch.fnmatchcase(name, f"{pattern.lower()}*") for pattern in patterns)
+    name = (LOAD if contender is LOAD_AGAIN else contender).name
+    return contender.loader in _PROBES or contender.oracle or is_chosen(name, patterns)
 
 
 def _one_or_list(locations: Sequence[str]) -> str | list[str]:

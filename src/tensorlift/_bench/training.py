@@ -6,7 +6,6 @@ Only the background saves have one, since they reuse what their first call sets 
 
 import contextlib
 import errno
-import fnmatch
 import gc
 import importlib.metadata
 import importlib.util
@@ -21,7 +20,7 @@ import torch
 import tensorlift
 from tensorlift._bench import checkpoints, disk, saving, state_savers
 from tensorlift._bench.checkpoints import Shapes
-from tensorlift._bench.contenders import Contender, Task
+from tensorlift._bench.contenders import Contender, Task, is_chosen
 from tensorlift._bench.digest import digests_of_tensors
 from tensorlift._bench.probes import link_rate
 from tensorlift._bench.rounds import Row
@@ -62,13 +61,12 @@ def run(
     announce: Callable[[str], None],
 ) -> dict[str, Any]:
     def wanted(*names: str) -> bool:
-        starts = [f"{it.lower()}*" for it in patterns or ["*"]]
-        return any(fnmatch.fnmatchcase(name, start) for name in names for start in starts)
+        return any(is_chosen(name, patterns) for name in names)
 
     savers = [it for it in state_savers.SAVERS if wanted(it.save_name, it.load_name)]
     background = state_savers.background_savers(torch.cuda.is_available())
     background = [it for it in background if wanted(it.name)]
-    trainers = [on for on, (name, _) in _TRAINERS.items() if wanted(name.lower(), "trainer")]
+    trainers = [on for on, (name, _) in _TRAINERS.items() if wanted(name, "trainer")]
     hosts = {it: _version_of(it) for it in ("transformers", "accelerate") if trainers}
     trainers = trainers if all(hosts.values()) else []
     if not savers and not background and not trainers:

@@ -1,7 +1,6 @@
 """Running the update jobs."""
 
 import errno
-import fnmatch
 import shutil
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -15,7 +14,7 @@ import torch
 import tensorlift
 from tensorlift._bench import checkpoints, disk, remote, s3_server
 from tensorlift._bench.checkpoints import Shapes
-from tensorlift._bench.contenders import Contender
+from tensorlift._bench.contenders import Contender, is_chosen
 from tensorlift._bench.probes import link_rate
 from tensorlift._bench.rounds import Row
 from tensorlift._bench.timing import peaks, timing
@@ -257,9 +256,7 @@ def _updaters(patterns: Sequence[str]) -> list[type[Updater]]:
     kinds: list[type[Updater]] = [followers.FromHistory, followers.FromDelta]
     kinds += [followers.XorAndZstd] if _zstd_version() else []
     kinds.append(followers.IndicesAndValues)
-    starts = [f"{it.lower()}*" for it in patterns or ["*"]]
-    names = {it: f"{it.loader}, {it.setting}".lower() for it in kinds}
-    if found := [it for it in kinds if any(fnmatch.fnmatchcase(names[it], to) for to in starts)]:
+    if found := [it for it in kinds if is_chosen(f"{it.loader}, {it.setting}", patterns)]:
         return found
     raise ValueError(f"no installed loader matches {', '.join(map(repr, patterns))}")
 
