@@ -8,7 +8,7 @@ import torch
 
 from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.torch.plain import PLAIN_TYPES, is_bytes, is_plain, is_subclass
-from tensorlift._offload.home import as_plain, plain_mode, repoint
+from tensorlift._offload.home import as_plain, layout_of, plain_mode, repoint
 from tensorlift._offload.members import (
     has_subclass,
     inner_of,
@@ -145,7 +145,7 @@ def _bring_back(module: torch.nn.Module) -> None:
     """The library's own move would leave its scales on the GPU."""
     copies: dict[object, torch.Tensor] = {}
     for tensor, plain in [(it, as_plain(it)) for _, _, it in places_of(module)]:
-        view = (plain.data_ptr(), plain.dtype, plain.shape, plain.stride())
+        view = plain.data_ptr(), layout_of(plain)
         if view not in copies:
             copies[view] = plain.cpu()
         repoint(tensor, copies[view].untyped_storage(), copies[view])

@@ -15,6 +15,7 @@ from tensorlift._frameworks.torch.plain import is_plain
 from tensorlift._offload.home import (
     forbid_writes,
     keep_address,
+    layout_of,
     lies_in,
     references_to,
     repoint,
@@ -133,7 +134,7 @@ def _lead(tensors: list[torch.Tensor], storage: torch.UntypedStorage, layout: to
 
 def _view_of(tensor: torch.Tensor) -> object:
     place = weak_storage(tensor), tensor.storage_offset()
-    return place, tensor.dtype, tensor.shape, tensor.stride()
+    return place, layout_of(tensor)
 
 
 def _layout(tensor: torch.Tensor) -> torch.Tensor:

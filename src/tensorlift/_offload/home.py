@@ -202,6 +202,11 @@ def tensor_over(storage: torch.UntypedStorage, layout: torch.Tensor | None = Non
     return tensor.set_(storage, layout.storage_offset(), layout.shape, layout.stride())
 
 
+def layout_of(tensor: torch.Tensor) -> object:
+    """Equal for two tensors that read the same bytes alike."""
+    return tensor.dtype, tensor.shape, tensor.stride()
+
+
 def as_plain(tensor: torch.Tensor) -> torch.Tensor:
     """The bytes of a subclass of `Parameter`, without its ways."""
     with torch._C.DisableTorchFunction():

@@ -13,7 +13,14 @@ from weakref import WeakSet
 import torch
 
 from tensorlift._frameworks.torch import bytes_of
-from tensorlift._offload.home import as_plain, plain_mode, references_to, repoint, tensor_over
+from tensorlift._offload.home import (
+    as_plain,
+    layout_of,
+    plain_mode,
+    references_to,
+    repoint,
+    tensor_over,
+)
 from tensorlift._offload.members import Place, places_of
 from tensorlift._offload.parameters import real_tensor_for
 from tensorlift._offload.scopes import Reason, Scope
@@ -203,7 +210,7 @@ class Loan:
             real = self._reals.get(id(held))
             if real is None or real.tensor is not held:
                 self._leave(held)
-            elif _layout_of(held) == _layout_of(real.stand_in._layout):
+            elif layout_of(held) == layout_of(real.stand_in._layout):
                 changed[id(held)] = real
                 holder[name] = real.stand_in
             else:  # A new weight, such as a bias that was cast for good.
@@ -243,11 +250,7 @@ class Loan:
                     weight.write_back(memory)
 
 
-def _layout_of(tensor: torch.Tensor) -> object:
-    return tensor.dtype, tensor.shape, tensor.stride()
-
-
 def _state_of(tensor: Any) -> object:
     """Changes when torch writes into the tensor, or it is given other memory."""
     version = None if tensor.is_inference() else tensor._version
-    return version, torch._C._storage_id(tensor), tensor.storage_offset(), _layout_of(tensor)  # type: ignore[attr-defined]
+    return version, torch._C._storage_id(tensor), tensor.storage_offset(), layout_of(tensor)  # type: ignore[attr-defined]

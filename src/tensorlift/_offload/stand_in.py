@@ -16,7 +16,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorlift._frameworks.torch.data_assignment import watch_data_assignments
 from tensorlift._offload.fingerprint import fingerprint, is_unchanged
-from tensorlift._offload.home import bounded, forbid_writes, has_outgrown, plain_mode, repoint
+from tensorlift._offload.home import (
+    bounded,
+    forbid_writes,
+    has_outgrown,
+    layout_of,
+    plain_mode,
+    repoint,
+)
 from tensorlift._offload.weights import Weight
 
 
@@ -207,8 +214,7 @@ watch_data_assignments()
 def _look_up(table: Any, numbers: torch.Tensor) -> torch.Tensor | None:
     if type(table) is not StandIn or isinstance(numbers, StandIn):
         return None
-    whole = table._weight.layout
-    if (table.dtype, table.shape, table.stride()) != (whole.dtype, whole.shape, whole.stride()):
+    if layout_of(table) != layout_of(table._weight.layout):
         return None
     return None if table.is_conj() or table.is_neg() else table._lender.rows(table._weight, numbers)
 
@@ -325,7 +331,7 @@ def _view_of(tensor: torch.Tensor) -> object:
         place = (tensor._weight, tensor.storage_offset())
     else:
         place = tensor.data_ptr()
-    return place, tensor.dtype, tensor.shape, tensor.stride()
+    return place, layout_of(tensor)
 
 
 def _tensors(values: Sequence[Any]) -> list[Any]:

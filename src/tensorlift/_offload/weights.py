@@ -12,7 +12,7 @@ from tensorlift._frameworks import torch as adapter
 from tensorlift._frameworks.torch import addresses_of, bytes_of
 from tensorlift._frameworks.torch.plain import is_bytes
 from tensorlift._offload.fingerprint import fingerprint, is_unchanged
-from tensorlift._offload.home import Home, as_plain, plain_mode, repoint, tensor_over
+from tensorlift._offload.home import Home, as_plain, layout_of, plain_mode, repoint, tensor_over
 from tensorlift._offload.members import attached_to, inner_of
 from tensorlift._plan.batches import gpu_aligned
 
@@ -241,7 +241,7 @@ def find_units(
                 plain = as_plain(it)
                 if id(it) in left_out or not (plain.nbytes and is_bytes(plain)):
                     continue
-                view = (plain.data_ptr(), plain.dtype, plain.shape, plain.stride())
+                view = plain.data_ptr(), layout_of(plain)
                 if view not in by_view:
                     by_view[view] = Weight(plain, len(units), unit.nbytes)
                     unit.weights.append(by_view[view])
