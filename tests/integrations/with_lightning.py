@@ -31,7 +31,7 @@ import pytest
 import torch
 from lightning.fabric.utilities import AttributeDict
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
-from support.kills import die, die_after, die_at_file_operation
+from support.kills import die, die_after, die_at_file_operation, die_in_a_save
 
 import tensorlift
 from tensorlift._save import background, snapshot
@@ -548,7 +548,7 @@ def kills(count, last):
     stops, in_a_save = [], 0
     for number in range(count):
         fate = [
-            partial(die_at_file_operation, chance.randrange(30) if number else 8),
+            partial(die_at_file_operation, chance.randrange(30)) if number else die_in_a_save,
             partial(die_after, chance.uniform(0, 0.04)),
         ][number % 2]
         killing = at_step(4 * number + 5 + chance.randrange(4), fate)

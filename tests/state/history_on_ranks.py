@@ -20,7 +20,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.damage import flip_bit
-from support.kills import die, die_after, die_at_file_operation
+from support.kills import die, die_after, die_at_file_operation, die_in_a_save
 from torch.distributed.device_mesh import init_device_mesh
 
 import tensorlift
@@ -257,7 +257,7 @@ def kills():
         at = 4 * (number + 1) + chance.randrange(4)
         victim = chance.randrange(WORLD) if number else 0
         fate = [
-            partial(die_at_file_operation, chance.randrange(12) if number else 6),
+            partial(die_at_file_operation, chance.randrange(12)) if number else die_in_a_save,
             partial(die_after, chance.uniform(0, 0.05)),
         ][number % 2]
         before = set(Path("run").glob(".tensorlift-*"))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from support.kills import die, die_after, die_at_file_operation
+from support.kills import die, die_after, die_at_file_operation, die_in_a_save
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import tensorlift
@@ -62,7 +62,7 @@ chance, history = random.Random(KILLS), tensorlift.History("killed/run")
 resumed_from, in_a_save = set(), 0
 for number, step in enumerate(sorted(chance.choices(range(STEPS - 10), k=KILLS))):
     fates = [
-        lambda: die_at_file_operation(chance.randrange(24)),
+        (lambda: die_at_file_operation(chance.randrange(24))) if number else die_in_a_save,
         lambda: die_after(chance.uniform(0, 0.03)),
     ]
     chance.random()  # Each fork draws its own moment.

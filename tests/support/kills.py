@@ -1,4 +1,4 @@
-"""Ways for a process to die at a random moment, without any cleaning up."""
+"""Ways for a process to die at some moment, without any cleaning up."""
 
 import os
 import signal
@@ -23,5 +23,20 @@ def die_at_file_operation(count, under="/run"):
     def watch(event, arguments):
         if event in FILE_EVENTS and under in str(arguments[0]) and next(left, None) is None:
             die()
+
+    sys.addaudithook(watch)
+
+
+def die_in_a_save():
+    """Just before something written gets its real name.
+
+    A count of file operations cannot promise that, since an earlier save may still be running.
+    """
+
+    def watch(event, arguments):
+        if event == "os.rename":
+            source, target = (".tensorlift-" in str(it) for it in arguments[:2])
+            if source and not target:
+                die()
 
     sys.addaudithook(watch)
