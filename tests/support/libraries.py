@@ -4,6 +4,7 @@ import contextlib
 import logging
 import multiprocessing
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -32,7 +33,9 @@ def one_rank_of_two():
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
-    yield
+    # With nothing received, torch would unpickle an empty buffer.
+    with mock.patch("torch.distributed.broadcast_object_list"):
+        yield
     torch.distributed.destroy_process_group()
 
 
