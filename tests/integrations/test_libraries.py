@@ -80,5 +80,5 @@ def test_hub_models(run_scenarios, oldest):
 def test_diffusers_and_accelerate(run_scenarios):
     scenarios = ["model_with_a_device_map", "pipeline_moved_and_saved", "accelerate_state_dict"]
     scenarios += ["tensor_parallel", "packed_weights", "damaged_weights"]
-    scenarios += ["tensors_for_the_cpu_stay_mapped"]
+    scenarios += ["tensors_for_the_cpu_stay_mapped", "lora_keeps_its_scale"]
     run_scenarios("diffusers", scenarios)

@@ -5,6 +5,7 @@ from unittest import mock
 
 import accelerate
 import diffusers
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -32,6 +33,12 @@ def small_unet():
         down_block_types=("DownBlock2D", "AttnDownBlock2D"),
         up_block_types=("AttnUpBlock2D", "UpBlock2D"),
     )
+
+
+def small_flux():
+    sizes = {"num_attention_heads": 4, "attention_head_dim": 16, "axes_dims_rope": (4, 4, 8)}
+    sizes |= {"joint_attention_dim": 32, "pooled_projection_dim": 32}
+    return diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, **sizes)
 
 
 def denoise(unet):
@@ -97,6 +104,22 @@ def pipeline_moved_and_saved(folder):
     assert a.read_bytes() == b.read_bytes()
 
 
+def lora_keeps_its_scale(folder):
+    """Only the file's metadata has it, and diffusers takes a scale of 1 where that is missing."""
+    config = peft.LoraConfig(r=4, lora_alpha=12, target_modules=["to_q"], init_lora_weights=False)
+    (trained := small_flux()).add_adapter(config)
+    trained.save_lora_adapter(folder / "lora")
+    small_flux().save_pretrained(folder / "base")
+    with tensorlift.enable(), gpu_for_device_maps() as gpu:
+        model = type(trained).from_pretrained(folder / "base", device_map={"": gpu})
+        model.load_lora_adapter(
+            folder / "lora", prefix=None, use_safetensors=True, adapter_name="a"
+        )
+    assert model.transformer_blocks[0].attn.to_q.scaling == {"a": 3}
+    found = peft.get_peft_model_state_dict(model, adapter_name="a")
+    assert_same(found, peft.get_peft_model_state_dict(trained))
+
+
 def accelerate_state_dict(folder):
     state = {name: torch.randn(300, 300) for name in ("a.weight", "b.weight")}
     safetensors.torch.save_file(state, path := folder / "w.safetensors", {"format": "pt"})
@@ -111,14 +134,11 @@ def accelerate_state_dict(folder):
 def tensor_parallel(folder):
     if not hasattr(diffusers, "TensorParallelConfig"):
         return
-    sizes = {"num_attention_heads": 4, "attention_head_dim": 16, "axes_dims_rope": (4, 4, 8)}
-    sizes |= {"joint_attention_dim": 32, "pooled_projection_dim": 32}
-    kind = diffusers.FluxTransformer2DModel
-    kind(num_layers=1, num_single_layers=1, **sizes).save_pretrained(folder)
+    small_flux().save_pretrained(folder)
 
     def load():
         parallel = diffusers.TensorParallelConfig(tp_degree=2)
-        model = kind.from_pretrained(folder, parallel_config=parallel)
+        model = diffusers.FluxTransformer2DModel.from_pretrained(folder, parallel_config=parallel)
         return {name: getattr(it, "_local_tensor", it) for name, it in model.state_dict().items()}
 
     # Before and after the load, diffusers insists on a real accelerator.
