@@ -39,8 +39,20 @@ def test_file_that_shrinks_during_the_load(model_file, fake_gpu):
             os.truncate(model_file, 100_000)
 
     fake_gpu.on_allocate = shrink_once_copies_run
-    with pytest.raises(tensorlift.TransferError, match="cut short"):
+    # A read may miss its bytes first, or a step that has landed may find the new size first.
+    with pytest.raises(tensorlift.TransferError, match=r"cut short|and has 100,000"):
         tensorlift.load(model_file, device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("lost", "cause"), [(12_000_000, "'head'.*cut short"), (1, "changed after it was opened")]
+)
+def test_file_that_shrinks_as_the_load_begins(model_file, fake_gpu, lost, cause):
+    """The last byte is another tensor's, so no read misses it."""
+    left = model_file.stat().st_size - lost
+    fake_gpu.on_allocate = lambda address, size: os.truncate(model_file, left)
+    with pytest.raises(tensorlift.TransferError, match=rf"model\.safetensors.*{cause}"):
+        tensorlift.load(model_file, device="cuda", select=["head"])
 
 
 @pytest.mark.parametrize("backend", ["mmap", "pread"])
