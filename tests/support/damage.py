@@ -10,9 +10,10 @@ def flip_bit(path, name):
     """In a tensor's data. Where that is packed, it is in a mantissa, which breaks no frame."""
     text, data = split_file(Path(path).read_bytes())
     begin, end = json.loads(text)[name]["data_offsets"]
-    data = bytearray(data)
-    data[min(begin + 1924, end - 1)] ^= 1
-    Path(path).write_bytes(file_bytes(text, bytes(data)))
+    place = min(begin + 1924, end - 1)
+    with open(path, "r+b") as file:  # A load that is running never finds the file shorter.
+        file.seek(8 + len(text) + place)
+        file.write(bytes([data[place] ^ 1]))
 
 
 def edit_header(path, edit):
