@@ -135,6 +135,12 @@ def route(device):
 
 
 @pytest.fixture
+def in_place(route):
+    if route == "framework":
+        pytest.skip("without the kernel, a delta loads a GPU's tensors whole")
+
+
+@pytest.fixture
 def place(request, device):
     """Copies a mapping of tensors to `device`."""
     fake = device == "cuda" and not REAL_GPU

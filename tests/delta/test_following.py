@@ -93,6 +93,7 @@ def assert_in_place(reports, values):
 
 
 @pytest.mark.parametrize("options", [{}, {"max_shard_bytes": 5000}, {"pack": True, "stem": "a"}])
+@pytest.mark.usefixtures("in_place")
 def test_follower_never_reads_a_whole_step(tmp_path, place, reports, options):
     run = Run(tmp_path, place, full_every=3, durable=False, **options)
     for missed in (0, 0, 0, 0, 2, 1, 3):  # The last three end after, at and after a full step.
@@ -147,13 +148,14 @@ def test_side_delta_of_another_save_is_ignored(tmp_path, reports):
     ],
 )
 def test_damage_that_a_step_does_not_rest_on_does_not_stop_its_load(
-    tmp_path, place, caplog, file, name, steps
+    tmp_path, place, route, caplog, file, name, steps
 ):
     run = Run(tmp_path, place, full_every=2, durable=False)
     run.train(steps)
     flip_bit(tmp_path / file, name)
     run.update()
-    assert str(tmp_path / file) in caplog.text
+    # Without the kernel, a GPU's tensors start from the full step, and meet no damaged changes.
+    assert (str(tmp_path / file) in caplog.text) == (route != "framework" or name == "count")
 
     resumed = place({name: torch.zeros_like(it) for name, it in run.values.items()})
     History(tmp_path).load(into=resumed)

@@ -30,13 +30,8 @@ def stored_bytes(path, names=None):
         return sum(checkpoint[name].stored_nbytes for name in names or checkpoint)
 
 
-def in_place(device, route):
-    if device == "cuda" and route != "gpu":
-        pytest.skip("without the kernel, a GPU's tensors are loaded whole")
-
-
-def test_the_next_version_takes_the_delta_alone(chain, place, device, route):
-    in_place(device, route)
+@pytest.mark.usefixtures("in_place")
+def test_the_next_version_takes_the_delta_alone(chain, place):
     target = place(chain.versions[2])
     addresses = [it.data_ptr() for it in target.values()]
     for path in chain.paths[:3]:
@@ -125,6 +120,7 @@ def test_nothing_is_written_before_the_delta_is_checked(chain, place, holds):
     assert not raised.value.unreliable
 
 
+@pytest.mark.usefixtures("in_place")
 def test_an_interrupted_update_is_mended_by_the_next_call(chain, place, monkeypatch):
     from tensorlift._load.deltas import blocks
 

@@ -326,7 +326,8 @@ def a_rank_fetches_its_part(folder):
         with tensorlift.enable():
             assert_same(parts(f"{s3.url}/model"), expected)
     # Of a part that is columns, whole rows are fetched. A request also spans small gaps.
-    columns = sum(v.nbytes for k, v in expected.items() if "o_proj" in k)
+    whole = load(local).state_dict()
+    columns = sum(v.nbytes for k, v in expected.items() if v.shape[-1] < whole[k].shape[-1])
     wanted = sum(it.nbytes for it in expected.values()) + columns
     assert wanted <= weights_sent(s3.proxy) < 1.07 * wanted < stored_bytes(local)
 
