@@ -6,14 +6,20 @@ from pathlib import Path
 from support.files import file_bytes, split_file
 
 
+def flip(path, offset):
+    """In place, so that a load that is running never finds the file shorter."""
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        byte = file.read(1)
+        file.seek(offset)
+        file.write(bytes([byte[0] ^ 1]))
+
+
 def flip_bit(path, name):
     """In a tensor's data. Where that is packed, it is in a mantissa, which breaks no frame."""
-    text, data = split_file(Path(path).read_bytes())
+    text, _ = split_file(Path(path).read_bytes())
     begin, end = json.loads(text)[name]["data_offsets"]
-    place = min(begin + 1924, end - 1)
-    with open(path, "r+b") as file:  # A load that is running never finds the file shorter.
-        file.seek(8 + len(text) + place)
-        file.write(bytes([data[place] ^ 1]))
+    flip(path, 8 + len(text) + min(begin + 1924, end - 1))
 
 
 def edit_header(path, edit):
